@@ -1,0 +1,26 @@
+// Errors in the project's one shape: what was found and where, then what to do next.
+#pragma once
+
+#include <string_view>
+
+#include "base/text.h"
+#include "tensorferry/error.h"
+
+namespace ferry::detail {
+
+/// `cause` and `remedy` are whole sentences. Lines of the remedy are indented under the cause.
+[[noreturn]] void fail(ErrorKind kind, std::string_view cause, std::string_view remedy = {});
+
+/// "cannot ACTION FILE: REASON.", with a remedy that suits the errno value `code`.
+[[noreturn]] void fail_system(int code, std::string_view action, std::string_view file);
+
+/// "FILE is damaged: DETAIL."
+[[noreturn]] void fail_damaged(std::string_view file, std::string_view detail);
+
+/// "FILE is truncated: DETAIL."
+[[noreturn]] void fail_truncated(std::string_view file, std::string_view detail);
+
+/// "FILE is beyond a limit: DETAIL."
+[[noreturn]] void fail_limit(std::string_view file, std::string_view detail);
+
+}  // namespace ferry::detail

@@ -1,0 +1,56 @@
+// Text for people: formatting, sizes, escaping and spelling suggestions.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ferry::detail {
+
+/// Out of line, so that header-only fmt is instantiated in one translation unit.
+[[nodiscard]] std::string render(fmt::string_view pattern, fmt::format_args args);
+
+template <typename... Args>
+[[nodiscard]] std::string text(fmt::format_string<const Args&...> pattern, const Args&... args) {
+  return render(pattern, fmt::make_format_args(args...));
+}
+
+/// "133 B", "1.5 KiB", "19.3 MiB".
+[[nodiscard]] std::string human_size(std::uint64_t bytes);
+
+/// "1 tensor", "50,000 tensors".
+[[nodiscard]] std::string counted(std::uint64_t count, std::string_view noun);
+
+/// "[3, 64, 64]". A negative size prints as "*".
+[[nodiscard]] std::string shape_text(std::span<const std::int64_t> shape);
+
+/// "a", "a and b", "a, b and 7 more".
+[[nodiscard]] std::string listed(std::span<const std::string> items, std::size_t most = 5);
+
+/// Takes the next code point off the front of `rest`. For invalid UTF-8 takes one byte and gives nothing.
+[[nodiscard]] std::optional<char32_t> take_code_point(std::string_view& rest);
+void append_code_point(std::string& out, char32_t code);
+[[nodiscard]] bool is_utf8(std::string_view bytes);
+
+/// Makes untrusted bytes safe for a terminal: control, invisible and direction-changing characters and
+/// invalid UTF-8 become \n, \xNN or \uNNNN.
+[[nodiscard]] std::string escaped(std::string_view raw);
+
+/// True if escaped() would change `raw`.
+[[nodiscard]] bool needs_escaping(std::string_view raw);
+
+[[nodiscard]] std::string lowercase(std::string_view raw);
+
+/// Insertions, deletions, substitutions and swaps of neighbours that turn `a` into `b`.
+[[nodiscard]] std::size_t edit_distance(std::string_view a, std::string_view b);
+
+/// The candidate that `typed` is most likely a misspelling of, if any is close.
+[[nodiscard]] std::optional<std::string_view> closest(std::string_view typed,
+                                                      std::span<const std::string_view> candidates);
+
+}  // namespace ferry::detail

@@ -1,0 +1,29 @@
+// Selectors applied to an outline.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/outline.h"
+#include "graph/selector.h"
+
+namespace ferry::detail {
+
+/// The topmost entries that `selector` selects. If there are none, throws ErrorKind::no_match with the
+/// nearest paths.
+[[nodiscard]] std::vector<EntryId> select_tops(const Outline& outline, const Selector& selector);
+
+/// A flag per entry: true for all that the selectors select. Selecting the second path to a container
+/// selects its contents, which are listed under the first.
+[[nodiscard]] std::vector<bool> select_subtrees(const Outline& outline,
+                                                std::span<const std::string> selectors);
+
+/// Throws the error for a selector that matches nothing.
+[[noreturn]] void fail_no_match(const Outline& outline, const Selector& selector);
+
+/// Throws the same error for a walk that has no outline. `paths` are those that exist in `subject`.
+[[noreturn]] void fail_no_match(std::string_view subject, const Selector& selector,
+                                std::span<const std::string> paths);
+
+}  // namespace ferry::detail

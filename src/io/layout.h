@@ -1,0 +1,60 @@
+// The plan of an output file, made by a format before any data is read.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "io/blob.h"
+
+namespace ferry::detail {
+
+/// A file as a run of literal bytes with blobs set into it.
+class Layout {
+ public:
+  struct Placement {
+    std::uint64_t offset;         ///< In the file.
+    std::size_t literals_before;  ///< How many literal bytes precede it.
+  };
+  struct ChecksumSlot {
+    std::uint64_t offset;  ///< In the file.
+    std::size_t blob;
+  };
+
+  void add_bytes(std::string_view bytes) {
+    literals_ += bytes;
+    size_ += bytes.size();
+  }
+
+  /// Returns the blob's index.
+  std::size_t add_blob(Blob blob) {
+    placements_.push_back({size_, literals_.size()});
+    size_ += blob.size();
+    blobs_.push_back(std::move(blob));
+    return blobs_.size() - 1;
+  }
+
+  /// Four bytes that will hold the little-endian CRC-32 of an earlier blob, as written.
+  void add_checksum_of(std::size_t blob) {
+    checksum_slots_.push_back({size_, blob});
+    add_bytes({"\0\0\0\0", 4});
+  }
+
+  [[nodiscard]] std::uint64_t size() const { return size_; }
+  [[nodiscard]] std::string_view literals() const { return literals_; }
+  [[nodiscard]] const std::vector<Blob>& blobs() const { return blobs_; }
+  [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }
+  [[nodiscard]] const std::vector<ChecksumSlot>& checksum_slots() const { return checksum_slots_; }
+
+ private:
+  std::uint64_t size_ = 0;
+  std::string literals_;
+  std::vector<Blob> blobs_;
+  std::vector<Placement> placements_;
+  std::vector<ChecksumSlot> checksum_slots_;
+};
+
+}  // namespace ferry::detail

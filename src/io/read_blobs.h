@@ -1,0 +1,31 @@
+// Reads many blobs in parallel, checking each against its checksum while its bytes are still in cache.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/blob.h"
+#include "tensorferry/progress.h"
+
+namespace ferry::detail {
+
+/// A blob whose bytes are wrong or cannot be decoded.
+struct BlobDamage {
+  std::size_t blob;   ///< Its index.
+  std::string cause;  ///< A clause without the file's name: "its checksum is 1a2b3c4d, not the recorded ...".
+};
+
+struct ReadOptions {
+  bool verify = true;
+  Progress progress{};
+};
+
+/// Reads `blobs[i]` to `destinations[i]`, which has room for its size(). With no destinations, reads only
+/// to verify. Blobs may still be framed. Returns every damaged blob, in order; other failures throw.
+[[nodiscard]] std::vector<BlobDamage> read_blobs(std::span<const Blob> blobs,
+                                                 std::span<std::byte* const> destinations,
+                                                 const ReadOptions& options = {});
+
+}  // namespace ferry::detail

@@ -1,0 +1,40 @@
+// Where an output file's bytes go.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+
+namespace ferry::detail {
+
+/// Blocks start at multiples of this, in the file and in memory, as direct I/O needs.
+inline constexpr std::size_t kSinkAlignment = 4096;
+
+class Sink {
+ public:
+  Sink() = default;
+  Sink(const Sink&) = delete;
+  Sink& operator=(const Sink&) = delete;
+  /// Without a commit(), discards what was written where that is possible.
+  virtual ~Sink() = default;
+
+  /// A sequential sink gets its blocks one at a time and in order, though not all from one thread.
+  [[nodiscard]] virtual bool sequential() const = 0;
+
+  /// Called once, before the first write.
+  virtual void reserve(std::uint64_t /*size*/) {}
+
+  /// Only the last block's size is unaligned, and its buffer is readable up to the next alignment.
+  virtual void write(std::uint64_t offset, std::span<const std::byte> block) = 0;
+
+  /// Makes the output visible, whole.
+  virtual void commit() = 0;
+};
+
+/// Replaces `path` atomically at commit(), following a symlink and keeping an existing file's permissions.
+/// A pipe or device is written to directly.
+[[nodiscard]] std::unique_ptr<Sink> create_file(const std::filesystem::path& path, bool durable);
+
+}  // namespace ferry::detail

@@ -1,0 +1,21 @@
+// Checks tensor data against the file's checksums, and names what is damaged.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "graph/document.h"
+#include "tensorferry/checkpoint.h"
+
+namespace ferry::detail {
+
+[[nodiscard]] VerifyReport verify_document(const Document& document, const Progress& progress = {});
+
+/// Throws as fail_damaged_storage() unless each of `storages` matches its checksum, where it has one.
+void require_intact(const Document& document, std::span<const StorageId> storages,
+                    const Progress& progress = {});
+
+/// Throws ErrorKind::damaged, naming the tensors that use `storage`.
+[[noreturn]] void fail_damaged_storage(const Document& document, StorageId storage, std::string_view cause);
+
+}  // namespace ferry::detail
