@@ -1,0 +1,25 @@
+"""Runs the `ferry` that is on PATH, as a user would."""
+
+import json
+import subprocess
+
+
+def ferry(*args, status=0, **options):
+    """Returns the finished process, with text output. `options` go to subprocess.run."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "timeout": 120, **options}
+    done = subprocess.run(["ferry", *map(str, args)], check=False, **options)
+    assert done.returncode == status, f"{done.args} gave {done.returncode}, not {status}:\n{done.stderr}"
+    return done
+
+
+def listing(file, *args):
+    """The rows of `ferry ls --json`, by path."""
+    rows = json.loads(ferry("ls", file, *args, "--json").stdout)["tensors"]
+    by_path = {row["path"]: row for row in rows}
+    assert len(by_path) == len(rows), "two tensors print the same path"
+    return by_path
+
+
+def paths(file, *args):
+    """The paths that `ferry ls` lists, in its order."""
+    return list(listing(file, *args))
