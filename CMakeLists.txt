@@ -2,15 +2,14 @@ cmake_minimum_required(VERSION 3.22)
 project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
 
 option(FERRY_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
+option(FERRY_INSTALL "Install the command, the library and its headers" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
-find_package(Threads REQUIRED)
-find_package(ZLIB REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
+include(cmake/Dependencies.cmake)
+include(cmake/OwnTarget.cmake)
 
 # What the project's own translation units compile with. It never reaches an installed target.
 add_library(ferry_internal INTERFACE)
@@ -21,14 +20,27 @@ target_compile_options(ferry_internal INTERFACE -Wall -Wextra -Wshadow -Wconvers
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(ferry_core STATIC ${core_sources})
 add_library(tensorferry::core ALIAS ferry_core)
-set_target_properties(ferry_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+ferry_own_target(ferry_core)
+set_target_properties(ferry_core PROPERTIES
+  EXPORT_NAME core
+  POSITION_INDEPENDENT_CODE ON
+  CXX_VISIBILITY_PRESET hidden)
 target_compile_features(ferry_core PUBLIC cxx_std_20)
 target_include_directories(ferry_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(ferry_core PRIVATE $<BUILD_INTERFACE:ferry_internal> ZLIB::ZLIB Threads::Threads)
+target_link_libraries(ferry_core PRIVATE ZLIB::ZLIB Threads::Threads)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-if(cli_sources)
-  add_executable(ferry ${cli_sources})
-  target_link_libraries(ferry PRIVATE ferry_core ferry_internal)
-  target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
+if(NOT cli_sources)
+  return()
+endif()
+add_executable(ferry ${cli_sources})
+target_link_libraries(ferry PRIVATE ferry_core)
+ferry_own_target(ferry)
+target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
+
+if(FERRY_INSTALL)
+  include(cmake/Install.cmake)
+endif()
+if(FERRY_BUILD_TESTS)
+  include(cmake/Tests.cmake)
 endif()

@@ -87,7 +87,9 @@ class _Comparison:
         if isinstance(expected, torch.Tensor):
             self.tensor(actual, expected, where)
         elif isinstance(expected, dict):
-            _equal(getattr(actual, "default_factory", None), getattr(expected, "default_factory", None), where)
+            _equal(
+                getattr(actual, "default_factory", None), getattr(expected, "default_factory", None), where
+            )
             self.mapping(actual, expected, where)
         elif isinstance(expected, list):
             self.sequence(actual, expected, where)

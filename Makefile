@@ -1,0 +1,88 @@
+# make demo      install, and run the main job on examples/model.ckpt
+# make test      run every test, with real PyTorch
+# make lint      clang-format, clang-tidy, ruff and mypy; `make format` fixes what they can
+# make sanitize  run the C++ tests under ASan and UBSan
+# make bench     measure against the targets; ARGS= goes to bench/run.py
+#
+# All of them make and reuse .venv. PYTHON=/path/to/python uses that environment instead.
+
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+ifdef PYTHON
+  WHEEL_BUILD := build/wheel-$(firstword $(shell command -v "$(PYTHON)" | cksum))
+else
+  PYTHON := .venv/bin/python
+  VENV := .venv/bin/pip
+  WHEEL_BUILD := build/wheel
+endif
+
+# A prefix that finds `ferry`, and CMake if it came from PyPI.
+IN_ENV = PATH="$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
+
+CXX_FILES = $(shell find include src cli python tests examples -name '*.h' -o -name '*.cpp')
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+# Plain CMake on the distribution's packages. A folder compiles as one unit, which parses each header once.
+CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON -DCMAKE_UNITY_BUILD=ON
+
+# $(call install_wheel,ON|OFF), with or without the C++ tests: both use one build of the core.
+install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install --disable-pip-version-check --no-build-isolation \
+  --no-deps --config-settings=build-dir=$(WHEEL_BUILD) --config-settings=cmake.define.FERRY_BUILD_TESTS=$(1) .
+
+.PHONY: demo install test lint lint-cpp lint-python format sanitize bench clean
+.PHONY: deps-build deps-test deps-lint googletest
+.NOTPARALLEL:
+
+demo: install
+	@mkdir -p build
+	@$(IN_ENV); set -ex; \
+	ferry devices examples/model.ckpt; \
+	ferry edit examples/model.ckpt --map cuda:3=cuda:0 --drop 'state_dict/*_image' -o build/deploy.ckpt; \
+	ferry devices build/deploy.ckpt
+
+install: deps-build
+	@$(call install_wheel,OFF)
+
+test: googletest deps-build deps-test
+	@$(call install_wheel,ON)
+	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(ARGS)
+
+lint: lint-python lint-cpp
+
+lint-python: deps-lint deps-test
+	"$(PYTHON)" -m ruff format --check
+	"$(PYTHON)" -m ruff check
+	"$(PYTHON)" -m mypy
+
+lint-cpp: googletest
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	$(CONFIGURE_CHECK) -B build/tidy -DCMAKE_BUILD_TYPE=Debug -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	run-clang-tidy -p build/tidy -j $(JOBS) -quiet
+
+format: deps-lint
+	@clang-format -i $(CXX_FILES)
+	"$(PYTHON)" -m ruff check --fix-only
+	"$(PYTHON)" -m ruff format
+
+sanitize: googletest
+	$(CONFIGURE_CHECK) -B build/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 \
+	  -DCMAKE_CXX_FLAGS="$(SANITIZE)" -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+	cmake --build build/sanitize
+	ctest --test-dir build/sanitize --output-on-failure
+
+bench: deps-test install
+	@$(IN_ENV) "$(PYTHON)" bench/run.py $(ARGS)
+
+clean:
+	rm -rf build
+
+deps-build deps-test deps-lint: deps-%: | $(VENV)
+	"$(PYTHON)" scripts/pip_install.py $*
+
+googletest:
+	@sh scripts/ensure_googletest.sh
+
+.venv/bin/pip:
+	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "python3 is older than 3.11: pass PYTHON=")'
+	python3 -m venv .venv

@@ -1,0 +1,1 @@
+"""See and change the devices in PyTorch checkpoints."""
