@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -20,6 +21,8 @@ struct BlobDamage {
 struct ReadOptions {
   bool verify = true;
   Progress progress{};
+  /// Called from any thread just before it fills a range of a destination: see HostArena::prepare.
+  std::function<void(std::span<std::byte>)> prepare{};
 };
 
 /// Reads `blobs[i]` to `destinations[i]`, which has room for its size(). With no destinations, reads only

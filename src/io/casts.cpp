@@ -1,0 +1,186 @@
+// Every cast goes through float32, as PyTorch's do, so float64 to a 16-bit type rounds twice.
+#include "io/casts.h"
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <immintrin.h>
+#define FERRY_AVX2 [[gnu::target("avx2,f16c")]]
+#endif
+
+namespace ferry::detail {
+namespace {
+
+constexpr std::uint32_t kSign = 0x80000000;
+constexpr std::uint32_t kInfinity = 0x7F800000;
+
+std::uint32_t bits_of(float value) { return std::bit_cast<std::uint32_t>(value); }
+float float_of(std::uint32_t bits) { return std::bit_cast<float>(bits); }
+
+/// Drops the low `count` bits, rounding to the nearest and ties to even.
+std::uint32_t round_off(std::uint32_t bits, std::uint32_t count) {
+  return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1)) >> count;
+}
+
+// Each format converts one item to and from float32, and on x86 also eight.
+
+struct Float64 {
+  using Item = double;
+  static float widen(Item item) { return static_cast<float>(item); }
+  static Item narrow(float value) { return value; }
+#ifdef FERRY_AVX2
+  FERRY_AVX2 static __m256 load(const std::byte* in) {
+    const auto* items = reinterpret_cast<const double*>(in);
+    return _mm256_set_m128(_mm256_cvtpd_ps(_mm256_loadu_pd(items + 4)),
+                           _mm256_cvtpd_ps(_mm256_loadu_pd(items)));
+  }
+  FERRY_AVX2 static void store(std::byte* out, __m256 values) {
+    auto* items = reinterpret_cast<double*>(out);
+    _mm256_storeu_pd(items, _mm256_cvtps_pd(_mm256_castps256_ps128(values)));
+    _mm256_storeu_pd(items + 4, _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1)));
+  }
+#endif
+};
+
+struct Float32 {
+  using Item = float;
+  static float widen(Item item) { return item; }
+  static Item narrow(float value) { return value; }
+#ifdef FERRY_AVX2
+  FERRY_AVX2 static __m256 load(const std::byte* in) {
+    return _mm256_loadu_ps(reinterpret_cast<const float*>(in));
+  }
+  FERRY_AVX2 static void store(std::byte* out, __m256 values) {
+    _mm256_storeu_ps(reinterpret_cast<float*>(out), values);
+  }
+#endif
+};
+
+struct Float16 {
+  using Item = std::uint16_t;
+  static constexpr std::uint32_t kRebias = (127 - 15) << 23;
+
+  static float widen(Item item) {
+    const std::uint32_t sign = (item & 0x8000U) << 16;
+    const std::uint32_t size = item & 0x7FFFU;
+    if (size > 0x7C00) return float_of(sign | 0x7FC00000 | (size << 13));  // A NaN becomes quiet.
+    if (size == 0x7C00) return float_of(sign | kInfinity);
+    if (size < 0x0400) return float_of(sign | bits_of(static_cast<float>(size) * 0x1p-24F));
+    return float_of(sign | ((size << 13) + kRebias));
+  }
+
+  static Item narrow(float value) {
+    return static_cast<Item>(((bits_of(value) & kSign) >> 16) | narrow_size(bits_of(value) & ~kSign));
+  }
+
+  static std::uint32_t narrow_size(std::uint32_t size) {
+    if (size > kInfinity) return 0x7E00 | ((size >> 13) & 0x3FF);
+    if (size >= bits_of(0x1p16F)) return 0x7C00;
+    if (size >= bits_of(0x1p-14F)) return round_off(size - kRebias, 13);
+    if (size < bits_of(0x1p-25F)) return 0;
+    return round_off((size & 0x7FFFFF) | 0x800000, 126 - (size >> 23));
+  }
+#ifdef FERRY_AVX2
+  FERRY_AVX2 static __m256 load(const std::byte* in) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(in)));
+  }
+  FERRY_AVX2 static void store(std::byte* out, __m256 values) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+#endif
+};
+
+template <std::uint16_t NaN>
+struct BFloat16 {
+  using Item = std::uint16_t;
+  static float widen(Item item) { return float_of(std::uint32_t{item} << 16); }
+  static Item narrow(float value) {
+    return (bits_of(value) & ~kSign) > kInfinity ? NaN : static_cast<Item>(round_off(bits_of(value), 16));
+  }
+#ifdef FERRY_AVX2
+  FERRY_AVX2 static __m256 load(const std::byte* in) {
+    const __m256i items = _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(in)));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(items, 16));
+  }
+  FERRY_AVX2 static void store(std::byte* out, __m256 values) {
+    const __m256i bits = _mm256_castps_si256(values);
+    const __m256i odd = _mm256_srli_epi32(bits, 16) & _mm256_set1_epi32(1);
+    const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF));
+    const __m256i rounded = _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16);
+    const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+    const __m256i items = _mm256_blendv_epi8(rounded, _mm256_set1_epi32(NaN), is_nan);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out),
+                     _mm_packus_epi32(_mm256_castsi256_si128(items), _mm256_extracti128_si256(items, 1)));
+  }
+#endif
+};
+
+template <typename From, typename To>
+struct Portable {
+  static void run(const std::byte* in, std::byte* out, std::size_t count) {
+    for (std::size_t i = 0; i < count; ++i) {
+      typename From::Item item{};
+      std::memcpy(&item, in + i * sizeof item, sizeof item);
+      const typename To::Item result = To::narrow(From::widen(item));
+      std::memcpy(out + i * sizeof result, &result, sizeof result);
+    }
+  }
+};
+
+#ifdef FERRY_AVX2
+template <typename From, typename To>
+struct Avx2 {
+  FERRY_AVX2 static void run(const std::byte* in, std::byte* out, std::size_t count) {
+    for (; count >= 8; count -= 8) {
+      To::store(out, From::load(in));
+      in += 8 * sizeof(typename From::Item);
+      out += 8 * sizeof(typename To::Item);
+    }
+    Portable<From, To>::run(in, out, count);
+  }
+};
+
+bool has_avx2_and_f16c() {
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __builtin_cpu_supports("avx2") && __get_cpuid(1, &unused, &unused, &features, &unused) != 0 &&
+         (features & bit_F16C) != 0;
+}
+#endif
+
+template <template <typename, typename> class Loop, typename From>
+CastKernel choose(DType to) {
+  switch (to) {
+    case DType::float64: return Loop<From, Float64>::run;
+    case DType::float32: return Loop<From, Float32>::run;
+    case DType::float16: return Loop<From, Float16>::run;
+    default: return Loop<From, BFloat16<0x7FC0>>::run;
+  }
+}
+
+template <template <typename, typename> class Loop>
+CastKernel choose(DType from, DType to) {
+  switch (from) {
+    case DType::float64: return choose<Loop, Float64>(to);
+    case DType::float32: return choose<Loop, Float32>(to);
+    case DType::float16: return choose<Loop, Float16>(to);
+    default: return choose<Loop, BFloat16<0x7FC0>>(to);
+  }
+}
+
+}  // namespace
+
+CastKernel portable_cast(DType from, DType to) { return choose<Portable>(from, to); }
+
+CastKernel fastest_cast(DType from, DType to) {
+#ifdef FERRY_AVX2
+  static const bool vectors = has_avx2_and_f16c();
+  if (vectors) return choose<Avx2>(from, to);
+#endif
+  return portable_cast(from, to);
+}
+
+}  // namespace ferry::detail

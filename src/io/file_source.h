@@ -1,0 +1,15 @@
+// An open file as a Source.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "io/descriptor.h"
+#include "io/source.h"
+
+namespace ferry::detail {
+
+/// `file` can seek, and has `size` bytes now.
+[[nodiscard]] SourcePtr file_source(std::string name, Descriptor file, std::uint64_t size);
+
+}  // namespace ferry::detail
