@@ -30,9 +30,6 @@ target_include_directories(ferry_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_
 target_link_libraries(ferry_core PRIVATE ZLIB::ZLIB Threads::Threads)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-if(NOT cli_sources)
-  return()
-endif()
 add_executable(ferry ${cli_sources})
 target_link_libraries(ferry PRIVATE ferry_core)
 ferry_own_target(ferry)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from support.command import ferry, listing, paths
+from support.command import edited, ferry, listing, paths, refused
 from support.compare import assert_same
 from support.tagged import device_tags, load, load_tags, save
 from support.walk import tensors_in
@@ -13,11 +13,13 @@ __all__ = [
     "FIXTURES",
     "assert_same",
     "device_tags",
+    "edited",
     "ferry",
     "listing",
     "load",
     "load_tags",
     "paths",
+    "refused",
     "save",
     "tensors_in",
 ]

@@ -1,6 +1,7 @@
 """Runs the `ferry` that is on PATH, as a user would."""
 
 import json
+import os
 import subprocess
 
 
@@ -23,3 +24,17 @@ def listing(file, *args):
 def paths(file, *args):
     """The paths that `ferry ls` lists, in its order."""
     return list(listing(file, *args))
+
+
+def edited(file, *args):
+    """Runs `ferry edit` into out.pt, and returns that name."""
+    ferry("edit", file, *args, "-o", "out.pt")
+    return "out.pt"
+
+
+def refused(file, *args, status=1, out="out.pt", **options):
+    """Runs a `ferry edit` that must fail and leave the folder as it was, and returns its message."""
+    before = sorted(os.listdir())
+    done = ferry("edit", file, *args, "-o", out, status=status, **options)
+    assert sorted(os.listdir()) == before
+    return done.stderr

@@ -1,0 +1,107 @@
+"""Times a job against a peer in interleaved runs, so that both meet the same host in the same state."""
+
+import os
+import re
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+MIB = 2**20
+
+Command = Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    run: Callable[[], float]  # Does the job once, and returns the seconds that count.
+
+
+@dataclass(frozen=True)
+class Memory:
+    measure: Callable[[], int]  # Does the job once more, untimed, and returns its peak in bytes.
+    limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    ours: Contender
+    peer: Contender
+    target: float  # The least that the peer's time divided by ours may be.
+    memory: Memory | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    job: Job
+    ours: list[float]
+    peer: list[float]
+    peak: int | None
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.peer) / statistics.median(self.ours)
+
+    @property
+    def met(self) -> bool:
+        limit = self.job.memory.limit if self.job.memory else None
+        return self.ratio >= self.job.target and (limit is None or (self.peak or 0) <= limit)
+
+
+def measure(job: Job, rounds: int) -> Result:
+    """One untimed run each warms the caches. Then the two take turns at going first."""
+    ours: list[float] = []
+    peer: list[float] = []
+    order = [(job.ours, ours), (job.peer, peer)]
+    for contender, _ in order:
+        contender.run()
+    for _ in range(rounds):
+        for contender, times in order:
+            times.append(contender.run())
+        order.reverse()
+    return Result(job, ours, peer, job.memory.measure() if job.memory else None)
+
+
+def processes(name: str, *commands: Command, output: Path | None = None) -> Contender:
+    """Whole processes, one after another. Their `output` is removed outside the timing."""
+
+    def run() -> float:
+        _discard(output)
+        start = time.perf_counter()
+        for command in commands:
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        seconds = time.perf_counter() - start
+        _discard(output)
+        return seconds
+
+    return Contender(name, run)
+
+
+def peak_anonymous_memory(command: Command, output: Path | None = None) -> int:
+    """The most resident memory that no file backs: heap, stacks, anonymous and shared-memory mappings.
+
+    The kernel keeps no peak of this, and its peak of all resident memory counts a mapped input, which is
+    only page cache. So this polls without sleeping, and can miss a peak that lasts under a time slice.
+    """
+    peak = 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        status = Path(f"/proc/{process.pid}/status")
+        while process.poll() is None:
+            kib = re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+) kB", status.read_text(), re.MULTILINE)
+            peak = max(peak, 1024 * sum(map(int, kib)))
+    _discard(output)
+    if process.returncode != 0:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    if peak == 0:
+        raise RuntimeError(f"{command} ended before its memory could be read")
+    return peak
+
+
+def _discard(output: Path | None) -> None:
+    """Also waits for the disk, so that no run pays for the one before it."""
+    if output is not None and output.exists():
+        output.unlink()
+        os.sync()

@@ -1,0 +1,1 @@
+"""One module per suite. Each has `jobs(folder: Path) -> Iterator[Job]`, and keeps its files in `folder`."""
