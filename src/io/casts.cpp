@@ -1,9 +1,13 @@
 // Every cast goes through float32, as PyTorch's do, so float64 to a 16-bit type rounds twice.
+//
+// Which NaN PyTorch gives can depend on the item's position, as its vector loops and their scalar tails
+// disagree. Here it is always that of its vector loops on x86.
 #include "io/casts.h"
 
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -93,6 +97,7 @@ struct Float16 {
 #endif
 };
 
+/// All NaNs narrow to one.
 template <std::uint16_t NaN>
 struct BFloat16 {
   using Item = std::uint16_t;
@@ -157,7 +162,7 @@ CastKernel choose(DType to) {
     case DType::float64: return Loop<From, Float64>::run;
     case DType::float32: return Loop<From, Float32>::run;
     case DType::float16: return Loop<From, Float16>::run;
-    default: return Loop<From, BFloat16<0x7FC0>>::run;
+    default: return Loop<From, BFloat16<std::is_same_v<From, Float16> ? 0x7FC0 : 0xFFFF>>::run;
   }
 }
 
@@ -167,7 +172,7 @@ CastKernel choose(DType from, DType to) {
     case DType::float64: return choose<Loop, Float64>(to);
     case DType::float32: return choose<Loop, Float32>(to);
     case DType::float16: return choose<Loop, Float16>(to);
-    default: return choose<Loop, BFloat16<0x7FC0>>(to);
+    default: return choose<Loop, BFloat16<0xFFFF>>(to);
   }
 }
 
