@@ -1,0 +1,40 @@
+// Writes JSON straight to a string: a DOM of 50,000 rows would cost more than reading the file.
+#pragma once
+
+#include <concepts>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace ferry::detail {
+
+/// The caller keeps the structure balanced. An object in an array starts a new line.
+class JsonWriter {
+ public:
+  JsonWriter& begin_object();
+  JsonWriter& end_object() { return close('}'); }
+  JsonWriter& begin_array();
+  JsonWriter& end_array() { return close(']'); }
+
+  /// `name` needs no escaping.
+  JsonWriter& key(std::string_view name);
+
+  /// Takes any bytes. Invalid UTF-8 becomes U+FFFD, and what could act on a terminal a \u escape.
+  JsonWriter& value(std::string_view bytes);
+  JsonWriter& value(std::integral auto number) { return literal(std::to_string(number)); }
+  JsonWriter& null() { return literal("null"); }
+
+  JsonWriter& field(std::string_view name, const auto& content) { return key(name).value(content); }
+
+  /// The document, with a final newline.
+  [[nodiscard]] std::string finish() { return std::move(out_ += '\n'); }
+
+ private:
+  JsonWriter& literal(std::string_view spelling);
+  JsonWriter& close(char bracket);
+
+  std::string out_;
+  bool needs_comma_ = false;
+};
+
+}  // namespace ferry::detail

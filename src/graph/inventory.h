@@ -1,0 +1,24 @@
+// The inventory of a document.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/outline.h"
+#include "tensorferry/inventory.h"
+
+namespace ferry::detail {
+
+/// Every tensor of an outline, with its role and whether it is a stray.
+struct Listing {
+  std::vector<TensorRow> rows;
+  std::vector<EntryId> entries;  ///< Of each row.
+};
+
+[[nodiscard]] Listing list_tensors(const Outline& outline);
+
+/// The tensors that `selectors` select, or all. Strays are judged against the whole document.
+[[nodiscard]] Inventory make_inventory(const Document& document, std::span<const std::string> selectors = {});
+
+}  // namespace ferry::detail

@@ -1,0 +1,153 @@
+#include "ops/device_report.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <tuple>
+
+#include "base/devices.h"
+#include "graph/inventory.h"
+#include "graph/values.h"
+
+namespace ferry::detail {
+namespace {
+
+/// Less waste than a page is not worth a rewrite.
+constexpr std::uint64_t kLeastWaste = 4096;
+
+/// For each entry, the top-level container that holds it, or the root.
+std::vector<EntryId> sections_of(const Outline& outline) {
+  std::vector<EntryId> section(outline.size());
+  for (EntryId id = 1; id < outline.size(); ++id) {
+    const EntryId parent = outline[id].parent;
+    section[id] = parent == 0 && !outline.is_tensor(id) ? id : section[parent];
+  }
+  return section;
+}
+
+void count_row(DeviceReport::Tally& tally, const TensorRow& row, bool is_new_storage) {
+  ++tally.tensors;
+  if (is_new_storage) tally.nbytes += row.storage_nbytes;
+}
+
+template <typename Item>
+void sort_largest_first(std::vector<Item>& items) {
+  std::ranges::stable_sort(items, std::greater<>(), [](const Item& item) { return item.tally.nbytes; });
+}
+
+void tally_devices(const Outline& outline, const Listing& listing, DeviceReport& report) {
+  const std::vector<EntryId> section_of = sections_of(outline);
+  std::map<Device, std::pair<DeviceReport::Tally, std::map<EntryId, DeviceReport::Tally>>> tallies;
+  std::set<std::pair<StorageId, EntryId>> seen;
+  std::vector<bool> seen_anywhere(outline.document().storages.size());
+  for (std::size_t i = 0; i < listing.rows.size(); ++i) {
+    const TensorRow& row = listing.rows[i];
+    const EntryId section = section_of[listing.entries[i]];
+    const bool is_new = row.storage && !seen_anywhere[*row.storage];
+    if (is_new) seen_anywhere[*row.storage] = true;
+    auto& [on_device, sections] = tallies[row.device];
+    count_row(report.total, row, is_new);
+    count_row(on_device, row, is_new);
+    count_row(sections[section], row, row.storage && seen.emplace(*row.storage, section).second);
+  }
+  for (const auto& [device, found] : tallies) {
+    DeviceReport::Usage usage{device, found.first, {}};
+    for (const auto& [section, tally] : found.second)
+      usage.sections.push_back({outline.path(section), tally});
+    sort_largest_first(usage.sections);
+    report.devices.push_back(std::move(usage));
+  }
+  sort_largest_first(report.devices);
+}
+
+std::optional<Device> spelled_device(std::string_view content, std::span<const Device> present) {
+  // As bare words these mostly mean something else.
+  if (content == "meta" || content == "sim") return std::nullopt;
+  if (std::optional<Device> known = known_device(content)) return known;
+  const auto found = std::ranges::lower_bound(present, Device::from_tag(content.substr(0, 64)));
+  return found != present.end() && found->str() == content ? std::optional(*found) : std::nullopt;
+}
+
+void find_mentions(const Outline& outline, DeviceReport& report) {
+  const Graph& graph = outline.document().graph;
+  const std::vector<Device> present = devices_in(outline.document());
+  for (EntryId id = 0; id < outline.size(); ++id) {
+    const Entry& entry = outline[id];
+    if (const std::optional<Device> value = as_device(graph, entry.node)) {
+      report.device_values.push_back({outline.path(id), *value});
+      id = std::max(id, entry.end - 1);  // Its arguments are no strings of the user's.
+    } else if (graph.is(entry.node, Kind::string)) {
+      const std::optional<Device> spelled = spelled_device(graph.bytes(entry.node), present);
+      if (spelled) report.device_strings.push_back({outline.path(id), *spelled});
+    }
+  }
+  const auto on_accelerator = [](const DeviceReport::Mention& m) { return m.device.is_accelerator(); };
+  std::ranges::stable_partition(report.device_values, on_accelerator);
+  std::ranges::stable_partition(report.device_strings, on_accelerator);
+}
+
+std::vector<DeviceReport::Drag> find_drags(const Outline& outline, const Listing& listing) {
+  const Document& document = outline.document();
+  std::vector<std::uint64_t> used(document.storages.size());
+  std::vector<const TensorRow*> first_view(document.storages.size());
+  std::set<std::tuple<StorageId, std::uint64_t, std::uint64_t>> seen;  // Tied views count once.
+  for (std::size_t i = 0; i < listing.rows.size(); ++i) {
+    const TensorRow& row = listing.rows[i];
+    if (!row.storage) continue;
+    if (row.kind != TensorKind::dense || row.nbytes >= row.storage_nbytes) {
+      used[*row.storage] += row.storage_nbytes;
+      continue;
+    }
+    if (first_view[*row.storage] == nullptr) first_view[*row.storage] = &row;
+    const Extent reach = viewed_bytes(document.graph.tensor(outline[listing.entries[i]].node));
+    if (seen.emplace(*row.storage, reach.offset, reach.size).second) used[*row.storage] += row.nbytes;
+  }
+  std::vector<DeviceReport::Drag> drags;
+  for (std::size_t storage = 0; storage < used.size(); ++storage) {
+    const TensorRow* view = first_view[storage];
+    if (view == nullptr || used[storage] > view->storage_nbytes / 2) continue;
+    if (view->storage_nbytes - used[storage] < kLeastWaste) continue;
+    drags.push_back({view->path, used[storage], view->storage_nbytes});
+  }
+  std::ranges::stable_sort(drags, std::greater<>(),
+                           [](const DeviceReport::Drag& drag) { return drag.storage_nbytes - drag.nbytes; });
+  return drags;
+}
+
+}  // namespace
+
+DeviceReport report_devices(const Document& document) {
+  const Outline outline(document);
+  const Listing listing = list_tensors(outline);
+  DeviceReport report;
+  tally_devices(outline, listing, report);
+  for (const TensorRow& row : listing.rows) {
+    if (row.belongs_on) report.strays.push_back({row.path, row.device, *row.belongs_on});
+  }
+  if (!report.strays.empty()) report.moves = plan_stray_moves(outline, listing);
+  find_mentions(outline, report);
+  report.drags = find_drags(outline, listing);
+  return report;
+}
+
+std::vector<Device> devices_in(const Document& document) {
+  std::set<Device> found;
+  const Device* last = nullptr;
+  for (const Storage& storage : document.storages) {
+    if (last == nullptr || *last != storage.device) found.insert(storage.device);
+    last = &storage.device;
+  }
+  const Graph& graph = document.graph;
+  for (NodeId node = 0; node < graph.size(); ++node) {
+    if (graph.is(node, Kind::tensor) && graph.tensor(node).kind == TensorKind::wrapper) {
+      found.insert(device_of(document, node));
+    } else if (const std::optional<Device> value = as_device(graph, node)) {
+      found.insert(*value);
+    }
+  }
+  return {found.begin(), found.end()};
+}
+
+}  // namespace ferry::detail
