@@ -1,0 +1,72 @@
+// ferry edit
+#include "base/fail.h"
+#include "command.h"
+#include "formats/formats.h"
+#include "rewrite.h"
+
+namespace ferry::cli {
+namespace {
+
+void check_destination(const Arguments& arguments) {
+  const bool in_place = arguments.has("--in-place");
+  if (in_place && arguments.has("--output")) fail_usage("edit", "-o and --in-place cannot be used together.");
+  if (!in_place && !arguments.has("--output") && !arguments.has("--dry-run")) {
+    fail_usage("edit", "edit needs to know where to write.",
+               "Add -o OUT for a new file, --in-place to replace this one, or --dry-run to only look.");
+  }
+  if (arguments.value("--output") == "-") {
+    fail_usage("edit", "-o needs the name of a file.", "To write to a pipe, use -o /dev/stdout.");
+  }
+  if (std::error_code ignored; in_place && std::filesystem::is_other(arguments.operands.front(), ignored)) {
+    detail::fail(ErrorKind::unsupported,
+                 detail::text("{} is a pipe or a device, so it cannot be edited in place.",
+                              detail::escaped(arguments.operands.front())),
+                 "Use -o OUT.");
+  }
+}
+
+Exit run_edit(const Arguments& arguments) {
+  check_edit_options("edit", arguments);
+  check_destination(arguments);
+  const std::filesystem::path input = arguments.operands.front();
+  detail::Document document = detail::open_document(input);
+
+  Destination destination{.path = arguments.value("--output"), .dry_run = arguments.has("--dry-run")};
+  if (destination.path) {
+    destination.format = detail::format_for_name(*destination.path);
+  } else if (document.format == detail::Format::safetensors) {
+    destination.format = OutputFormat::safetensors;
+  }
+  if (arguments.has("--in-place")) destination.path = input;
+  rewrite(document, arguments, destination);
+  return Exit::done;
+}
+
+}  // namespace
+
+Command edit_command() {
+  return {
+      .name = "edit",
+      .summary = "Change devices, or leave parts out, and write the result.",
+      .usage = "FILE (-o OUT | --in-place) [EDITS] [--dry-run]",
+      .details =
+          "Edits apply in the order below, however they are given, and name the input's\n"
+          "paths as `ferry ls` prints them. Bare `cuda` as FROM means every index. Values,\n"
+          "ties and views are kept. The write is atomic: if it fails, nothing has changed.",
+      .required = {"FILE"},
+      .most_operands = 1,
+      .options = with_edit_options({
+          {"--output", "OUT", "Write a torch zip file, or *.safetensors.", false, "-o"},
+          {"--in-place", "", "Replace FILE."},
+          {"--dry-run", "", "Report what would change, and write nothing."},
+      }),
+      .examples = {{"Trained on cuda:3, to run on a host with one GPU",
+                    "ferry edit model.ckpt --map cuda:3=cuda:0 -o deploy.ckpt"},
+                   {"For a host with no GPU, without the scratch images",
+                    "ferry edit model.ckpt --to cpu --drop 'state_dict/*_image' -o deploy.ckpt"},
+                   {"Only the weights", "ferry edit model.ckpt --root state_dict -o weights.safetensors"}},
+      .run = run_edit,
+  };
+}
+
+}  // namespace ferry::cli

@@ -1,0 +1,174 @@
+#include "rewrite.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/devices.h"
+#include "base/fail.h"
+#include "graph/selector.h"
+#include "long_work.h"
+#include "ops/device_report.h"
+#include "ops/edit.h"
+#include "ops/save.h"
+#include "terminal.h"
+
+namespace ferry::cli {
+namespace {
+
+using detail::counted;
+using detail::escaped;
+using detail::human_size;
+using detail::text;
+
+constexpr std::size_t kMostReported = 10;
+
+/// The two sides of each LEFT=RIGHT that was given to `option`.
+std::vector<std::pair<std::string, std::string>> assignments(const Arguments& arguments,
+                                                             std::string_view option,
+                                                             std::string_view example) {
+  std::vector<std::pair<std::string, std::string>> found;
+  for (const std::string& rule : arguments.values(option)) {
+    const std::size_t split = detail::find_assignment(rule);
+    if (split == 0 || split >= rule.size() - 1) {
+      detail::fail(ErrorKind::argument,
+                   text("{} {} needs something on each side of `=`.", option, shell_quoted(rule)),
+                   text("For example: {} {}", option, example));
+    }
+    found.emplace_back(rule.substr(0, split), rule.substr(split + 1));
+  }
+  return found;
+}
+
+auto map_rules(const Arguments& arguments) { return assignments(arguments, "--map", "cuda:3=cuda:0"); }
+auto place_rules(const Arguments& arguments) {
+  return assignments(arguments, "--place", "state_dict/encoder=cpu");
+}
+
+Edits read_edits(const Arguments& arguments, std::span<const Device> present) {
+  const auto device = [present](std::string_view typed) { return detail::parse_device(typed, present); };
+  Edits edits{.keep = arguments.values("--keep"),
+              .drop = arguments.values("--drop"),
+              .compact = arguments.has("--compact"),
+              .root = arguments.value("--root")};
+  for (const auto& [selector, to] : place_rules(arguments)) edits.place.emplace_back(selector, device(to));
+  DeviceMap::Pairs pairs;
+  for (const auto& [from, to] : map_rules(arguments)) pairs.emplace_back(device(from), device(to));
+  const std::optional<std::string> all = arguments.value("--to");
+  edits.map = all ? DeviceMap(device(*all)) : DeviceMap(std::move(pairs));
+  return edits;
+}
+
+/// A line per item, and a count of those that would fill the screen.
+template <typename Item, typename Describe>
+std::string some_lines(const std::vector<Item>& items, Describe describe) {
+  std::string out;
+  for (std::size_t i = 0; i < std::min(items.size(), kMostReported); ++i)
+    out += text("  {}\n", describe(items[i]));
+  if (items.size() > kMostReported) out += text("  and {}\n", counted(items.size() - kMostReported, "other"));
+  return out;
+}
+
+std::string describe_changes(const Edits& edits, const EditReport& report) {
+  std::string out;
+  if (!report.removed.empty() || report.removed_tensors > 0) {
+    out += text("Left out {} ({}){}\n", counted(report.removed_tensors, "tensor"),
+                human_size(report.removed_nbytes), report.removed.empty() ? "." : ", by removing:");
+    out += some_lines(report.removed, [](const std::string& path) { return path; });
+  }
+  for (const EditReport::Move& move : report.moves) {
+    out += text("Moved {} ({}) from {} to {}.\n", counted(move.tensors, "tensor"), human_size(move.nbytes),
+                escaped(move.from.str()), escaped(move.to.str()));
+  }
+  if (!report.device_values.empty()) {
+    out += text("Changed {}:\n", counted(report.device_values.size(), "stored torch.device value"));
+    out += some_lines(report.device_values, [](const EditReport::DeviceValue& value) {
+      return text("{} from {} to {}", value.path, escaped(value.from.str()), escaped(value.to.str()));
+    });
+  }
+  if (report.compacted_storages > 0) {
+    out += text("Compacted {}, saving {}.\n", counted(report.compacted_storages, "storage"),
+                human_size(report.compacted_nbytes));
+  }
+  if (edits.root) out += text("Made {} the root.\n", escaped(*edits.root));
+  return out.empty() ? "No tensor or value changed.\n" : out;
+}
+
+/// Fails a dry run as creating the file would, but creates nothing.
+void require_writable(const std::filesystem::path& path) {
+  const std::string name = escaped(path.string());
+  std::error_code ignored;
+  if (std::filesystem::is_directory(path, ignored)) detail::fail_system(EISDIR, "write", name);
+  if (std::filesystem::is_other(path, ignored)) return;
+  const std::filesystem::path target =
+      std::filesystem::exists(path, ignored) ? std::filesystem::canonical(path, ignored) : path;
+  if (::access((target.parent_path() / ".").c_str(), W_OK) != 0) detail::fail_system(errno, "write", name);
+}
+
+bool is_standard_output(const std::filesystem::path& path) {
+  struct stat file {};
+  struct stat output {};
+  return ::stat(path.c_str(), &file) == 0 && ::fstat(STDOUT_FILENO, &output) == 0 &&
+         file.st_dev == output.st_dev && file.st_ino == output.st_ino && !S_ISCHR(file.st_mode);
+}
+
+std::string describe_output(const detail::Document& document, const Destination& destination,
+                            std::uint64_t size) {
+  const detail::Format format =
+      destination.format == OutputFormat::torch ? detail::Format::torch_zip : detail::Format::safetensors;
+  const std::string name = destination.path ? escaped(destination.path->string()) : "the output";
+  const std::string facts =
+      text("{}, {}{}", to_string(format), human_size(size),
+           format == document.format ? "" : text("; the input is {}", to_string(document.format)));
+  return destination.dry_run ? text("Dry run: wrote nothing. It would write {} ({}).\n", name, facts)
+                             : text("Wrote {} ({}).\n", name, facts);
+}
+
+}  // namespace
+
+std::vector<Option> with_edit_options(std::vector<Option> own) {
+  own.insert(own.end(), {
+                            {"--keep", "SELECTOR", "Remove all but this.", true},
+                            {"--drop", "SELECTOR", "Remove this.", true},
+                            {"--to", "DEV", "Move every tensor to DEV."},
+                            {"--map", "FROM=TO", "Move what is on FROM to TO.", true},
+                            {"--place", "SELECTOR=DEV", "Move this to DEV, whatever the map says.", true},
+                            {"--compact", "", "Cut storages down to what their views use."},
+                            {"--root", "PATH", "Make this the whole checkpoint."},
+                        });
+  return own;
+}
+
+void check_edit_options(std::string_view command, const Arguments& arguments) {
+  if (!map_rules(arguments).empty() && arguments.has("--to")) {
+    fail_usage(command, "--to and --map cannot be used together.",
+               "--to moves every tensor. To make exceptions, add --place SELECTOR=DEV.");
+  }
+  static_cast<void>(place_rules(arguments));
+}
+
+void rewrite(detail::Document& document, const Arguments& arguments, const Destination& destination) {
+  const Edits edits = read_edits(arguments, detail::devices_in(document));
+  const EditReport report = detail::apply_edits(document, edits);
+  const detail::OutputPlan plan = detail::plan_output(document, destination.format);
+  for (const std::string& warning : report.warnings) print_warning(warning);
+  for (const std::string& warning : plan.warnings) print_warning(warning);
+
+  // With `-o /dev/stdout` the report must not end up inside the checkpoint.
+  const bool output_is_taken = destination.path && is_standard_output(*destination.path);
+  if (!destination.dry_run) {
+    run_long_work("Writing", [&](const Progress& progress) {
+      const std::unique_ptr<detail::Sink> sink = detail::create_file(destination.path.value(), true);
+      detail::write_output(document, plan, *sink, progress);
+    });
+  } else if (destination.path) {
+    require_writable(*destination.path);
+  }
+  const std::string summary =
+      describe_changes(edits, report) + describe_output(document, destination, plan.layout.size());
+  output_is_taken ? print_message(summary) : print_result(summary);
+}
+
+}  // namespace ferry::cli

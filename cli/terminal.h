@@ -1,0 +1,29 @@
+// Standard output and standard error. Results go to the first, everything else to the second.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace ferry::cli {
+
+/// True if standard output is a terminal and NO_COLOR does not forbid colour.
+[[nodiscard]] bool use_colour();
+
+/// True if `descriptor` is a terminal that obeys escape sequences.
+[[nodiscard]] bool is_terminal(int descriptor);
+
+/// Throws ErrorKind::io if the write fails. If the reader has gone, ends the process without a word.
+void print_result(std::string_view content);
+
+// These write to standard error, and never fail: there would be nowhere to say so.
+void print_message(std::string_view content) noexcept;
+void print_error(std::string_view message) noexcept;
+void print_warning(std::string_view message) noexcept;
+
+/// Ends the process by `signal`, so that a shell or a scheduler sees why.
+[[noreturn]] void die_by(int signal);
+
+/// A word that a shell reads back as `raw`, and that is safe to print.
+[[nodiscard]] std::string shell_quoted(std::string_view raw);
+
+}  // namespace ferry::cli

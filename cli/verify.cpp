@@ -1,0 +1,83 @@
+// ferry verify
+#include "ops/verify.h"
+
+#include "base/table.h"
+#include "base/text.h"
+#include "command.h"
+#include "input.h"
+#include "long_work.h"
+#include "terminal.h"
+
+namespace ferry::cli {
+namespace {
+
+using detail::Style;
+using detail::styled;
+using detail::text;
+
+std::string verdict(const detail::Document& document, const VerifyReport& report) {
+  const std::string size = detail::human_size(report.nbytes);
+  if (report.damage.empty() && report.has_checksums) {
+    return text("{}: {}, {} of tensor data matches its checksums\n", document.name,
+                styled("ok", Style::good, use_colour()), size);
+  }
+  if (report.damage.empty()) {
+    return text("{}: {}, but it has {}: its structure and sizes are right, its values cannot be checked\n",
+                document.name, styled("readable", Style::good, use_colour()),
+                styled("no checksums", Style::odd, use_colour()));
+  }
+  detail::Table table({detail::Table::Align::left, detail::Table::Align::left});
+  for (const VerifyReport::Damage& damage : report.damage) {
+    if (damage.paths.empty()) table.add("(no tensor)").add(damage.cause);
+    for (const std::string& path : damage.paths) table.add(path).add(damage.cause);
+  }
+  return text("{}: {}\n{}", document.name, styled("damaged", Style::bad, use_colour()),
+              table.render(use_colour(), 2));
+}
+
+/// Prints the verdict or the error, and returns true for a sound file.
+bool verify_file(const std::string& file) {
+  detail::Document document;
+  VerifyReport report;
+  try {
+    document = open_for_reading(file);
+    run_long_work("Verifying",
+                  [&](const Progress& progress) { report = detail::verify_document(document, progress); });
+  } catch (const Error& error) {
+    print_error(error.what());
+    return false;
+  }
+  print_result(verdict(document, report));
+  if (report.damage.empty()) return true;
+  print_error(
+      text("{} is damaged in {}.\n  Copy or download it again, or restore it from a backup. To save the "
+           "rest, leave out\n  the damaged tensors with `ferry edit --drop`.",
+           document.name, detail::counted(report.damage.size(), "place")));
+  return false;
+}
+
+Exit run_verify(const Arguments& arguments) {
+  bool all_sound = true;
+  for (const std::string& file : arguments.operands) all_sound = verify_file(file) && all_sound;
+  return all_sound ? Exit::done : Exit::failed;
+}
+
+}  // namespace
+
+Command verify_command() {
+  return {
+      .name = "verify",
+      .summary = "Check files against their checksums, and name each damaged tensor.",
+      .usage = "FILE...",
+      .details =
+          "Reads all tensor data. Only zip files have checksums: of any other file, only the\n"
+          "structure and the sizes can be checked. Exit status 1 if any file is damaged.",
+      .required = {"FILE"},
+      .most_operands = kAnyNumber,
+      .options = {},
+      .examples = {{"Check a run's checkpoints after copying them", "ferry verify checkpoints/*.ckpt"}},
+      .run = run_verify,
+  };
+}
+
+}  // namespace ferry::cli
