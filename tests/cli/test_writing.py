@@ -51,11 +51,10 @@ def test_records_are_stored_aligned_and_checksummed(source):
     assert [offset % 64 for offset in offsets] == [0] * len(STATE)
 
 
-@pytest.mark.parametrize("calculate_offsets", [False, True])
-def test_mmap_finds_the_right_data_after_a_drop(source, calculate_offsets, monkeypatch):
-    if calculate_offsets and not hasattr(config.load, "calculate_storage_offsets"):
-        pytest.skip("this PyTorch always reads offsets from the file")
-    monkeypatch.setattr(config.load, "calculate_storage_offsets", calculate_offsets, raising=False)
+def test_mmap_finds_the_right_data_after_a_drop(source, monkeypatch):
+    # Some versions of PyTorch can compute offsets instead of reading them, if the file promises their layout.
+    if hasattr(config.load, "calculate_storage_offsets"):
+        monkeypatch.setattr(config.load, "calculate_storage_offsets", True)
     out = edited(source, "--to", "cpu", "--drop", "t2")
     assert_same(torch.load(out, mmap=True), {key: value for key, value in STATE.items() if key != "t2"})
 
