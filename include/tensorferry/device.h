@@ -65,6 +65,8 @@ class DeviceMap {
   /// The pairs of a map that was made from pairs, otherwise none.
   [[nodiscard]] const Pairs& pairs() const { return pairs_; }
   [[nodiscard]] bool is_function() const { return static_cast<bool>(function_); }
+  /// True if the map was given nothing, and so moves nothing.
+  [[nodiscard]] bool is_identity() const { return !all_ && pairs_.empty() && !function_; }
 
  private:
   std::optional<Device> all_;

@@ -94,9 +94,10 @@ struct Tensor {
   NodeId rebuild = kNoNode;
   NodeId parts = kNoNode;
 
-  NodeId subclass = kNoNode;  ///< Its class, if it is not a plain tensor or has attributes.
-  NodeId state = kNoNode;     ///< Its attributes.
-  NodeId hooks = kNoNode;     ///< Backward hooks, which only very old files hold.
+  NodeId subclass = kNoNode;          ///< Its class, if it is not a plain tensor or has attributes.
+  NodeId state = kNoNode;             ///< Its attributes.
+  NodeId hooks = kNoNode;             ///< Backward hooks, which only very old files hold.
+  NodeId backend_metadata = kNoNode;  ///< The dict of lazy bits, if a backend has added its own keys to it.
 };
 
 /// Nodes are only ever added. Views and references that it returns stay valid while it lives, though a span

@@ -59,4 +59,8 @@ class Outline {
   std::deque<std::string> spellings_;  ///< Owns the text of segments that the graph does not hold.
 };
 
+/// For each of `storages`, the paths of the tensors that need it.
+[[nodiscard]] std::vector<std::vector<std::string>> paths_using(const Outline& outline,
+                                                                std::span<const StorageId> storages);
+
 }  // namespace ferry::detail

@@ -169,6 +169,7 @@ class Inference {
   /// The module that a dotted key names, below the scope of its container.
   ScopeId scope_of(EntryId id) {
     ScopeId scope = above(id).scope;
+    if (!mixed_) return scope;
     std::string_view key = name_of(outline_[id]);
     for (std::size_t dot = key.find('.'); dot != std::string_view::npos; dot = key.find('.')) {
       const std::string_view module = key.substr(0, dot);
@@ -215,6 +216,8 @@ class Inference {
   std::vector<Place> places_;
   std::unordered_map<Prefix, ScopeId, PrefixHash> modules_;
   ScopeTree tree_;
+  /// On one device there are no strays, so splitting every key into modules would be wasted.
+  bool mixed_ = std::ranges::adjacent_find(rows_, std::not_equal_to<>(), &TensorRow::device) != rows_.end();
 };
 
 }  // namespace

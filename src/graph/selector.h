@@ -14,9 +14,9 @@ namespace ferry::detail {
 /// Matches a path one segment at a time, so that any walk can use it, over a file or over live objects.
 class Selector {
  public:
-  /// The set of positions in the selector that the path so far may have reached. With 0, nothing below
-  /// can match.
-  using State = std::uint64_t;
+  /// The positions in the selector that the path so far may have reached, ascending. If it is empty, nothing
+  /// below can match. A string, because the usual few positions then need no allocation.
+  using State = std::u32string;
 
   /// Throws ErrorKind::argument for bad syntax.
   explicit Selector(std::string_view text);
@@ -24,11 +24,13 @@ class Selector {
   [[nodiscard]] const std::string& text() const { return text_; }
 
   /// The state at the root.
-  [[nodiscard]] State start() const { return closure(1); }
-  [[nodiscard]] State step(State state, const Segment& segment) const;
+  [[nodiscard]] State start() const;
+  [[nodiscard]] State step(const State& state, const Segment& segment) const;
 
   /// True if the path so far, and so everything below it, is selected.
-  [[nodiscard]] bool selects(State state) const { return (state >> patterns_.size() & 1U) != 0; }
+  [[nodiscard]] bool selects(const State& state) const {
+    return !state.empty() && state.back() == patterns_.size();
+  }
 
   // For using a selector as the path of one thing.
   [[nodiscard]] std::size_t size() const { return patterns_.size(); }
@@ -40,13 +42,13 @@ class Selector {
 
  private:
   struct Pattern {
-    enum class Accepts : std::uint8_t { name_or_index, name, index, special, any_depth };
-    Accepts accepts = Accepts::name_or_index;
+    enum class Accepts : std::uint8_t { any, name, index, special, any_depth };
+    Accepts accepts = Accepts::any;
     std::vector<std::string> literals;  ///< The text around each `*`.
   };
 
   [[nodiscard]] Pattern parse_pattern(std::string_view& rest) const;
-  [[nodiscard]] State closure(State state) const;
+  void add_position(State& state, std::uint32_t position) const;
   [[nodiscard]] static bool matches(const Pattern& pattern, const Segment& segment, bool up_to_a_dot);
 
   std::string text_;

@@ -10,6 +10,9 @@
 
 namespace ferry::detail {
 
+/// True if the bytes of a tensor of this shape can be counted in an int64, even were it not empty.
+[[nodiscard]] bool is_countable(Dims shape, DType dtype);
+
 /// The number of elements. Shapes in a graph have been checked not to overflow.
 [[nodiscard]] std::uint64_t element_count(Dims shape);
 

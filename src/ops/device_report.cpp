@@ -84,8 +84,8 @@ void find_mentions(const Outline& outline, DeviceReport& report) {
     }
   }
   const auto on_accelerator = [](const DeviceReport::Mention& m) { return m.device.is_accelerator(); };
-  std::ranges::stable_partition(report.device_values, on_accelerator);
-  std::ranges::stable_partition(report.device_strings, on_accelerator);
+  std::stable_partition(report.device_values.begin(), report.device_values.end(), on_accelerator);
+  std::stable_partition(report.device_strings.begin(), report.device_strings.end(), on_accelerator);
 }
 
 std::vector<DeviceReport::Drag> find_drags(const Outline& outline, const Listing& listing) {

@@ -71,15 +71,16 @@ class MovePlanner {
   [[nodiscard]] std::string with_any_index(EntryId id, std::string_view last = {}) const {
     std::vector<EntryId> way;
     for (EntryId step = id; step != 0; step = outline_[step].parent) way.push_back(step);
+    std::reverse(way.begin(), way.end());
     std::string selector;
-    for (auto step = way.rbegin(); step != way.rend(); ++step) {
+    for (const EntryId step : way) {
       if (!selector.empty()) selector += '/';
-      if (*step == id && !last.empty()) {
+      if (step == id && !last.empty()) {
         selector += last;
-      } else if (outline_[*step].segment.type == Segment::Type::index) {
+      } else if (outline_[step].segment.type == Segment::Type::index) {
         selector += '*';
       } else {
-        append_segment(selector, outline_[*step].segment);
+        append_segment(selector, outline_[step].segment);
       }
     }
     return selector;

@@ -1,0 +1,27 @@
+// What untrusted input may ask for. docs/formats.md states the same figures.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace ferry::detail {
+
+inline constexpr std::uint64_t kMaxPickleBytes = 2ULL << 30U;
+inline constexpr std::uint64_t kMaxPickleSteps = 100'000'000;
+inline constexpr std::uint64_t kMaxNodes = 20'000'000;
+inline constexpr std::uint64_t kMaxNesting = 10'000;
+inline constexpr std::uint64_t kMaxDimensions = 128;
+inline constexpr std::uint64_t kMaxPathBytes = 1ULL << 30U;  ///< Of all tensors together.
+inline constexpr std::uint64_t kMaxInflatedBytes = 256ULL << 30U;
+inline constexpr std::uint64_t kMaxJsonBytes = 100'000'000;  ///< As in the safetensors library.
+
+/// a * b + c, unless that is beyond int64, in which PyTorch keeps sizes.
+[[nodiscard]] inline std::optional<std::int64_t> multiply_add(std::int64_t a, std::int64_t b,
+                                                              std::int64_t c = 0) {
+  std::int64_t result = 0;
+  if (__builtin_mul_overflow(a, b, &result) || __builtin_add_overflow(result, c, &result))
+    return std::nullopt;
+  return result;
+}
+
+}  // namespace ferry::detail

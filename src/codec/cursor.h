@@ -1,0 +1,46 @@
+// Reads a Source from front to back through a buffer, for formats that do not say how long their parts are.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "io/source.h"
+
+namespace ferry::detail {
+
+/// What it returns lasts until its next call. Passing the end throws "FILE is truncated".
+class Cursor {
+ public:
+  /// Messages name `file`.
+  Cursor(const Source& source, std::string file);
+
+  [[nodiscard]] const std::string& file() const { return file_; }
+  [[nodiscard]] std::uint64_t position() const { return window_end_ - window_.size(); }
+  [[nodiscard]] std::uint64_t remaining() const { return source_.size() - position(); }
+
+  std::string_view take(std::uint64_t count) {
+    if (count > window_.size()) refill(count);
+    const std::string_view bytes(window_.data(), count);
+    window_.remove_prefix(count);
+    return bytes;
+  }
+
+  /// Up to the next newline, which is taken but not returned. Fails beyond `longest` bytes.
+  std::string_view take_line(std::uint64_t longest);
+
+  void skip(std::uint64_t count);
+
+ private:
+  void require(std::uint64_t count) const;
+  void refill(std::uint64_t count);
+
+  const Source& source_;
+  std::string file_;
+  std::string buffer_;
+  std::string_view window_;  ///< What has been read but not taken.
+  std::uint64_t window_end_ = 0;
+  std::uint64_t read_ahead_;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,20 @@
+// Reads a pickle of protocol 0 to 5 into a graph. It imports nothing, calls nothing and does not recurse.
+#pragma once
+
+#include <string_view>
+
+#include "codec/cursor.h"
+#include "graph/graph.h"
+
+namespace ferry::detail {
+
+struct PickleOptions {
+  /// Bytes that are the argument of this global ("module\nname") stay in the file, as Kind::extent.
+  std::string_view defer_argument_of{};
+};
+
+/// Reads one pickle and leaves the cursor after it. Returns its root. A call's node is always newer than
+/// the nodes of its callable and of its tuple of arguments.
+[[nodiscard]] NodeId read_pickle(Cursor& cursor, Graph& graph, const PickleOptions& options = {});
+
+}  // namespace ferry::detail

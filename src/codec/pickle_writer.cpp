@@ -1,0 +1,292 @@
+#include "codec/pickle_writer.h"
+
+#include <bit>
+#include <limits>
+
+#include "base/big_integer.h"
+#include "base/fail.h"
+#include "base/limits.h"
+#include "base/little_endian.h"
+#include "codec/pickle_text.h"
+#include "graph/values.h"
+
+namespace ferry::detail {
+namespace {
+
+constexpr std::uint32_t kNotWritten = std::numeric_limits<std::uint32_t>::max();
+constexpr std::size_t kMostLiterals = 64;
+
+}  // namespace
+
+std::string PickleWriter::write(NodeId root) {
+  count_references(root);
+  memo_.assign(graph_.size(), kNotWritten);
+  filled_.assign(graph_.size(), false);
+  out_ = {static_cast<char>(Op::proto), 2};
+  pending_.push_back({.what = Step::What::value, .number = root});
+  while (!pending_.empty()) {
+    const Step step = pending_.back();
+    pending_.pop_back();
+    if (step.what != Step::What::value) {
+      perform(step);
+    } else if (const auto node = static_cast<NodeId>(step.number); !write_leaf(node)) {
+      spell(node);
+    }
+    pending_.insert(pending_.end(), deferred_.rbegin(), deferred_.rend());
+    deferred_.clear();
+  }
+  write_op(Op::stop);
+  return std::move(out_);
+}
+
+void PickleWriter::count_references(NodeId root) {
+  references_.assign(graph_.size(), 0);
+  std::vector<NodeId> pending{root};
+  // A tuple within a cycle is spelled once per way into it, which a crafted graph makes quadratic.
+  steps_left_ = 1U << 20U;
+  while (!pending.empty()) {
+    const NodeId node = pending.back();
+    pending.pop_back();
+    steps_left_ += graph_.is(node, Kind::tensor) ? 4 * kMaxDimensions : 16;
+    if (references_[node] == 0) graph_.references(node, pending);
+    if (references_[node] < 2) ++references_[node];
+  }
+}
+
+void PickleWriter::schedule(const Step& step) {
+  if (steps_left_-- == 0) fail_limit(file_, "its cycles of tuples are too tangled to write");
+  if (deferred_.empty() && step.what != Step::What::fill) {
+    if (step.what != Step::What::value) return perform(step);
+    if (write_leaf(static_cast<NodeId>(step.number))) return;
+  }
+  deferred_.push_back(step);
+}
+
+void PickleWriter::perform(const Step& step) {
+  switch (step.what) {
+    case Step::What::op: return write_op(static_cast<Op>(step.number));
+    case Step::What::integer: return write_integer(step.number);
+    case Step::What::decimal: return write_sized(Op::binunicode, std::to_string(step.number));
+    case Step::What::literal: return write_literal(step.module, step.name);
+    case Step::What::created: return finish(static_cast<NodeId>(step.number));
+    case Step::What::fill: return spell_filling(static_cast<NodeId>(step.number));
+    case Step::What::value: return;
+  }
+}
+
+void PickleWriter::finish(NodeId node) {
+  if (memo_[node] != kNotWritten) {
+    // A cycle through its own arguments has created it already. Like Python, keep that one.
+    write_op(Op::pop);
+    write_memo(Op::binget, Op::long_binget, memo_[node]);
+  } else if (references_[node] > 1 || graph_.is(node, Kind::object) || graph_.is(node, Kind::list) ||
+             graph_.is(node, Kind::dict)) {
+    // Mutable values are kept even when one node refers to them, since that node may be spelled twice.
+    memo_[node] = write_put();
+  }
+}
+
+/// Writes `node` if that takes no further steps.
+bool PickleWriter::write_leaf(NodeId node) {
+  if (memo_[node] != kNotWritten) {
+    write_memo(Op::binget, Op::long_binget, memo_[node]);
+    return true;
+  }
+  switch (graph_.kind(node)) {
+    case Kind::none: write_op(Op::none); return true;
+    case Kind::boolean: write_op(node == Graph::kTrue ? Op::newtrue : Op::newfalse); return true;
+    case Kind::integer: write_integer(graph_.integer(node)); return true;
+    case Kind::real:
+      write_op(Op::binfloat);
+      append_le<double>(out_, __builtin_bswap64(std::bit_cast<std::uint64_t>(graph_.real(node))));
+      return true;
+    case Kind::big_integer: write_long(graph_.bytes(node)); break;
+    case Kind::string: write_sized(Op::binunicode, graph_.bytes(node)); break;
+    case Kind::old_string:
+      write_sized(graph_.bytes(node).size() < 256 ? Op::short_binstring : Op::binstring, graph_.bytes(node));
+      break;
+    case Kind::bytes: write_bytes(graph_.bytes(node)); break;
+    case Kind::bytearray:
+      write_literal("builtins", "bytearray");
+      write_bytes(graph_.bytes(node));
+      write_op(Op::tuple1);
+      write_op(Op::reduce);
+      break;
+    default: return false;
+  }
+  finish(node);
+  return true;
+}
+
+void PickleWriter::spell(NodeId node) {
+  switch (const Kind kind = graph_.kind(node)) {
+    case Kind::global:
+      write_global(graph_.global_module(node), graph_.global_name(node));
+      return created(node);
+    case Kind::tuple:
+      open_tuple(graph_.items(node).size());
+      for (const NodeId item : graph_.items(node)) value(item);
+      close_tuple(graph_.items(node).size());
+      if (node != Graph::kEmptyTuple) created(node);
+      return;
+    case Kind::list:
+    case Kind::dict:
+      op(kind == Kind::list ? Op::empty_list : Op::empty_dict);
+      created(node);
+      return spell_items(node, kind == Kind::list ? Op::appends : Op::setitems);
+    case Kind::set:
+    case Kind::frozenset:
+      global("builtins", kind == Kind::set ? "set" : "frozenset");
+      op(Op::empty_list);
+      spell_items(node, Op::appends);
+      op(Op::tuple1);
+      op(Op::reduce);
+      return created(node);
+    case Kind::object: return spell_object(node);
+    default: fail_damaged(file_, text("it holds a {} where none can be", type_name(graph_, node)));
+  }
+}
+
+void PickleWriter::spell_items(NodeId container, Op closing) {
+  if (container == kNoNode || graph_.items(container).empty()) return;
+  op(Op::mark);
+  for (const NodeId item : graph_.items(container)) value(item);
+  op(closing);
+}
+
+void PickleWriter::spell_object(NodeId node) {
+  const Object& object = graph_.object(node);
+  value(object.callable);
+  value(object.args);
+  if (object.kwargs != kNoNode) {
+    value(object.kwargs);
+    op(Op::newobj_ex);
+  } else {
+    op(object.call == Object::Call::newobj ? Op::newobj : Op::reduce);
+  }
+  created(node);
+  fill_object(node);
+}
+
+void PickleWriter::fill_object(NodeId node) { schedule({.what = Step::What::fill, .number = node}); }
+
+void PickleWriter::spell_filling(NodeId node) {
+  if (filled_[node]) return;
+  filled_[node] = true;
+  const Object& object = graph_.object(node);
+  spell_items(object.items, Op::appends);
+  spell_items(object.pairs, Op::setitems);
+  if (object.state == kNoNode) return;
+  if (object.setter == kNoNode) {
+    value(object.state);
+    return op(Op::build);
+  }
+  for (const NodeId part : {object.setter, node, object.state}) value(part);
+  for (const Op code : {Op::tuple2, Op::reduce, Op::pop}) op(code);
+}
+
+void PickleWriter::open_tuple(std::size_t size) {
+  if (size > 3) op(Op::mark);
+}
+
+void PickleWriter::close_tuple(std::size_t size) {
+  op(size == 0   ? Op::empty_tuple
+     : size == 1 ? Op::tuple1
+     : size == 2 ? Op::tuple2
+     : size == 3 ? Op::tuple3
+                 : Op::tuple);
+}
+
+void PickleWriter::integers(Dims values) {
+  open_tuple(values.size());
+  for (const std::int64_t number : values) integer(number);
+  close_tuple(values.size());
+}
+
+void PickleWriter::write_sized(Op code, std::string_view bytes) {
+  if (out_.size() + bytes.size() > kMaxPickleBytes) {
+    fail(ErrorKind::limit, text("{} holds more than {} outside tensors.", file_, human_size(kMaxPickleBytes)),
+         "Keep large arrays and byte strings as tensors, or leave them out.");
+  }
+  write_op(code);
+  if (code == Op::long1 || code == Op::short_binstring) {
+    append_le<std::uint8_t>(out_, bytes.size());
+  } else {
+    append_le<std::uint32_t>(out_, bytes.size());
+  }
+  out_ += bytes;
+}
+
+void PickleWriter::write_integer(std::int64_t value) {
+  const auto bits = static_cast<std::uint64_t>(value);
+  if (bits <= std::numeric_limits<std::uint8_t>::max()) {
+    write_op(Op::binint1);
+    append_le<std::uint8_t>(out_, bits);
+  } else if (bits <= std::numeric_limits<std::uint16_t>::max()) {
+    write_op(Op::binint2);
+    append_le<std::uint16_t>(out_, bits);
+  } else if (value == static_cast<std::int32_t>(value)) {
+    write_op(Op::binint);
+    append_le<std::int32_t>(out_, bits);
+  } else {
+    write_long(trim_big_integer({reinterpret_cast<const char*>(&value), sizeof value}));
+  }
+}
+
+void PickleWriter::write_long(std::string_view bytes) {
+  write_sized(bytes.size() < 256 ? Op::long1 : Op::long4, bytes);
+}
+
+void PickleWriter::write_bytes(std::string_view bytes) {
+  write_literal("_codecs", "encode");
+  write_sized(Op::binunicode, latin1_to_utf8(bytes));
+  write_literal({}, "latin1");
+  write_op(Op::tuple2);
+  write_op(Op::reduce);
+}
+
+void PickleWriter::write_global(std::string_view module, std::string_view name) {
+  // Before protocol 4 a nested class is spelled getattr(Outer, "Inner").
+  for (const char c : name) {
+    if (c == '.') write_literal("builtins", "getattr");
+  }
+  std::size_t dot = name.find('.');
+  write_op(Op::global);
+  out_.append(module).append("\n").append(name.substr(0, dot)).append("\n");
+  while (dot != std::string_view::npos) {
+    name.remove_prefix(dot + 1);
+    dot = name.find('.');
+    write_sized(Op::binunicode, name.substr(0, dot));
+    write_op(Op::tuple2);
+    write_op(Op::reduce);
+  }
+}
+
+void PickleWriter::write_literal(std::string_view module, std::string_view name) {
+  for (const Literal& known : literals_) {
+    if (known.name == name && known.module == module)
+      return write_memo(Op::binget, Op::long_binget, known.memo);
+  }
+  if (module.empty()) {
+    write_sized(Op::binunicode, name);
+  } else {
+    write_global(module, name);
+  }
+  if (literals_.size() < kMostLiterals) literals_.push_back({module, name, write_put()});
+}
+
+void PickleWriter::write_memo(Op narrow, Op wide, std::uint32_t index) {
+  write_op(index < 256 ? narrow : wide);
+  if (index < 256) {
+    append_le<std::uint8_t>(out_, index);
+  } else {
+    append_le<std::uint32_t>(out_, index);
+  }
+}
+
+std::uint32_t PickleWriter::write_put() {
+  write_memo(Op::binput, Op::long_binput, memo_size_);
+  return memo_size_++;
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,98 @@
+// Writes a graph as a protocol 2 pickle, without recursion. It uses only the opcodes that the default
+// torch.load accepts, unless the graph holds something that they cannot express.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codec/pickle_opcodes.h"
+#include "graph/graph.h"
+
+namespace ferry::detail {
+
+/// Knows Python's own values. A subclass spells the rest by overriding spell(), in terms of the protected
+/// calls, which take effect in the order in which they are made. Views given to them must outlive write().
+class PickleWriter {
+ public:
+  /// Messages name `file`.
+  PickleWriter(const Graph& graph, std::string_view file) : graph_(graph), file_(file) {}
+  PickleWriter(const PickleWriter&) = delete;
+  PickleWriter& operator=(const PickleWriter&) = delete;
+  virtual ~PickleWriter() = default;
+
+  /// Call it once.
+  [[nodiscard]] std::string write(NodeId root);
+
+ protected:
+  /// Puts the value of `node` on the stack. It must call created() as soon as the value exists.
+  virtual void spell(NodeId node);
+
+  void op(Op code) { schedule({.what = Step::What::op, .number = static_cast<std::int64_t>(code)}); }
+  void boolean(bool value) { op(value ? Op::newtrue : Op::newfalse); }
+  void integer(std::int64_t value) { schedule({.what = Step::What::integer, .number = value}); }
+  /// The decimal string of a number.
+  void decimal(std::int64_t value) { schedule({.what = Step::What::decimal, .number = value}); }
+  /// A string or a global that is likely to recur.
+  void literal(std::string_view utf8) { schedule({.what = Step::What::literal, .name = utf8}); }
+  void global(std::string_view module, std::string_view name) {
+    schedule({.what = Step::What::literal, .module = module, .name = name});
+  }
+  void value(NodeId node) { schedule({.what = Step::What::value, .number = node}); }
+  void created(NodeId node) { schedule({.what = Step::What::created, .number = node}); }
+  void integers(Dims values);
+  void open_tuple(std::size_t size);
+  void close_tuple(std::size_t size);
+  /// Fills the object on top of the stack with the items, pairs and state of `node`.
+  void fill_object(NodeId node);
+
+  [[nodiscard]] const Graph& graph() const { return graph_; }
+
+ private:
+  struct Step {
+    enum class What : std::uint8_t { op, integer, decimal, literal, value, created, fill };
+    What what = What::op;
+    std::int64_t number = 0;
+    std::string_view module{};
+    std::string_view name{};
+  };
+  struct Literal {
+    std::string_view module;
+    std::string_view name;
+    std::uint32_t memo;
+  };
+
+  void count_references(NodeId root);
+  void schedule(const Step& step);
+  void perform(const Step& step);
+  bool write_leaf(NodeId node);
+  void spell_items(NodeId container, Op closing);
+  void spell_object(NodeId node);
+  void spell_filling(NodeId node);
+  void finish(NodeId node);
+
+  void write_op(Op code) { out_ += static_cast<char>(code); }
+  void write_sized(Op code, std::string_view bytes);
+  void write_integer(std::int64_t value);
+  void write_long(std::string_view bytes);
+  void write_bytes(std::string_view bytes);
+  void write_global(std::string_view module, std::string_view name);
+  void write_literal(std::string_view module, std::string_view name);
+  void write_memo(Op narrow, Op wide, std::uint32_t index);
+  std::uint32_t write_put();
+
+  const Graph& graph_;
+  std::string_view file_;
+  std::string out_;
+  std::vector<Step> pending_;   ///< The next step is last.
+  std::vector<Step> deferred_;  ///< What the current spell() asked for after its first nested value.
+  std::vector<std::uint8_t> references_;  ///< To each node, counted up to two.
+  std::vector<std::uint32_t> memo_;       ///< Each node's memo index.
+  std::vector<bool> filled_;
+  std::vector<Literal> literals_;
+  std::uint32_t memo_size_ = 0;
+  std::uint64_t steps_left_ = 0;
+};
+
+}  // namespace ferry::detail

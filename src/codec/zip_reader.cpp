@@ -1,0 +1,208 @@
+#include "codec/zip_reader.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/limits.h"
+#include "base/little_endian.h"
+#include "codec/zip_format.h"
+#include "io/inflate.h"
+#include "io/read_blobs.h"
+
+namespace ferry::detail {
+namespace {
+
+/// The best that deflate can do.
+constexpr std::uint64_t kHighestRatio = 1032;
+
+template <typename T>
+T field(std::string_view bytes, std::size_t offset) {
+  return load_le<T>(bytes.data() + offset);
+}
+
+// The local header's own lengths count: PyTorch pads there, and not in the directory.
+std::optional<std::uint64_t> data_offset(std::span<const std::byte> header) {
+  if (load_le<std::uint32_t>(header.data()) != zip::kLocalHeader) return std::nullopt;
+  return zip::kLocalHeaderSize + load_le<std::uint16_t>(&header[26]) + load_le<std::uint16_t>(&header[28]);
+}
+
+constexpr Framing kLocalHeaderFraming{zip::kLocalHeaderSize, data_offset};
+
+/// The position of the end record in the tail of a file, or npos.
+std::size_t find_end_record(std::string_view tail) {
+  if (tail.size() < zip::kEndSize) return std::string_view::npos;
+  for (std::size_t at = tail.size() - zip::kEndSize + 1; at-- > 0;) {
+    if (field<std::uint32_t>(tail, at) == zip::kEnd &&
+        at + zip::kEndSize + field<std::uint16_t>(tail, at + 20) <= tail.size()) {
+      return at;
+    }
+  }
+  return std::string_view::npos;
+}
+
+/// Replaces the entry's overflowed fields from its zip64 field. False if that is too short or absent.
+bool apply_zip64(std::string_view extra, ZipEntry& entry) {
+  std::string_view wide;
+  while (extra.size() >= 4 && wide.empty()) {
+    const std::string_view body = extra.substr(4, field<std::uint16_t>(extra, 2));
+    if (field<std::uint16_t>(extra, 0) == zip::kZip64Field) wide = body;
+    extra.remove_prefix(4 + body.size());
+  }
+  for (std::uint64_t* value : {&entry.size, &entry.stored_size, &entry.header_offset}) {
+    if (*value != zip::kInZip64Field) continue;
+    if (wide.size() < sizeof *value) return false;
+    *value = field<std::uint64_t>(wide, 0);
+    wide.remove_prefix(sizeof *value);
+  }
+  return true;
+}
+
+}  // namespace
+
+ZipReader::ZipReader(SourcePtr source) : source_(std::move(source)) {
+  const Directory directory = find_directory();
+  if (directory.count > kMaxNodes || directory.size > kMaxPickleBytes) {
+    fail_limit(source_->name(), text("its zip directory has more than {} or {}", counted(kMaxNodes, "record"),
+                                     human_size(kMaxPickleBytes)));
+  }
+  directory_ = read_string(*source_, directory.offset, directory.size);
+  entries_.reserve(directory.size / zip::kCentralHeaderSize / 2);
+  // Tools without zip64 let the count wrap, so the directory's size decides where it ends.
+  std::uint64_t count = 0;
+  for (std::size_t position = 0; position < directory_.size(); ++count) {
+    const ZipEntry entry = take_entry(position);
+    has_checksums_ = has_checksums_ || entry.crc != 0;
+    if (!entry.name.ends_with('/') || entry.size != 0) entries_.push_back(entry);
+  }
+  if (count < directory.count) damaged("its zip directory is shorter than it says");
+  check_sizes();
+}
+
+void ZipReader::damaged(std::string_view detail) const { fail_damaged(source_->name(), detail); }
+
+ZipReader::Directory ZipReader::find_directory() {
+  std::string tail;
+  std::size_t at = std::string::npos;
+  constexpr std::size_t kZip64Records = zip::kEnd64Size + zip::kEnd64LocatorSize;
+  // The end record is last unless the archive has a comment, of at most 64 KiB.
+  for (const std::uint64_t wanted : {std::uint64_t{512}, std::uint64_t{66} << 10U}) {
+    const std::uint64_t size = std::min(wanted, source_->size());
+    tail = read_string(*source_, source_->size() - size, size);
+    at = find_end_record(tail);
+    if (at != std::string::npos && at >= kZip64Records) break;
+  }
+  if (at == std::string::npos) {
+    fail_truncated(source_->name(), text("it starts as a zip file, but ends after {} with no zip directory",
+                                         human_size(source_->size())));
+  }
+  trailing_bytes_ = tail.size() - at - zip::kEndSize - field<std::uint16_t>(tail, at + 20);
+  Directory directory{field<std::uint16_t>(tail, at + 10), field<std::uint32_t>(tail, at + 12),
+                      field<std::uint32_t>(tail, at + 16)};
+  if (at >= kZip64Records && field<std::uint32_t>(tail, at - zip::kEnd64LocatorSize) == zip::kEnd64Locator) {
+    at -= kZip64Records;
+    if (field<std::uint32_t>(tail, at) != zip::kEnd64) damaged("its zip64 end record is missing");
+    directory = {field<std::uint64_t>(tail, at + 32), field<std::uint64_t>(tail, at + 40),
+                 field<std::uint64_t>(tail, at + 48)};
+  }
+  const std::uint64_t end = source_->size() - tail.size() + at;
+  if (directory.size > end || directory.offset > end - directory.size) {
+    damaged("its zip directory lies beyond its end, so part of its middle is missing");
+  }
+  leading_bytes_ = end - directory.size - directory.offset;
+  directory.offset += leading_bytes_;
+  return directory;
+}
+
+ZipEntry ZipReader::take_entry(std::size_t& position) {
+  const std::string_view rest = std::string_view(directory_).substr(position);
+  if (rest.size() < zip::kCentralHeaderSize || field<std::uint32_t>(rest, 0) != zip::kCentralHeader) {
+    damaged("its zip directory is malformed");
+  }
+  const std::size_t name_size = field<std::uint16_t>(rest, 28);
+  const std::size_t extra_size = field<std::uint16_t>(rest, 30);
+  const std::size_t size = zip::kCentralHeaderSize + name_size + extra_size + field<std::uint16_t>(rest, 32);
+  if (size > rest.size()) damaged("its zip directory is malformed");
+
+  // Some Windows tools write backslashes.
+  std::ranges::replace(std::span(directory_).subspan(position + zip::kCentralHeaderSize, name_size), '\\',
+                       '/');
+  ZipEntry entry{.name = rest.substr(zip::kCentralHeaderSize, name_size),
+                 .header_offset = field<std::uint32_t>(rest, 42),
+                 .stored_size = field<std::uint32_t>(rest, 20),
+                 .size = field<std::uint32_t>(rest, 24),
+                 .crc = field<std::uint32_t>(rest, 16),
+                 .method = field<std::uint16_t>(rest, 10),
+                 .flags = field<std::uint16_t>(rest, 8)};
+  if (!apply_zip64(rest.substr(zip::kCentralHeaderSize + name_size, extra_size), entry)) {
+    damaged(text("its record {} lacks its 64-bit sizes", escaped(entry.name)));
+  }
+  const std::uint64_t room = source_->size() - leading_bytes_;
+  if (entry.header_offset > room || entry.stored_size > room - entry.header_offset) {
+    damaged(text("its record {} lies beyond its end", escaped(entry.name)));
+  }
+  entry.header_offset += leading_bytes_;
+  position += size;
+  return entry;
+}
+
+/// Declared sizes are allocated later, so each must be one that the file could really hold.
+void ZipReader::check_sizes() const {
+  std::uint64_t stored = 0;
+  std::uint64_t inflated = 0;
+  for (const ZipEntry& entry : entries_) {
+    if ((stored += entry.stored_size) > source_->size()) damaged("its zip records overlap");
+    if ((entry.flags & zip::kEncryptedFlag) != 0) {
+      fail(ErrorKind::format, text("{} is an encrypted zip file.", source_->name()),
+           "Unzip it with its password, and use the checkpoint inside.");
+    }
+    if ((entry.method == zip::kStored && entry.size != entry.stored_size) ||
+        (entry.method == zip::kDeflated && entry.size / kHighestRatio > entry.stored_size)) {
+      damaged(text("the sizes of its record {} disagree", escaped(entry.name)));
+    }
+    if (entry.method == zip::kDeflated && (inflated += entry.size) > kMaxInflatedBytes) {
+      fail_limit(source_->name(), text("it would inflate to more than {}", human_size(kMaxInflatedBytes)));
+    }
+  }
+}
+
+Blob ZipReader::blob(const ZipEntry& entry) const {
+  Blob blob{.source = source_,
+            .offset = entry.header_offset,
+            .stored_size = entry.stored_size,
+            .framing = &kLocalHeaderFraming};
+  if (entry.method == zip::kDeflated) {
+    blob = {.source = inflate_source(blob, entry.size), .stored_size = entry.size};
+  } else if (entry.method != zip::kStored) {
+    fail(ErrorKind::format,
+         text("{} compresses {} with zip method {}, which PyTorch cannot read either.", source_->name(),
+              escaped(entry.name), entry.method),
+         "Unzip it, and zip the folder again with `zip -0 -r`.");
+  }
+  if (has_checksums_) blob.crc = entry.crc;
+  return blob;
+}
+
+std::string ZipReader::read(const ZipEntry& entry, std::uint64_t limit) const {
+  const Blob record = blob(entry);
+  if (entry.size > limit) {
+    fail_limit(source_->name(), text("its record {} has {}, more than {}", escaped(entry.name),
+                                     human_size(entry.size), human_size(limit)));
+  }
+  std::string bytes(entry.size, '\0');
+  auto* const destination = reinterpret_cast<std::byte*>(bytes.data());
+  for (const BlobDamage& damage : read_blobs({&record, 1}, {&destination, 1})) {
+    damaged(text("its record {} is unreadable: {}", escaped(entry.name), damage.cause));
+  }
+  return bytes;
+}
+
+void ZipReader::confirm_name(const ZipEntry& entry) const {
+  std::string header = read_string(*source_, entry.header_offset, zip::kLocalHeaderSize + entry.name.size());
+  std::ranges::replace(std::span(header).subspan(zip::kLocalHeaderSize), '\\', '/');
+  if (!header.ends_with(entry.name)) {
+    damaged(text("its zip directory and its record {} disagree on the name", escaped(entry.name)));
+  }
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,114 @@
+#include "codec/zip_writer.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <utility>
+
+#include "base/little_endian.h"
+#include "codec/zip_format.h"
+
+namespace ferry::detail {
+namespace {
+
+constexpr std::uint64_t kAlignment = 64;
+constexpr std::uint16_t kPaddingField = 'F' | 'B' << 8U;  // PyTorch's
+constexpr std::uint16_t kPlainVersion = 20;
+constexpr std::uint16_t kZip64Version = 45;
+constexpr std::uint16_t kFirstOfJanuary1980 = 0x21;  // A fixed date keeps the output reproducible.
+
+template <typename T>
+void put(std::string& out, std::initializer_list<std::uint64_t> values) {
+  for (const std::uint64_t value : values) append_le<T>(out, value);
+}
+
+std::uint64_t narrowed(std::uint64_t value) { return std::min(value, zip::kInZip64Field); }
+
+/// The fields that a record's two headers share, up to the checksum. The checksum is known only once the
+/// data has been read, so it follows the data in a descriptor.
+void put_common_fields(std::string& out, bool wide, std::uint64_t size) {
+  const std::uint64_t flags = zip::kUtf8Flag | (size > 0 ? zip::kDescriptorFlag : 0U);
+  put<std::uint16_t>(out,
+                     {wide ? kZip64Version : kPlainVersion, flags, zip::kStored, 0, kFirstOfJanuary1980});
+}
+
+}  // namespace
+
+void ZipWriter::flush() {
+  layout_.add_bytes(bytes_);
+  bytes_.clear();
+}
+
+void ZipWriter::add(std::string name, Blob blob) {
+  const std::uint64_t offset = layout_.size();
+  const std::uint64_t size = blob.size();
+  const bool wide = size >= zip::kInZip64Field;
+  const std::uint64_t fields = (wide ? 20 : 0) + 4;
+  const std::uint64_t padding = (0 - (offset + zip::kLocalHeaderSize + name.size() + fields)) % kAlignment;
+
+  put<std::uint32_t>(bytes_, {zip::kLocalHeader});
+  put_common_fields(bytes_, wide, size);
+  put<std::uint32_t>(bytes_, {0, wide ? zip::kInZip64Field : 0, wide ? zip::kInZip64Field : 0});
+  put<std::uint16_t>(bytes_, {name.size(), fields + padding});
+  bytes_ += name;
+  if (wide) {
+    put<std::uint16_t>(bytes_, {zip::kZip64Field, 16});
+    put<std::uint64_t>(bytes_, {size, size});
+  }
+  put<std::uint16_t>(bytes_, {kPaddingField, padding});
+  bytes_.append(padding, 'Z');
+  flush();
+
+  const std::size_t index = layout_.add_blob(std::move(blob));
+  records_.push_back({std::move(name), offset, size});
+  if (size == 0) return;
+  put<std::uint32_t>(bytes_, {zip::kDescriptor});
+  flush();
+  layout_.add_checksum_of(index);
+  (wide ? put<std::uint64_t> : put<std::uint32_t>)(bytes_, {size, size});
+  flush();
+}
+
+void ZipWriter::add_central_header(const Record& record, std::size_t blob) {
+  std::string wide;
+  for (const std::uint64_t value : {record.size, record.size, record.header_offset}) {
+    if (value >= zip::kInZip64Field) put<std::uint64_t>(wide, {value});
+  }
+  put<std::uint32_t>(bytes_, {zip::kCentralHeader});
+  put<std::uint16_t>(bytes_, {kZip64Version});
+  put_common_fields(bytes_, !wide.empty(), record.size);
+  flush();
+  layout_.add_checksum_of(blob);
+  put<std::uint32_t>(bytes_, {narrowed(record.size), narrowed(record.size)});
+  put<std::uint16_t>(bytes_, {record.name.size(), wide.empty() ? 0 : 4 + wide.size(), 0, 0, 0});
+  put<std::uint32_t>(bytes_, {0, narrowed(record.header_offset)});
+  bytes_ += record.name;
+  if (!wide.empty()) put<std::uint16_t>(bytes_, {zip::kZip64Field, wide.size()});
+  bytes_ += wide;
+  flush();
+}
+
+Layout ZipWriter::finish() && {
+  const std::uint64_t start = layout_.size();
+  const std::uint64_t count = records_.size();
+  for (std::size_t i = 0; i < count; ++i) add_central_header(records_[i], i);
+  const std::uint64_t end = layout_.size();
+
+  put<std::uint32_t>(bytes_, {zip::kEnd64});
+  put<std::uint64_t>(bytes_, {zip::kEnd64Size - 12});
+  put<std::uint16_t>(bytes_, {kZip64Version, kZip64Version});
+  put<std::uint64_t>(bytes_, {0, count, count, end - start, start});
+
+  put<std::uint32_t>(bytes_, {zip::kEnd64Locator, 0});
+  put<std::uint64_t>(bytes_, {end});
+  put<std::uint32_t>(bytes_, {1});
+
+  const std::uint64_t short_count = std::min<std::uint64_t>(count, 0xFFFF);
+  put<std::uint32_t>(bytes_, {zip::kEnd, 0});
+  put<std::uint16_t>(bytes_, {short_count, short_count});
+  put<std::uint32_t>(bytes_, {narrowed(end - start), narrowed(start)});
+  put<std::uint16_t>(bytes_, {0});
+  flush();
+  return std::move(layout_);
+}
+
+}  // namespace ferry::detail

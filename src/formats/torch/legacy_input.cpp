@@ -1,0 +1,100 @@
+#include "formats/torch/legacy_input.h"
+
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "base/little_endian.h"
+#include "codec/pickle_reader.h"
+#include "formats/torch/lift_tensors.h"
+#include "formats/torch/persistent_ids.h"
+
+namespace ferry::detail {
+namespace {
+
+constexpr std::string_view kMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr std::string_view kMagicAsText = "L119547037146038801333356";
+constexpr std::int64_t kVersion = 1001;
+
+void read_preamble(Cursor& cursor) {
+  Graph scratch;
+  const NodeId magic = read_pickle(cursor, scratch);
+  if (!scratch.is(magic, Kind::big_integer) || scratch.bytes(magic) != kMagic) {
+    fail_damaged(cursor.file(), "a storage within it does not start as torch.save writes one");
+  }
+  const NodeId version = read_pickle(cursor, scratch);
+  if (!scratch.is(version, Kind::integer) || scratch.integer(version) != kVersion) {
+    fail_damaged(cursor.file(), "its format version is not one that PyTorch ever wrote");
+  }
+  // The system facts do not matter: data is little-endian whatever the host was.
+  static_cast<void>(read_pickle(cursor, scratch));
+}
+
+/// The data follows in the order of the list of keys, each storage after its count of elements.
+void read_storages(const SourcePtr& source, Cursor& cursor, Document& document,
+                   const Declarations& declared) {
+  std::unordered_map<std::string_view, const DeclaredStorage*> waiting;
+  for (const DeclaredStorage& storage : declared.storages) waiting.emplace(storage.key, &storage);
+  Graph scratch;
+  const NodeId keys = read_pickle(cursor, scratch);
+  if (!scratch.is(keys, Kind::list)) fail_damaged(document.name, "its list of storages is malformed");
+  for (const NodeId key : scratch.items(keys)) {
+    const std::optional<std::string> name = storage_key(scratch, key);
+    const auto found = name ? waiting.find(*name) : waiting.end();
+    if (found == waiting.end())
+      fail_damaged(document.name, "it holds data for a storage that it never describes");
+    const DeclaredStorage& storage = *found->second;
+    waiting.erase(found);
+    if (load_le<std::uint64_t>(cursor.take(sizeof(std::uint64_t)).data()) !=
+        storage.nbytes / storage.item_size) {
+      fail_damaged(document.name,
+                   text("the size of its storage {} is given in two ways", escaped(storage.key)));
+    }
+    document.storages[storage.id].blob = {
+        .source = source, .offset = cursor.position(), .stored_size = storage.nbytes};
+    cursor.skip(storage.nbytes);
+  }
+  if (!waiting.empty()) {
+    fail_damaged(document.name, text("the data of {} is missing", counted(waiting.size(), "storage")));
+  }
+  for (const auto& [id, view] : declared.views) {
+    const Blob& base = document.storages[view.base].blob;
+    if (view.range.offset + view.range.size > base.stored_size) {
+      fail_damaged(document.name, "one of its storages reaches beyond the storage that it is a part of");
+    }
+    document.storages[id].blob = {
+        .source = source, .offset = base.offset + view.range.offset, .stored_size = view.range.size};
+  }
+}
+
+NodeId read_legacy(const SourcePtr& source, Cursor& cursor, Document& document) {
+  read_preamble(cursor);
+  const auto first = static_cast<NodeId>(document.graph.size());
+  const NodeId root = read_pickle(cursor, document.graph);
+  const Declarations declared = resolve_persistent_ids(document, first);
+  read_storages(source, cursor, document, declared);
+  lift_tensors(document, first, declared.views);
+  return root;
+}
+
+}  // namespace
+
+bool looks_like_legacy(std::string_view head) {
+  if (head.starts_with(kMagicAsText)) return true;
+  // PROTO, perhaps FRAME, then LONG1.
+  const std::size_t at = head.starts_with('\x80') ? head.substr(0, 32).find(kMagic) : std::string_view::npos;
+  return at == 4 || at == 13;
+}
+
+void read_torch_legacy(const SourcePtr& source, Document& document) {
+  Cursor cursor(*source, document.name);
+  document.format = Format::torch_legacy;
+  document.root = read_legacy(source, cursor, document);
+  document.trailing_bytes = cursor.remaining();
+}
+
+NodeId read_embedded_legacy(const SourcePtr& source, Document& document) {
+  Cursor cursor(*source, document.name);
+  return read_legacy(source, cursor, document);
+}
+
+}  // namespace ferry::detail

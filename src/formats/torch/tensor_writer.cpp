@@ -1,0 +1,92 @@
+#include "formats/torch/tensor_writer.h"
+
+namespace ferry::detail {
+
+void TensorWriter::spell(NodeId node) {
+  if (graph().is(node, Kind::storage)) {
+    spell_storage(graph().storage(node));
+  } else if (!graph().is(node, Kind::tensor)) {
+    return PickleWriter::spell(node);
+  } else if (graph().tensor(node).parameter) {
+    spell_parameter(node);
+  } else if (graph().tensor(node).subclass != kNoNode) {
+    spell_subclass(node);
+  } else {
+    spell_undressed(node);
+  }
+  created(node);
+}
+
+void TensorWriter::spell_undressed(NodeId node) {
+  spell_call(Part::function, node);
+  spell_call(Part::arguments, node);
+  op(Op::reduce);
+}
+
+void TensorWriter::spell_hooks(NodeId hooks) {
+  if (hooks != kNoNode) return value(hooks);
+  global("collections", "OrderedDict");
+  op(Op::empty_tuple);
+  op(Op::reduce);
+}
+
+void TensorWriter::spell_call(Part part, NodeId node) {
+  const Tensor& tensor = graph().tensor(node);
+  const bool function = part == Part::function;
+  switch (tensor.kind) {
+    case TensorKind::dense: return spell_dense(part, node);
+    case TensorKind::quantized:
+      return function ? global("torch._utils", "_rebuild_qtensor") : spell_quantized_arguments(tensor);
+    case TensorKind::meta:
+      return function ? global("torch._utils", "_rebuild_meta_tensor_no_storage")
+                      : spell_meta_arguments(tensor);
+    default: return value(function ? tensor.rebuild : tensor.parts);
+  }
+}
+
+void TensorWriter::spell_quantized_arguments(const Tensor& tensor) {
+  op(Op::mark);
+  spell_storage({tensor.storage, tensor.dtype});
+  integer(tensor.offset);
+  integers(tensor.shape);
+  integers(tensor.strides);
+  value(tensor.parts);
+  boolean(data_requires_grad(tensor));
+  spell_hooks(tensor.parameter ? kNoNode : tensor.hooks);
+  op(Op::tuple);
+}
+
+void TensorWriter::spell_meta_arguments(const Tensor& tensor) {
+  op(Op::mark);
+  spell_dtype(tensor.dtype);
+  integers(tensor.shape);
+  integers(tensor.strides);
+  boolean(data_requires_grad(tensor));
+  op(Op::tuple);
+}
+
+void TensorWriter::spell_parameter(NodeId node) {
+  const Tensor& tensor = graph().tensor(node);
+  global("torch._utils", tensor.state == kNoNode ? "_rebuild_parameter" : "_rebuild_parameter_with_state");
+  op(Op::mark);
+  spell_undressed(node);
+  boolean(tensor.requires_grad);
+  spell_hooks(tensor.hooks);
+  if (tensor.state != kNoNode) value(tensor.state);
+  op(Op::tuple);
+  op(Op::reduce);
+}
+
+void TensorWriter::spell_subclass(NodeId node) {
+  const Tensor& tensor = graph().tensor(node);
+  global("torch._tensor", tensor.old_subclass_form ? "_rebuild_from_type" : "_rebuild_from_type_v2");
+  op(Op::mark);
+  spell_call(Part::function, node);
+  value(tensor.subclass);
+  spell_call(Part::arguments, node);
+  value(tensor.state);
+  op(Op::tuple);
+  op(Op::reduce);
+}
+
+}  // namespace ferry::detail

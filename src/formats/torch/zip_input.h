@@ -1,0 +1,13 @@
+// Reads the zip files of torch.save and torch.jit.save.
+#pragma once
+
+#include <string_view>
+
+#include "graph/document.h"
+
+namespace ferry::detail {
+
+[[nodiscard]] bool looks_like_zip(std::string_view head);
+void read_torch_zip(const SourcePtr& source, Document& document);
+
+}  // namespace ferry::detail

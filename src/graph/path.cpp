@@ -1,0 +1,53 @@
+#include "graph/path.h"
+
+#include "base/text.h"
+
+namespace ferry::detail {
+namespace {
+
+bool needs_quotes(std::string_view name) {
+  if (name.empty() || name.front() == '[' || name.front() == '<') return true;
+  if (name.front() == ' ' || name.back() == ' ') return true;
+  for (const char c : name) {
+    if (c == '/' || c == '*' || c == '=' || c == '"' || c == '\\') return true;
+  }
+  return needs_escaping(name);
+}
+
+void append_quoted(std::string& out, std::string_view name) {
+  std::string guarded;
+  for (const char c : name) {
+    if (c == '"' || c == '\\') guarded += '\\';
+    guarded += c;
+  }
+  out.append("\"").append(escaped(guarded)).append("\"");
+}
+
+}  // namespace
+
+std::string Segment::plain() const {
+  if (type == Type::index && text.empty()) return std::to_string(number);
+  if (type == Type::special && number >= 0) return detail::text("{} {}", text, number);
+  return std::string(text);
+}
+
+void append_segment(std::string& out, const Segment& segment) {
+  if (segment.type == Segment::Type::special) {
+    out.append("<").append(segment.plain()).append(">");
+  } else if (segment.type == Segment::Type::index) {
+    out += segment.ambiguous ? text("[{}]", segment.plain()) : segment.plain();
+  } else if (segment.ambiguous || needs_quotes(segment.text)) {
+    append_quoted(out, segment.text);
+  } else {
+    out += segment.text;
+  }
+}
+
+bool is_integer_text(std::string_view text) {
+  if (text == "0") return true;
+  if (text.starts_with('-')) text.remove_prefix(1);
+  return !text.empty() && text.front() != '0' &&
+         text.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,127 @@
+#include "graph/selection.h"
+
+#include <algorithm>
+#include <bitset>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace ferry::detail {
+namespace {
+
+/// Calls `visit(entry, state)` for every entry that the selector can still match, down to the selected ones.
+template <typename Visit>
+void walk(const Outline& outline, const Selector& selector, Visit visit) {
+  std::vector<std::pair<EntryId, Selector::State>> ancestors;
+  for (EntryId id = 0; id < outline.size();) {
+    while (!ancestors.empty() && ancestors.back().first != outline[id].parent) ancestors.pop_back();
+    Selector::State state =
+        id == 0 ? selector.start() : selector.step(ancestors.back().second, outline[id].segment);
+    if (!state.empty()) visit(id, state);
+    if (state.empty() || selector.selects(state)) {
+      id = outline[id].end;
+    } else {
+      ancestors.emplace_back(id++, std::move(state));
+    }
+  }
+}
+
+/// Up to three of `paths` that look most like `typed`, shortlisted by shared pairs of letters.
+std::vector<std::string> nearest(std::string_view typed, std::span<const std::string> paths) {
+  constexpr std::size_t kShortlist = 200;
+  constexpr std::size_t kCompared = 300;
+  const auto pair_at = [](std::string_view s, std::size_t i) {
+    return static_cast<std::size_t>(static_cast<unsigned char>(s[i - 1])) << 8U |
+           static_cast<unsigned char>(s[i]);
+  };
+  std::bitset<1U << 16U> pairs;
+  for (std::size_t i = 1; i < typed.size(); ++i) pairs.set(pair_at(typed, i));
+
+  std::vector<std::pair<double, std::size_t>> ranked;
+  for (const std::string& path : paths) {
+    double shared = 0;
+    for (std::size_t i = 1; i < path.size(); ++i) shared += pairs.test(pair_at(path, i)) ? 1 : 0;
+    ranked.emplace_back(-shared / static_cast<double>(path.size() + typed.size()), ranked.size());
+  }
+  std::ranges::sort(ranked);
+  ranked.resize(std::min(ranked.size(), kShortlist));
+  for (auto& [distance, index] : ranked) {
+    // A common slip is to leave out the leading segments, so the path's tail counts as well.
+    const std::string_view path = std::string_view(paths[index]).substr(0, kCompared);
+    const std::string_view tail = path.substr(path.rfind('/') + 1);
+    const std::string_view wanted = typed.substr(0, kCompared);
+    const auto by_tail = static_cast<double>(edit_distance(wanted, tail.substr(0, wanted.size())));
+    distance = std::min(static_cast<double>(edit_distance(wanted, path)), by_tail + 0.5);
+  }
+  std::ranges::sort(ranked);
+  std::vector<std::string> best;
+  for (std::size_t i = 0; i < std::min<std::size_t>(ranked.size(), 3); ++i)
+    best.push_back(paths[ranked[i].second]);
+  return best;
+}
+
+[[noreturn]] void fail_nothing(std::string_view subject, const Selector& selector, std::string_view remedy) {
+  fail(ErrorKind::no_match, text("'{}' matches nothing in {}.", escaped(selector.text()), subject), remedy);
+}
+
+}  // namespace
+
+std::vector<EntryId> select_tops(const Outline& outline, const Selector& selector) {
+  std::vector<EntryId> tops;
+  walk(outline, selector, [&](EntryId id, const Selector::State& state) {
+    if (selector.selects(state)) tops.push_back(id);
+  });
+  if (tops.empty()) fail_no_match(outline, selector);
+  return tops;
+}
+
+std::vector<bool> select_subtrees(const Outline& outline, std::span<const std::string> selectors) {
+  std::vector<EntryId> pending;
+  for (const std::string& selector : selectors) {
+    const std::vector<EntryId> tops = select_tops(outline, Selector(selector));
+    pending.insert(pending.end(), tops.begin(), tops.end());
+  }
+  std::vector<bool> selected(outline.size());
+  while (!pending.empty()) {
+    const EntryId top = pending.back();
+    pending.pop_back();
+    for (EntryId id = top; id < outline[top].end;) {
+      if (selected[id]) {
+        id = outline[id].end;
+        continue;
+      }
+      selected[id] = true;
+      // A reference back to an enclosing container would select everything around it.
+      const EntryId first = outline[id].same_as;
+      if (first != kNoEntry && outline[first].end <= id) pending.push_back(first);
+      ++id;
+    }
+  }
+  return selected;
+}
+
+void fail_no_match(const Outline& outline, const Selector& selector) {
+  const std::string& file = outline.document().name;
+  if (!selector.text().starts_with('*')) {
+    walk(outline, selector, [&](EntryId id, const Selector::State& /*state*/) {
+      if (outline[id].same_as == kNoEntry) return;
+      fail_nothing(file, selector,
+                   text("{0} is the same object as {1}. Its contents are listed, and selected, under {1}.",
+                        outline.path(id), outline.path(outline[id].same_as)));
+    });
+  }
+  std::vector<std::string> paths;
+  std::size_t budget = std::size_t{32} << 20U;
+  for (EntryId id = 1; id < outline.size() && budget > 0; ++id) {
+    budget -= std::min(budget, paths.emplace_back(outline.path(id)).size() + sizeof(std::string));
+  }
+  fail_no_match(file, selector, paths);
+}
+
+void fail_no_match(std::string_view subject, const Selector& selector, std::span<const std::string> paths) {
+  std::string remedy = paths.empty() ? "It holds no keys or attributes." : "The nearest paths are:";
+  for (const std::string& path : nearest(selector.text(), paths)) remedy += "\n  " + path;
+  fail_nothing(subject, selector, remedy);
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,188 @@
+#include "graph/selector.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/fail.h"
+
+namespace ferry::detail {
+namespace {
+
+[[noreturn]] void fail_syntax(std::string_view selector, std::string_view cause) {
+  fail(
+      ErrorKind::argument, text("'{}' is not a path or selector: {}.", escaped(selector), cause),
+      "Join keys with /, as `ferry ls` prints them, and put \"quotes\" around a key that holds / * = or \".");
+}
+
+/// Reads what follows a backslash within quotes.
+void take_escape(std::string_view selector, std::string_view& rest, std::string& out) {
+  const char letter = rest.empty() ? '\0' : rest.front();
+  if (const std::size_t at = std::string_view("ntr\"\\").find(letter); at != std::string_view::npos) {
+    out += std::string_view("\n\t\r\"\\")[at];
+    rest.remove_prefix(1);
+    return;
+  }
+  const std::size_t length = letter == 'x' ? 3 : 5;
+  unsigned code = 0;
+  if ((letter != 'x' && letter != 'u') || rest.size() < length ||
+      std::from_chars(rest.data() + 1, rest.data() + length, code, 16).ptr != rest.data() + length) {
+    fail_syntax(selector, R"(a backslash must begin one of \n \t \r \" \\ \xNN and \uNNNN)");
+  }
+  if (letter == 'x') {
+    out += static_cast<char>(code);
+  } else {
+    append_code_point(out, code);
+  }
+  rest.remove_prefix(length);
+}
+
+/// Reads up to and including the closing quote.
+void take_quoted(std::string_view selector, std::string_view& rest, std::string& out) {
+  while (!rest.empty()) {
+    const char c = rest.front();
+    rest.remove_prefix(1);
+    if (c == '"') return;
+    if (c == '\\') {
+      take_escape(selector, rest, out);
+    } else {
+      out += c;
+    }
+  }
+  fail_syntax(selector, "a quote is not closed");
+}
+
+/// True if `name`, or with `up_to_a_dot` a part of it that a dot follows, is the literals with anything
+/// between.
+bool matches_glob(const std::vector<std::string>& literals, std::string_view name, bool up_to_a_dot) {
+  if (!name.starts_with(literals.front())) return false;
+  name.remove_prefix(literals.front().size());
+  if (literals.size() == 1) return name.empty() || (up_to_a_dot && name.front() == '.');
+  for (std::size_t i = 1; i + 1 < literals.size(); ++i) {
+    const std::size_t at = name.find(literals[i]);
+    if (at == std::string_view::npos) return false;
+    name.remove_prefix(at + literals[i].size());
+  }
+  return name.ends_with(literals.back()) ||
+         (up_to_a_dot && name.find(literals.back() + '.') != std::string_view::npos);
+}
+
+}  // namespace
+
+Selector::Selector(std::string_view text) : text_(text) {
+  if (text.empty()) fail_syntax(text, "it is empty");
+  if (text == kRootPath) return;
+  // A slash at either end is a habit from file names, and can mean nothing else.
+  std::string_view rest = text.starts_with('/') && text.size() > 1 ? text.substr(1) : text;
+  while (!rest.empty()) {
+    patterns_.push_back(parse_pattern(rest));
+    if (!rest.empty()) rest.remove_prefix(1);
+  }
+}
+
+Selector::Pattern Selector::parse_pattern(std::string_view& rest) const {
+  using Accepts = Pattern::Accepts;
+  const std::string_view whole = rest.substr(0, rest.find('/'));
+  if (whole.empty()) fail_syntax(text_, "one of its segments is empty");
+  const auto enclosed = [whole](char open, char close) {
+    return whole.front() == open && whole.back() == close;
+  };
+  const std::string_view inside = whole.size() < 2 ? whole : whole.substr(1, whole.size() - 2);
+
+  Pattern pattern{.literals = {""}};
+  if (whole == "**") pattern.accepts = Accepts::any_depth;
+  if (enclosed('<', '>')) pattern.accepts = Accepts::special;
+  if (enclosed('[', ']') && is_integer_text(inside)) pattern.accepts = Accepts::index;
+  if (pattern.accepts != Accepts::any) {
+    rest.remove_prefix(whole.size());
+    pattern.literals.front() = inside;
+    return pattern;
+  }
+  while (!rest.empty() && rest.front() != '/') {
+    const char c = rest.front();
+    rest.remove_prefix(1);
+    if (c == '*') {
+      pattern.literals.emplace_back();
+    } else if (c == '"') {
+      pattern.accepts = Accepts::name;
+      take_quoted(text_, rest, pattern.literals.back());
+    } else {
+      pattern.literals.back() += c;
+    }
+  }
+  return pattern;
+}
+
+bool Selector::matches(const Pattern& pattern, const Segment& segment, bool up_to_a_dot) {
+  using Accepts = Pattern::Accepts;
+  const bool bare = pattern.accepts == Accepts::any;
+  switch (segment.type) {
+    case Segment::Type::name:
+      return (bare || pattern.accepts == Accepts::name) &&
+             matches_glob(pattern.literals, segment.text, up_to_a_dot);
+    case Segment::Type::index:
+      return (bare || pattern.accepts == Accepts::index) &&
+             matches_glob(pattern.literals, segment.plain(), false);
+    case Segment::Type::special:
+      if (bare)
+        return pattern.literals.size() == 2 && pattern.literals[0].empty() && pattern.literals[1].empty();
+      return pattern.accepts == Accepts::special && pattern.literals.front() == segment.plain();
+  }
+  return false;
+}
+
+void Selector::add_position(State& state, std::uint32_t position) const {
+  // `**` may match no segment at all, so the position after it is reached too.
+  for (;; ++position) {
+    if (state.empty() || state.back() < position) state.push_back(position);
+    if (position == patterns_.size() || patterns_[position].accepts != Pattern::Accepts::any_depth) return;
+  }
+}
+
+Selector::State Selector::start() const {
+  State state;
+  add_position(state, 0);
+  return state;
+}
+
+Selector::State Selector::step(const State& state, const Segment& segment) const {
+  if (selects(state)) return state;
+  State next;
+  for (const char32_t position : state) {
+    const Pattern& pattern = patterns_[position];
+    if (pattern.accepts == Pattern::Accepts::any_depth) {
+      add_position(next, position);
+    } else if (matches(pattern, segment, position + 1 == patterns_.size())) {
+      add_position(next, position + 1);
+    }
+  }
+  return next;
+}
+
+bool Selector::has_wildcards() const {
+  return std::ranges::any_of(patterns_, [](const Pattern& pattern) {
+    return pattern.accepts == Pattern::Accepts::any_depth || pattern.literals.size() > 1;
+  });
+}
+
+bool Selector::names(std::size_t position, const Segment& segment) const {
+  return matches(patterns_[position], segment, false);
+}
+
+std::optional<std::string_view> Selector::dotted_prefix() const {
+  if (patterns_.empty()) return std::nullopt;
+  const Pattern& last = patterns_.back();
+  if (last.accepts != Pattern::Accepts::any && last.accepts != Pattern::Accepts::name) return std::nullopt;
+  return last.literals.front();
+}
+
+std::size_t find_assignment(std::string_view text) {
+  bool quoted = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '=' && !quoted) return i;
+    if (text[i] == '"') quoted = !quoted;
+    if (text[i] == '\\' && quoted) ++i;
+  }
+  return std::string_view::npos;
+}
+
+}  // namespace ferry::detail

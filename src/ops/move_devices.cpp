@@ -1,0 +1,234 @@
+#include "ops/move_devices.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "base/devices.h"
+#include "base/fail.h"
+#include "graph/children.h"
+#include "graph/selection.h"
+#include "graph/values.h"
+
+namespace ferry::detail {
+namespace {
+
+constexpr std::size_t kNoRule = static_cast<std::size_t>(-1);
+
+bool is_wrapper(const Graph& graph, NodeId node) {
+  return graph.is(node, Kind::tensor) && graph.tensor(node).kind == TensorKind::wrapper;
+}
+
+/// The entries of stored devices that name an accelerator. Keys and members of sets are labels, and stay:
+/// two that were mapped to one device would collapse into one.
+std::vector<EntryId> device_values(const Outline& outline) {
+  std::vector<EntryId> found;
+  for (EntryId id = 0; id < outline.size();) {
+    const Entry& entry = outline[id];
+    const bool label = entry.slot == Entry::Slot::key || entry.slot == Entry::Slot::member;
+    const bool replaceable = !label && (id == 0 || entry.slot != Entry::Slot::field);
+    if (replaceable && as_device(outline.document().graph, entry.node).value_or(Device()).is_accelerator())
+      found.push_back(id);
+    id = label ? entry.end : id + 1;
+  }
+  return found;
+}
+
+std::string rule_text(const std::pair<std::string, Device>& rule) {
+  return text("'{}={}'", escaped(rule.first), escaped(rule.second.str()));
+}
+
+class Mover {
+ public:
+  Mover(Document& document, const Outline& outline, const Edits& edits, Transaction& transaction,
+        EditReport& report)
+      : document_(document),
+        graph_(document.graph),
+        outline_(outline),
+        edits_(edits),
+        transaction_(transaction),
+        report_(report),
+        used_(used_storages(document)),
+        storage_rules_(document.storages.size(), kNoRule) {}
+
+  void run(const Placements& placements) {
+    warn_of_idle_pairs();
+    note_rules(placements);
+    std::vector<Storage> storages = document_.storages;
+    for (const StorageId id : used_) move(storages[id], storage_rules_[id]);
+    count_moves(storages);
+    move_wrappers(storages);
+    transaction_.assign(document_.storages, std::move(storages));
+    move_values();
+  }
+
+ private:
+  void warn_of_idle_pairs() {
+    if (edits_.map.pairs().empty()) return;
+    const std::set<Device> present = devices_present(outline_);
+    std::vector<std::string> names;
+    names.reserve(present.size());
+    for (const Device& device : present) names.push_back(escaped(device.str()));
+    for (const auto& pair : edits_.map.pairs()) {
+      if (std::ranges::any_of(present, [&](const Device& device) { return matches(pair.first, device); }))
+        continue;
+      report_.warnings.push_back(
+          text("Nothing in {} is on {}, so mapping it changes nothing. {}", document_.name,
+               escaped(pair.first.str()),
+               names.empty() ? "It holds no tensors." : text("It has {}.", listed(names, 10))));
+    }
+  }
+
+  void note_rules(const Placements& placements) {
+    if (placements.empty()) return;
+    std::vector<bool> remains(graph_.size());
+    for (const NodeId node : reachable_nodes(document_)) remains[node] = true;
+    for (const auto& [node, rule] : placements) {
+      if (!remains[node]) continue;
+      node_rules_[node] = rule;
+      for (const StorageId id : storages_of(graph_, node)) {
+        const std::size_t earlier = std::exchange(storage_rules_[id], rule);
+        if (earlier != kNoRule && edits_.place[earlier].second != edits_.place[rule].second)
+          fail_split(id, earlier, rule);
+      }
+    }
+  }
+
+  [[noreturn]] void fail_split(StorageId id, std::size_t first, std::size_t second) const {
+    const std::vector<std::string> paths = paths_using(outline_, {&id, 1}).front();
+    fail(ErrorKind::unsupported,
+         text("the rules {} and {} put one storage of {} on two devices: that of {}.",
+              rule_text(edits_.place[first]), rule_text(edits_.place[second]), document_.name, listed(paths)),
+         paths.size() > 1 ? "Tied tensors and views share memory, so place them together."
+                          : "Let only one rule select it. A device map can move whatever no rule selects.");
+  }
+
+  void move(Storage& storage, std::size_t rule) const {
+    if (storage.host_only) return;
+    Device target = rule != kNoRule ? edits_.place[rule].second : edits_.map(storage.device);
+    storage.saved_as_host_copy = storage.saved_as_host_copy && target.type() == storage.device.type();
+    storage.device = std::move(target);
+  }
+
+  void count_moves(const std::vector<Storage>& moved) {
+    std::map<std::pair<Device, Device>, EditReport::Move> moves;
+    const auto tally = [&](StorageId id) -> EditReport::Move* {
+      const Device& from = document_.storages[id].device;
+      const Device& to = moved[id].device;
+      return from == to ? nullptr : &moves.try_emplace({from, to}, EditReport::Move{from, to}).first->second;
+    };
+    for (const StorageId id : used_) {
+      if (EditReport::Move* move = tally(id)) move->nbytes += moved[id].blob.size();
+    }
+    for (EntryId id = 0; id < outline_.size(); ++id) {
+      const std::vector<StorageId> storages = storages_of(graph_, outline_[id].node);
+      if (EditReport::Move* move = storages.empty() ? nullptr : tally(storages.front())) ++move->tensors;
+    }
+    for (auto& [devices, move] : moves) report_.moves.push_back(std::move(move));
+  }
+
+  /// A wrapper has no data of its own, and is where the tensors in its attributes are.
+  Device wrapper_target(EntryId id, const Device& saved, const std::vector<Storage>& moved) const {
+    for (EntryId inner = id + 1; inner < outline_[id].end; ++inner) {
+      for (const StorageId storage : storages_of(graph_, outline_[inner].node)) {
+        if (document_.storages[storage].device == saved) return moved[storage].device;
+      }
+    }
+    return saved.is_meta() ? saved : value_target(outline_[id].node, saved);
+  }
+
+  Device value_target(NodeId node, const Device& saved) const {
+    if (const auto rule = node_rules_.find(node); rule != node_rules_.end())
+      return edits_.place[rule->second].second;
+    return edits_.map.is_function() ? saved : edits_.map(saved);
+  }
+
+  void move_wrappers(const std::vector<Storage>& moved) {
+    for (EntryId id = 0; id < outline_.size(); ++id) {
+      const NodeId node = outline_[id].node;
+      if (!is_wrapper(graph_, node) || outline_[id].same_as != kNoEntry) continue;
+      const Device saved = device_of(document_, node);
+      const Device target = wrapper_target(id, saved, moved);
+      if (target == saved) continue;
+      const NodeId parts = graph_.add_container(Kind::tuple, graph_.items(graph_.tensor(node).parts));
+      graph_.items(parts)[kWrapperDevice] = add_device(graph_, target);
+      transaction_.assign(graph_.tensor(node).parts, parts);
+    }
+  }
+
+  void move_values() {
+    for (const EntryId id : device_values(outline_)) {
+      const Entry& entry = outline_[id];
+      const Device saved = as_device(graph_, entry.node).value_or(Device());
+      const Device target = value_target(entry.node, saved);
+      if (target == saved) continue;
+      // The node may be shared with a key, which must not change.
+      const NodeId moved = add_device(graph_, target);
+      transaction_.assign(id == 0 ? document_.root : graph_.items(entry.container)[entry.position], moved);
+      if (id != 0) move_twin(entry, moved);
+      report_.device_values.push_back({outline_.path(id), saved, target});
+    }
+  }
+
+  /// A dict with attribute access holds each value as an attribute too, under the same path.
+  void move_twin(const Entry& entry, NodeId moved) {
+    const NodeId owner = outline_[entry.parent].node;
+    if (entry.slot != Entry::Slot::value || !graph_.is(owner, Kind::object)) return;
+    for (const NodeId dict : attribute_dicts(graph_, graph_.object(owner).state)) {
+      for (NodeId& item : graph_.items(dict)) {
+        if (item == entry.node) transaction_.assign(item, moved);
+      }
+    }
+  }
+
+  Document& document_;
+  Graph& graph_;
+  const Outline& outline_;
+  const Edits& edits_;
+  Transaction& transaction_;
+  EditReport& report_;
+  std::vector<StorageId> used_;
+  std::vector<std::size_t> storage_rules_;
+  std::unordered_map<NodeId, std::size_t> node_rules_;
+};
+
+}  // namespace
+
+Placements choose_placements(const Outline& outline, const Edits& edits, EditReport& report) {
+  const Graph& graph = outline.document().graph;
+  Placements placements;
+  for (std::size_t rule = 0; rule < edits.place.size(); ++rule) {
+    const std::size_t before = placements.size();
+    const std::vector<bool> selected = select_subtrees(outline, {&edits.place[rule].first, 1});
+    for (EntryId id = 0; id < outline.size(); ++id) {
+      const NodeId node = outline[id].node;
+      if (selected[id] &&
+          (outline.is_tensor(id) || as_device(graph, node).value_or(Device()).is_accelerator())) {
+        placements.emplace_back(node, rule);
+      }
+    }
+    if (placements.size() == before) {
+      report.warnings.push_back(
+          text("The rule {} selects no tensor, so it changes nothing.", rule_text(edits.place[rule])));
+    }
+  }
+  return placements;
+}
+
+void move_devices(Document& document, const Outline& outline, const Edits& edits,
+                  const Placements& placements, Transaction& transaction, EditReport& report) {
+  Mover(document, outline, edits, transaction, report).run(placements);
+}
+
+std::set<Device> devices_present(const Outline& outline) {
+  const Document& document = outline.document();
+  std::set<Device> present;
+  for (EntryId id = 0; id < outline.size(); ++id) {
+    if (outline.is_tensor(id)) present.insert(device_of(document, outline[id].node));
+  }
+  for (const EntryId id : device_values(outline))
+    present.insert(as_device(document.graph, outline[id].node).value_or(Device()));
+  return present;
+}
+
+}  // namespace ferry::detail

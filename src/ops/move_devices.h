@@ -1,0 +1,29 @@
+// The edits that change devices: place and map.
+#pragma once
+
+#include <cstddef>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "graph/outline.h"
+#include "ops/transaction.h"
+#include "tensorferry/edits.h"
+
+namespace ferry::detail {
+
+/// Pairs of a node that a `place` rule selects and the index of that rule.
+using Placements = std::vector<std::pair<NodeId, std::size_t>>;
+
+/// Matches the rules against the input's paths.
+[[nodiscard]] Placements choose_placements(const Outline& outline, const Edits& edits, EditReport& report);
+
+/// Gives storages, wrapper tensors and stored `torch.device` values their new devices. `outline` is that of
+/// the document as it is now.
+void move_devices(Document& document, const Outline& outline, const Edits& edits,
+                  const Placements& placements, Transaction& transaction, EditReport& report);
+
+/// The devices of the tensors, and the accelerators that stored `torch.device` values name.
+[[nodiscard]] std::set<Device> devices_present(const Outline& outline);
+
+}  // namespace ferry::detail

@@ -1,0 +1,42 @@
+// Changes to a document that are undone unless they are committed.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace ferry::detail {
+
+class Transaction {
+ public:
+  Transaction() = default;
+  Transaction(const Transaction&) = delete;
+  Transaction& operator=(const Transaction&) = delete;
+  ~Transaction() {
+    for (auto step = undo_.rbegin(); step != undo_.rend(); ++step) (*step)();
+  }
+
+  /// `place` must outlive the transaction.
+  template <typename T>
+  void assign(T& place, T value) {
+    undo_.emplace_back([&place, old = place]() mutable { place = std::move(old); });
+    place = std::move(value);
+  }
+
+  /// Gives a container other items, keeping its identity.
+  void assign_items(Graph& graph, NodeId container, std::span<const NodeId> items) {
+    const NodeId old = graph.add_container(graph.kind(container), graph.items(container));
+    undo_.emplace_back([&graph, container, old] { graph.replace(container, old); });
+    graph.replace(container, graph.add_container(graph.kind(container), items));
+  }
+
+  void commit() { undo_.clear(); }
+
+ private:
+  std::vector<std::function<void()>> undo_;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,56 @@
+#include "ops/verify.h"
+
+#include "base/fail.h"
+#include "graph/outline.h"
+#include "io/read_blobs.h"
+
+namespace ferry::detail {
+
+VerifyReport verify_document(const Document& document, const Progress& progress) {
+  VerifyReport report{.has_checksums = document.has_checksums, .nbytes = 0, .damage = {}};
+  std::vector<Blob> blobs;
+  for (const Storage& storage : document.storages) {
+    blobs.push_back(storage.blob);
+    report.nbytes += storage.blob.stored_size;
+  }
+  for (const Attachment& attachment : document.attachments) blobs.push_back(attachment.blob);
+
+  std::vector<StorageId> damaged;
+  for (const BlobDamage& damage : read_blobs(blobs, {}, {.progress = progress})) {
+    if (damage.blob < document.storages.size()) {
+      damaged.push_back(static_cast<StorageId>(damage.blob));
+      report.damage.push_back({{}, damage.cause});
+    } else {
+      const std::string& name = document.attachments[damage.blob - document.storages.size()].name;
+      report.damage.push_back({{}, text("in the record {}, {}", escaped(name), damage.cause)});
+    }
+  }
+  if (damaged.empty()) return report;
+  std::vector<std::vector<std::string>> paths = paths_using(Outline(document), damaged);
+  for (std::size_t i = 0; i < damaged.size(); ++i) report.damage[i].paths = std::move(paths[i]);
+  return report;
+}
+
+void require_intact(const Document& document, std::span<const StorageId> storages, const Progress& progress) {
+  std::vector<StorageId> checked;
+  std::vector<Blob> blobs;
+  for (const StorageId id : storages) {
+    if (!document.storages[id].blob.crc) continue;
+    checked.push_back(id);
+    blobs.push_back(document.storages[id].blob);
+  }
+  for (const BlobDamage& damage : read_blobs(blobs, {}, {.progress = progress})) {
+    fail_damaged_storage(document, checked[damage.blob], damage.cause);
+  }
+}
+
+void fail_damaged_storage(const Document& document, StorageId storage, std::string_view cause) {
+  const std::vector<std::string> paths = paths_using(Outline(document), {&storage, 1}).front();
+  fail(ErrorKind::damaged,
+       text("{} is damaged: the data of {} is wrong: {}.", document.name,
+            paths.empty() ? "a record" : listed(paths), cause),
+       "Copy or download it again, or restore it from a backup. To rescue the rest, drop what `ferry verify` "
+       "lists.");
+}
+
+}  // namespace ferry::detail
