@@ -1,10 +1,12 @@
-// Every cast goes through float32, as PyTorch's do, so float64 to a 16-bit type rounds twice.
+// Every cast goes through float32 and gives the nearest value, as PyTorch 2.16 does. PyTorch 2.6 rounds
+// float64 to a 16-bit type twice, and so can be one step off right beside a tie.
 //
 // Which NaN PyTorch gives can depend on the item's position, as its vector loops and their scalar tails
 // disagree. Here it is always that of its vector loops on x86.
 #include "io/casts.h"
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -45,6 +47,36 @@ struct Float64 {
     auto* items = reinterpret_cast<double*>(out);
     _mm256_storeu_pd(items, _mm256_cvtps_pd(_mm256_castps256_ps128(values)));
     _mm256_storeu_pd(items + 4, _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1)));
+  }
+#endif
+};
+
+/// Float64 on its way to a 16-bit type. An inexact float32 is cut towards zero and made odd, so that it
+/// cannot pass for a tie when it is rounded again.
+struct Float64RoundedToOdd {
+  using Item = double;
+  static float widen(Item item) {
+    const auto nearest = static_cast<float>(item);
+    const double size = std::abs(static_cast<double>(nearest));
+    if (!std::islessgreater(size, std::abs(item))) return nearest;
+    return float_of((bits_of(nearest) - (size > std::abs(item) ? 1 : 0)) | 1);
+  }
+#ifdef FERRY_AVX2
+  FERRY_AVX2 static __m256 load(const std::byte* in) {
+    return _mm256_set_m128(load_four(in + 32), load_four(in));
+  }
+  FERRY_AVX2 static __m128 load_four(const std::byte* in) {
+    const __m256d items = _mm256_loadu_pd(reinterpret_cast<const double*>(in));
+    const __m128 nearest = _mm256_cvtpd_ps(items);
+    const __m256d wanted = _mm256_andnot_pd(_mm256_set1_pd(-0.0), items);
+    const __m256d size = _mm256_andnot_pd(_mm256_set1_pd(-0.0), _mm256_cvtps_pd(nearest));
+    const __m128i cut =
+        _mm_add_epi32(_mm_castps_si128(nearest), narrow_mask(_mm256_cmp_pd(size, wanted, _CMP_GT_OQ)));
+    return _mm_castsi128_ps(cut | _mm_srli_epi32(narrow_mask(_mm256_cmp_pd(size, wanted, _CMP_NEQ_OQ)), 31));
+  }
+  FERRY_AVX2 static __m128i narrow_mask(__m256d mask) {
+    const __m256i even = _mm256_setr_epi32(0, 2, 4, 6, 0, 2, 4, 6);
+    return _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(_mm256_castpd_si256(mask), even));
   }
 #endif
 };
@@ -169,7 +201,8 @@ CastKernel choose(DType to) {
 template <template <typename, typename> class Loop>
 CastKernel choose(DType from, DType to) {
   switch (from) {
-    case DType::float64: return choose<Loop, Float64>(to);
+    case DType::float64:
+      return to == DType::float32 ? Loop<Float64, Float32>::run : choose<Loop, Float64RoundedToOdd>(to);
     case DType::float32: return choose<Loop, Float32>(to);
     case DType::float16: return choose<Loop, Float16>(to);
     default: return choose<Loop, BFloat16<0xFFFF>>(to);

@@ -2,7 +2,8 @@
 
 #include <sys/mman.h>
 
-#include <chrono>
+#include <algorithm>
+#include <utility>
 
 namespace ferry::detail {
 namespace {
@@ -11,36 +12,50 @@ namespace {
 /// faulted in as they are written.
 constexpr int kPopulateWrite = 23;
 
-/// About what 512 small pages cost.
-constexpr std::chrono::microseconds kSlowHugePage{1000};
+/// Small pages never beat a huge page that is this quick.
+constexpr std::chrono::microseconds kQuickHugePage{700};
 
-/// A few slow pages may only mean that the thread was preempted.
-constexpr int kTooSlow = 8;
+constexpr int kSamplesPerDecision = 4;
+
+/// After this many samples the other size is tried again, as its cost may have changed.
+constexpr int kSamplesPerRetry = 64;
 
 }  // namespace
+
+void PageChooser::record(Cost cost) {
+  cheapest_ = std::min(cheapest_, cost);
+  if (++samples_ % kSamplesPerDecision != 0) return;
+  const Cost current = std::exchange(cheapest_, Cost::max());
+  if (huge_ && current < kQuickHugePage) {
+    samples_ = 0;
+  } else if (current > other_ || samples_ >= kSamplesPerRetry) {
+    huge_ = !huge_;
+    other_ = current;
+    samples_ = 0;
+  }
+}
 
 Prefaulter::Prefaulter(const Pages& pages)
     : pages_(pages), claimed_(round_up(pages.size(), kHugePage) / kHugePage) {}
 
 void Prefaulter::prepare(std::size_t offset, std::size_t size) {
   for (std::size_t page = offset / kHugePage; page * kHugePage < offset + size; ++page) {
-    if (claimed_[page] || claimed_[page].exchange(true)) continue;
-    if (huge_) {
-      populate_huge(page);
-    } else {
-      pages_.advise(page * kHugePage, kHugePage, kPopulateWrite);
-    }
+    if (!claimed_[page] && !claimed_[page].exchange(true)) populate(page);
   }
 }
 
-void Prefaulter::populate_huge(std::size_t page) {
+void Prefaulter::populate(std::size_t page) {
+  const bool huge = huge_;
   const auto start = std::chrono::steady_clock::now();
   pages_.advise(page * kHugePage, kHugePage, kPopulateWrite);
-  if (std::chrono::steady_clock::now() - start < kSlowHugePage) {
-    if (slowness_ > 0) --slowness_;
-  } else if (++slowness_ >= kTooSlow && huge_.exchange(false)) {
-    pages_.advise(0, pages_.size(), MADV_NOHUGEPAGE);
-  }
+  const auto cost = std::chrono::steady_clock::now() - start;
+
+  const std::scoped_lock lock(mutex_);
+  if (huge != chooser_.huge()) return;  // Another thread switched meanwhile.
+  chooser_.record(cost);
+  if (huge == chooser_.huge()) return;
+  pages_.advise(0, pages_.size(), huge ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  huge_ = !huge;
 }
 
 }  // namespace ferry::detail

@@ -44,9 +44,9 @@ std::uint64_t cast_bits(DType from, DType to, std::uint64_t bits) {
 TEST(Cast, GivesTheBitsThatPyTorchGives) {
   using enum DType;
   const auto of = [](double value) { return std::bit_cast<std::uint64_t>(value); };
-  EXPECT_EQ(cast_bits(float64, float16, of(1 + 0x1p-11 + 0x1p-40)), 0x3C00U);  // Rounded twice.
-  EXPECT_EQ(cast_bits(float64, bfloat16, of(1 + 0x1p-8 + 0x1p-40)), 0x3F80U);
-  EXPECT_EQ(cast_bits(float64, float16, of(65519)), 0x7BFFU);
+  EXPECT_EQ(cast_bits(float64, float16, of(1 + 0x1p-11 + 0x1p-40)), 0x3C01U);  // Not rounded twice.
+  EXPECT_EQ(cast_bits(float64, bfloat16, of(1 + 0x1p-8 + 0x1p-40)), 0x3F81U);
+  EXPECT_EQ(cast_bits(float64, float16, of(65520 - 0x1p-30)), 0x7BFFU);
   EXPECT_EQ(cast_bits(float64, float16, of(-65520)), 0xFC00U);
   EXPECT_EQ(cast_bits(float64, float16, of(0x1p-25)), 0U);
   EXPECT_EQ(cast_bits(float64, float16, of(0x1.8p-24)), 2U);

@@ -9,6 +9,7 @@
 #include "io/filters.h"
 #include "io/host_memory.h"
 #include "io/inflate.h"
+#include "io/prefault.h"
 #include "io/write_layout.h"
 #include "io_support.h"
 
@@ -247,6 +248,23 @@ TEST(HostArena, ASurvivorKeepsItsBytesAndLittleElse) {
   EXPECT_EQ(std::count(pointers[kSurvivor], pointers[kSurvivor] + sizes[kSurvivor], std::byte{1}),
             static_cast<std::ptrdiff_t>(sizes[kSurvivor]));
   HostArena::release(survivor);
+}
+
+TEST(PageChooser, FollowsTheCheaperSize) {
+  PageChooser chooser;
+  const auto huge_of_500 = [&](int huge_cost, int small_cost) {
+    int count = 0;
+    for (int i = 0; i < 500; ++i) {
+      count += chooser.huge() ? 1 : 0;
+      const int preemption = i % 7 == 0 ? 10'000 : 0;
+      chooser.record(std::chrono::microseconds((chooser.huge() ? huge_cost : small_cost) + preemption));
+    }
+    return count;
+  };
+  EXPECT_EQ(huge_of_500(160, 1000), 500);
+  EXPECT_LT(huge_of_500(4000, 1000), 50);
+  EXPECT_GT(huge_of_500(160, 1000), 430);
+  EXPECT_GT(huge_of_500(4000, 4600), 450);
 }
 
 TEST(HostArena, RefusesSizesThatOverflow) {
