@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "base/devices.h"
 #include "base/text.h"
 #include "formats/formats.h"
 #include "terminal.h"
@@ -69,11 +70,12 @@ std::vector<Device> needed_accelerators(const DeviceReport& report) {
 /// Empty if they are all there already.
 StrayMoves onto_one_gpu(const DeviceReport& report, const std::vector<Device>& needed) {
   const Device first = Device::from_tag(text("{}:0", needed.front().type()));
+  const auto is_first = [&first](const Device& device) { return detail::matches(device, first); };
+  if (std::ranges::all_of(needed, is_first)) return {};
   std::map<std::string_view, std::vector<Device>> elsewhere;
   for (const Device& device : needed) {
-    if (device != first && device.str() != first.type()) elsewhere[device.type()].push_back(device);
+    if (device != first) elsewhere[device.type()].push_back(device);
   }
-  if (elsewhere.empty()) return {};
   StrayMoves moves = report.moves;
   for (auto& pair : moves.map) pair.second = pair.second.is_accelerator() ? first : pair.second;
   for (auto& rule : moves.place) rule.second = rule.second.is_accelerator() ? first : rule.second;

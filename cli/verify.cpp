@@ -70,8 +70,9 @@ Command verify_command() {
       .summary = "Check files against their checksums, and name each damaged tensor.",
       .usage = "FILE...",
       .details =
-          "Reads all tensor data. Only zip files have checksums: of any other file, only the\n"
-          "structure and the sizes can be checked. Exit status 1 if any file is damaged.",
+          "Reads all tensor data. Only zip files have checksums: of any other file,\n"
+          "only the structure and the sizes can be checked. The exit status is 1 if any\n"
+          "file is damaged.",
       .required = {"FILE"},
       .most_operands = kAnyNumber,
       .options = {},

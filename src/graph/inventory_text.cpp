@@ -12,6 +12,8 @@ namespace ferry {
 namespace detail {
 namespace {
 
+constexpr std::size_t kLongestNotedPath = 80;
+
 /// For each row, the first row with the same storage, which may be itself.
 std::vector<const TensorRow*> first_users(const std::vector<TensorRow>& rows) {
   std::unordered_map<std::uint32_t, const TensorRow*> first(rows.size());
@@ -31,7 +33,7 @@ std::string notes_on(const TensorRow& row, const TensorRow& first_user) {
   if (&first_user != &row) {
     const bool tied =
         row.nbytes == row.storage_nbytes && row.shape == first_user.shape && row.dtype == first_user.dtype;
-    add((tied ? "tied to " : "shares storage with ") + first_user.path);
+    add((tied ? "tied to " : "shares storage with ") + shortened(first_user.path, kLongestNotedPath));
   } else if (row.kind == TensorKind::dense && row.nbytes < row.storage_nbytes) {
     add("view of " + human_size(row.storage_nbytes));
   }

@@ -5,7 +5,6 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <tuple>
 
 #include "base/devices.h"
 #include "graph/inventory.h"
@@ -14,8 +13,8 @@
 namespace ferry::detail {
 namespace {
 
-/// Less waste than a page is not worth a rewrite.
-constexpr std::uint64_t kLeastWaste = 4096;
+/// Less waste than this is not worth a mention.
+constexpr std::uint64_t kLeastWaste = 1024;
 
 /// For each entry, the top-level container that holds it, or the root.
 std::vector<EntryId> sections_of(const Outline& outline) {
@@ -88,28 +87,51 @@ void find_mentions(const Outline& outline, DeviceReport& report) {
   std::stable_partition(report.device_strings.begin(), report.device_strings.end(), on_accelerator);
 }
 
+/// The bytes of one storage that its views need. Different views that interleave, such as two columns, need
+/// all that lies between their elements: they could not stay views of one storage otherwise.
+std::uint64_t needed_bytes(std::vector<const Tensor*> views) {
+  const Tensor& first = *views.front();
+  const auto is_first = [&first](const Tensor* view) {
+    return view->dtype == first.dtype && view->offset == first.offset &&
+           std::ranges::equal(view->shape, first.shape) && std::ranges::equal(view->strides, first.strides);
+  };
+  if (std::ranges::all_of(views, is_first)) {
+    return std::min(element_count(first.shape) * item_size(first.dtype), viewed_bytes(first).size);
+  }
+  std::ranges::sort(views, {}, [](const Tensor* view) { return viewed_bytes(*view).offset; });
+  std::uint64_t needed = 0;
+  std::uint64_t end = 0;
+  for (const Tensor* view : views) {
+    const Extent reach = viewed_bytes(*view);
+    const std::uint64_t begin = std::max(end, reach.offset);
+    end = std::max(end, reach.offset + reach.size);
+    needed += end - begin;
+  }
+  return needed;
+}
+
 std::vector<DeviceReport::Drag> find_drags(const Outline& outline, const Listing& listing) {
-  const Document& document = outline.document();
-  std::vector<std::uint64_t> used(document.storages.size());
-  std::vector<const TensorRow*> first_view(document.storages.size());
-  std::set<std::tuple<StorageId, std::uint64_t, std::uint64_t>> seen;  // Tied views count once.
+  struct Users {
+    const TensorRow* first = nullptr;
+    std::vector<const Tensor*> views;
+    bool only_views = true;
+  };
+  std::map<StorageId, Users> users_of;
   for (std::size_t i = 0; i < listing.rows.size(); ++i) {
     const TensorRow& row = listing.rows[i];
-    if (!row.storage) continue;
-    if (row.kind != TensorKind::dense || row.nbytes >= row.storage_nbytes) {
-      used[*row.storage] += row.storage_nbytes;
-      continue;
-    }
-    if (first_view[*row.storage] == nullptr) first_view[*row.storage] = &row;
-    const Extent reach = viewed_bytes(document.graph.tensor(outline[listing.entries[i]].node));
-    if (seen.emplace(*row.storage, reach.offset, reach.size).second) used[*row.storage] += row.nbytes;
+    if (!row.storage || row.storage_nbytes < kLeastWaste) continue;
+    Users& users = users_of[*row.storage];
+    if (users.first == nullptr) users.first = &row;
+    users.only_views &= row.kind == TensorKind::dense;
+    if (users.only_views)
+      users.views.push_back(&outline.document().graph.tensor(outline[listing.entries[i]].node));
   }
   std::vector<DeviceReport::Drag> drags;
-  for (std::size_t storage = 0; storage < used.size(); ++storage) {
-    const TensorRow* view = first_view[storage];
-    if (view == nullptr || used[storage] > view->storage_nbytes / 2) continue;
-    if (view->storage_nbytes - used[storage] < kLeastWaste) continue;
-    drags.push_back({view->path, used[storage], view->storage_nbytes});
+  for (const auto& [storage, users] : users_of) {
+    const std::uint64_t size = users.first->storage_nbytes;
+    const std::uint64_t needed = users.only_views ? needed_bytes(users.views) : size;
+    if (needed <= size / 2 && size - needed >= kLeastWaste)
+      drags.push_back({users.first->path, needed, size});
   }
   std::ranges::stable_sort(drags, std::greater<>(),
                            [](const DeviceReport::Drag& drag) { return drag.storage_nbytes - drag.nbytes; });
