@@ -2,7 +2,6 @@
 #pragma once
 
 #include <concepts>
-#include <cstddef>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -12,8 +11,6 @@ namespace ferry::detail {
 /// The caller keeps the structure balanced. An object in an array starts a new line.
 class JsonWriter {
  public:
-  explicit JsonWriter(std::size_t expected_size = 0) { out_.reserve(expected_size); }
-
   JsonWriter& begin_object();
   JsonWriter& end_object() { return close('}'); }
   JsonWriter& begin_array();

@@ -109,7 +109,7 @@ Table& Table::add(std::string_view content, Style style) {
 
 std::string Table::render(bool colour, std::size_t indent) const {
   std::string out;
-  out.reserve(2 * (contents_.size() + cells_.size() * kGap));
+  out.reserve(contents_.size() + cells_.size() * 2 * kGap);
   std::size_t start = 0;
   std::size_t column = 0;
   std::size_t blanks = indent;  // Owed to the next cell that has content.

@@ -26,11 +26,6 @@ class Table {
 
   explicit Table(std::vector<Align> columns) : aligns_(std::move(columns)), widths_(aligns_.size()) {}
 
-  void reserve(std::size_t rows, std::size_t content_bytes) {
-    cells_.reserve(rows * aligns_.size());
-    contents_.reserve(content_bytes);
-  }
-
   /// Adds the next cell, row by row. `content` is already escaped.
   Table& add(std::string_view content, Style style = Style::plain);
 

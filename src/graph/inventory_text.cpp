@@ -14,9 +14,6 @@ namespace {
 
 constexpr std::size_t kLongestNotedPath = 80;
 
-/// Enough for most rows. Room that is never touched costs nothing, while growing copies megabytes.
-constexpr std::size_t kRoomPerRow = 256;
-
 /// For each row, the first row with the same storage, which may be itself.
 std::vector<const TensorRow*> first_users(const std::vector<TensorRow>& rows) {
   std::unordered_map<std::uint32_t, const TensorRow*> first(rows.size());
@@ -73,7 +70,6 @@ Table tabulate(const Inventory& inventory, const std::vector<const TensorRow*>& 
   aligns[aligns.size() - 2] = Table::Align::right;
 
   Table table(aligns);
-  table.reserve(users.size() + 1, users.size() * kRoomPerRow);
   for (const std::string_view heading : headings) table.add(heading, Style::bold);
   for (std::size_t i = 0; i < users.size(); ++i) {
     const TensorRow& row = inventory.tensors[i];
@@ -113,14 +109,12 @@ std::string_view to_string(Role role) {
 std::string to_text(const Inventory& inventory, bool colour) {
   if (inventory.tensors.empty()) return "0 tensors\n";
   const std::vector<const TensorRow*> users = detail::first_users(inventory.tensors);
-  std::string out = detail::tabulate(inventory, users).render(colour);
-  out += detail::styled(detail::totals(inventory.tensors, users), detail::Style::bold, colour);
-  out += '\n';
-  return out;
+  return detail::tabulate(inventory, users).render(colour) +
+         detail::styled(detail::totals(inventory.tensors, users), detail::Style::bold, colour) + '\n';
 }
 
 std::string to_json(const Inventory& inventory) {
-  detail::JsonWriter json(inventory.tensors.size() * detail::kRoomPerRow);
+  detail::JsonWriter json;
   json.begin_object().field("format", inventory.format).key("tensors").begin_array();
   for (const TensorRow& row : inventory.tensors) detail::write_row(json, row);
   return json.end_array().end_object().finish();
