@@ -198,7 +198,10 @@ KINDS = {
 def test_kind_of_tensor(name):
     kind, make = KINDS[name]
     tensor = make()
-    save({"x": tensor}, "in.pt", "cpu" if kind == "wrapper" else "cuda:3")
+    if name == "strided nested":  # Its sizes and strides are tensors too, but never leave the host.
+        save({"x": tensor}, "in.pt", place={"x": "cuda:3"})
+    else:
+        save({"x": tensor}, "in.pt", "cpu" if kind == "wrapper" else "cuda:3")
     row = listing("in.pt")["x"]
     assert (row["kind"], row["dtype"]) == (kind, str(tensor.dtype)[6:])
     assert row["device"] == {"meta": "meta", "wrapper": "cpu"}.get(kind, "cuda:3")
@@ -431,7 +434,7 @@ def test_nothing_is_executed():
 
 
 def test_deep_nesting_needs_no_deep_stack():
-    depth = 20_000
+    depth = 9_000
     Path("in.pkl").write_bytes(b"\x80\x02" + b"]" * depth + b"a" * (depth - 1) + b".")
     ferry("edit", "in.pkl", "--to", "cpu", "-o", "out.pt", preexec_fn=small_stack)
     opcodes = collections.Counter(op.name for op, _, _ in pickletools.genops(records("out.pt")["data.pkl"]))
@@ -439,4 +442,4 @@ def test_deep_nesting_needs_no_deep_stack():
 
 
 def small_stack():
-    resource.setrlimit(resource.RLIMIT_STACK, (2**18, 2**18))
+    resource.setrlimit(resource.RLIMIT_STACK, (2**17, 2**17))

@@ -51,12 +51,14 @@ def test_records_are_stored_aligned_and_checksummed(source):
     assert [offset % 64 for offset in offsets] == [0] * len(STATE)
 
 
-def test_mmap_finds_the_right_data_after_a_drop(source, monkeypatch):
-    # Some versions of PyTorch can compute offsets instead of reading them, if the file promises their layout.
-    if hasattr(config.load, "calculate_storage_offsets"):
-        monkeypatch.setattr(config.load, "calculate_storage_offsets", True)
+def test_mmap_finds_the_right_data_after_a_drop(source):
     out = edited(source, "--to", "cpu", "--drop", "t2")
-    assert_same(torch.load(out, mmap=True), {key: value for key, value in STATE.items() if key != "t2"})
+    expected = {key: value for key, value in STATE.items() if key != "t2"}
+    assert_same(torch.load(out, mmap=True), expected)
+    # Recent PyTorch can compute offsets instead of reading them, if the file promises their layout.
+    if hasattr(config.load, "calculate_storage_offsets"):
+        with config.patch({"load.calculate_storage_offsets": True}):
+            assert_same(torch.load(out, mmap=True), expected)
 
 
 def test_the_same_edit_writes_the_same_bytes(source):

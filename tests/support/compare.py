@@ -81,7 +81,7 @@ class _Comparison:
             self.storage(storages(actual)[0], storages(expected)[0], where)
         elif self.objects.is_new(actual, expected, id, where):
             self.contents(actual, expected, where)
-            self.mapping(getattr(actual, "__dict__", {}), getattr(expected, "__dict__", {}), where)
+            self.mapping(_attributes(actual), _attributes(expected), where)
 
     def contents(self, actual, expected, where):
         if isinstance(expected, torch.Tensor):
@@ -144,6 +144,12 @@ class _Comparison:
 
 def _equal(actual, expected, where):
     assert actual == expected, f"{where}: {actual!r}, not {expected!r}"
+
+
+def _attributes(obj):
+    # A jagged tensor's are its parts and the symbols for its ragged size, which differ on every load.
+    jagged = isinstance(obj, torch.Tensor) and obj.layout == torch.jagged
+    return {} if jagged else getattr(obj, "__dict__", {})
 
 
 def _reduced(obj):
