@@ -183,7 +183,7 @@ void ChildLister::mark_ambiguous() {
   if (numeric_names.empty()) return;
   for (Entry& child : children_) {
     const auto twin = is_index(child) ? numeric_names.find(child.segment.plain()) : numeric_names.end();
-    if (twin != numeric_names.end()) child.segment.ambiguous = twin->second->ambiguous = true;
+    if (twin != numeric_names.end()) twin->second->ambiguous = true;
   }
 }
 

@@ -35,7 +35,7 @@ void append_segment(std::string& out, const Segment& segment) {
   if (segment.type == Segment::Type::special) {
     out.append("<").append(segment.plain()).append(">");
   } else if (segment.type == Segment::Type::index) {
-    out += segment.ambiguous ? text("[{}]", segment.plain()) : segment.plain();
+    out += segment.plain();
   } else if (segment.ambiguous || needs_quotes(segment.text)) {
     append_quoted(out, segment.text);
   } else {

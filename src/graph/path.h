@@ -20,7 +20,7 @@ struct Segment {
   std::string_view text{};
   std::int64_t number = -1;
   Type type = Type::name;
-  /// Its container holds both the integer and the string of this spelling, so the bare one will not do.
+  /// A string such as "3" whose dict also holds the integer 3, which is then what the bare spelling names.
   bool ambiguous = false;
 
   [[nodiscard]] static Segment name(std::string_view text) { return {text, -1, Type::name}; }

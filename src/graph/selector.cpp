@@ -117,6 +117,7 @@ bool Selector::matches(const Pattern& pattern, const Segment& segment, bool up_t
   const bool bare = pattern.accepts == Accepts::any;
   switch (segment.type) {
     case Segment::Type::name:
+      if (bare && segment.ambiguous && pattern.literals.size() == 1) return false;
       return (bare || pattern.accepts == Accepts::name) &&
              matches_glob(pattern.literals, segment.text, up_to_a_dot);
     case Segment::Type::index:

@@ -56,13 +56,6 @@ RootChoice choose_root(const Outline& outline, const std::string& path, const st
       fail_no_match(outline, selector);
     }
     current = *child;
-    if (outline[current].segment.ambiguous && std::any_of(child + 1, children.end(), [&](EntryId id) {
-          return selector.names(position, outline[id].segment);
-        })) {
-      fail(ErrorKind::argument,
-           text("the root '{}' names both an integer key and a string key.", escaped(path)),
-           text("Write [{0}] for the integer or \"{0}\" for the string.", outline[current].segment.plain()));
-    }
     if (removals[current]) {
       fail(
           ErrorKind::no_match,
