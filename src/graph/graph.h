@@ -115,6 +115,9 @@ class Graph {
   [[nodiscard]] Kind kind(NodeId id) const { return nodes_[id].kind; }
   [[nodiscard]] bool is(NodeId id, Kind kind) const { return id != kNoNode && nodes_[id].kind == kind; }
 
+  /// Room for `count` more nodes. What stays unused costs only address space.
+  void reserve(std::size_t count) { nodes_.reserve(nodes_.size() + count); }
+
   NodeId add_integer(std::int64_t value);
   NodeId add_real(double value);
   /// For the kinds that have bytes(). Copies them.

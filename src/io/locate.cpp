@@ -13,7 +13,7 @@ bool is_framed(const Blob& blob) { return blob.framing != nullptr && blob.source
 
 /// For each framed blob with a sound header, the distance from that to its data.
 DataOffsets read_headers(std::span<const Blob> blobs, const Progress& progress, std::uint64_t total) {
-  std::vector<Extent> headers;
+  std::vector<WantedRange> headers;
   for (std::size_t i = 0; i < blobs.size(); ++i) {
     const Blob& blob = blobs[i];
     if (is_framed(blob) && lies_within(*blob.source, blob.offset, blob.framing->header_size)) {
@@ -25,7 +25,7 @@ DataOffsets read_headers(std::span<const Blob> blobs, const Progress& progress, 
   Crew crew(progress ? Progress([&](std::uint64_t, std::uint64_t) { progress(0, total); }) : Progress(), 0);
   for_each_run(merge_extents(headers), crew, [&](const Run& run, Buffer& buffer) {
     const std::span<const std::byte> bytes = fetch(*run.source, run.offset, run.size, buffer);
-    for (const Extent& header : run.extents) {
+    for (const WantedRange& header : run.extents) {
       distances[header.index] =
           blobs[header.index].framing->data_offset(bytes.subspan(header.offset - run.offset, header.size));
     }

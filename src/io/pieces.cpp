@@ -36,7 +36,7 @@ void deliver(Piece& piece, std::span<const std::byte> stored, std::span<std::byt
   }
 }
 
-void read_alone(const Extent& extent, Piece& piece, Buffer& buffer, const PieceHooks& hooks) {
+void read_alone(const WantedRange& extent, Piece& piece, Buffer& buffer, const PieceHooks& hooks) {
   const std::size_t request = read_costs(*extent.source).request;
   try {
     for (std::uint64_t done = 0; done < extent.size; done += request) {
@@ -64,7 +64,7 @@ bool read_together(const Run& run, std::span<Piece> pieces, Buffer& buffer, cons
     return false;
   }
   std::uint64_t done = 0;
-  for (const Extent& extent : run.extents) {
+  for (const WantedRange& extent : run.extents) {
     Piece& piece = pieces[extent.index];
     deliver(piece, bytes.subspan(extent.offset - run.offset, extent.size),
             destination(piece, 0, extent.size, hooks));
@@ -78,7 +78,7 @@ bool read_together(const Run& run, std::span<Piece> pieces, Buffer& buffer, cons
 
 void read_pieces(const Run& run, std::span<Piece> pieces, Buffer& buffer, const PieceHooks& hooks) {
   if (run.extents.size() > 1 && read_together(run, pieces, buffer, hooks)) return;
-  for (const Extent& extent : run.extents) read_alone(extent, pieces[extent.index], buffer, hooks);
+  for (const WantedRange& extent : run.extents) read_alone(extent, pieces[extent.index], buffer, hooks);
 }
 
 }  // namespace ferry::detail

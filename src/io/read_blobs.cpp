@@ -16,7 +16,7 @@ constexpr std::uint64_t kPieceSize = 8 * kMiB;
 /// The pieces are in the order of their blobs.
 struct Work {
   std::vector<Piece> pieces;
-  std::vector<Extent> extents;
+  std::vector<WantedRange> extents;
 
   void add(const Blob& blob, std::uint64_t offset, Piece piece) {
     const bool sequential = blob.source && blob.source->access() == Source::Access::sequential;

@@ -13,11 +13,11 @@ constexpr std::uint64_t kTaskCost = 4 * kMiB;
 /// More threads than this only compete for memory bandwidth.
 constexpr std::size_t kMostReaders = 8;
 
-bool comes_before(const Extent& a, const Extent& b) {
+bool comes_before(const WantedRange& a, const WantedRange& b) {
   return a.source != b.source ? std::less<>()(a.source, b.source) : a.offset < b.offset;
 }
 
-bool can_join(const Run& run, const Extent& next) {
+bool can_join(const Run& run, const WantedRange& next) {
   if (run.source != next.source) return false;
   const ReadCosts costs = read_costs(*run.source);
   return run.extents.back().size <= costs.small && next.size <= costs.small &&
@@ -56,12 +56,12 @@ ReadCosts read_costs(const Source& source) {
   return {.request = 256 * kKiB, .small = 16 * kKiB, .gap = 4 * kKiB};
 }
 
-std::vector<Run> merge_extents(std::span<Extent> extents) {
+std::vector<Run> merge_extents(std::span<WantedRange> extents) {
   if (!std::is_sorted(extents.begin(), extents.end(), comes_before)) {
     std::sort(extents.begin(), extents.end(), comes_before);
   }
   std::vector<Run> runs;
-  for (const Extent& extent : extents) {
+  for (const WantedRange& extent : extents) {
     if (runs.empty() || !can_join(runs.back(), extent)) {
       runs.push_back({extent.source, extent.offset, extent.size, {&extent, 1}});
       continue;

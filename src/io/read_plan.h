@@ -22,7 +22,7 @@ struct ReadCosts {
 
 [[nodiscard]] ReadCosts read_costs(const Source& source);
 
-struct Extent {
+struct WantedRange {
   const Source* source;
   std::uint64_t offset;
   std::uint64_t size;
@@ -34,11 +34,11 @@ struct Run {
   const Source* source;
   std::uint64_t offset;
   std::uint64_t size;
-  std::span<const Extent> extents;
+  std::span<const WantedRange> extents;
 };
 
 /// Sorts `extents` by source and offset and groups them. The result points into them.
-[[nodiscard]] std::vector<Run> merge_extents(std::span<Extent> extents);
+[[nodiscard]] std::vector<Run> merge_extents(std::span<WantedRange> extents);
 
 /// Calls `read` for each run, with the thread's own buffer, on as many threads as the work merits. The runs
 /// of one sequential source stay in order on one thread.

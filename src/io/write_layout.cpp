@@ -46,8 +46,8 @@ struct Block {
   std::uint64_t end = 0;
   std::uint64_t overhang_end = 0;
   std::vector<Piece> pieces;
-  std::vector<Extent> free;     ///< May be read at any time.
-  std::vector<Extent> ordered;  ///< Continue a sequential source, so must wait for the earlier blocks.
+  std::vector<WantedRange> free;     ///< May be read at any time.
+  std::vector<WantedRange> ordered;  ///< Continue a sequential source, so must wait for the earlier blocks.
 };
 
 struct BlobState {
@@ -152,7 +152,7 @@ class LayoutWriter {
     return stop;
   }
 
-  void read(std::span<Extent> extents, Block& block) {
+  void read(std::span<WantedRange> extents, Block& block) {
     const PieceHooks hooks{.advance = [&](std::uint64_t) { crew_.advance(0); }};
     for (const Run& run : merge_extents(extents)) read_pieces(run, block.pieces, block.buffer, hooks);
   }

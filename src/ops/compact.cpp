@@ -5,6 +5,7 @@
 
 #include "base/dtype_table.h"
 #include "graph/values.h"
+#include "io/buffer.h"
 #include "io/gather.h"
 
 namespace ferry::detail {
@@ -14,10 +15,9 @@ namespace {
 struct Cluster {
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
-  std::vector<Tensor*> views{};
+  std::vector<NodeId> views{};
+  bool packed = false;
 };
-
-std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) { return (value + unit - 1) / unit * unit; }
 
 bool same_view(const Tensor& a, const Tensor& b) {
   return a.dtype == b.dtype && a.offset == b.offset && std::ranges::equal(a.shape, b.shape) &&
@@ -25,13 +25,13 @@ bool same_view(const Tensor& a, const Tensor& b) {
 }
 
 /// Ranges start and end on multiples of `unit`, so that every offset stays a whole number of elements.
-std::vector<Cluster> find_clusters(std::vector<Tensor*> views, std::uint64_t unit,
+std::vector<Cluster> find_clusters(const Graph& graph, std::vector<NodeId> views, std::uint64_t unit,
                                    std::uint64_t storage_bytes) {
-  std::erase_if(views, [](const Tensor* view) { return element_count(view->shape) == 0; });
-  std::ranges::sort(views, {}, [](const Tensor* view) { return viewed_bytes(*view).offset; });
+  std::erase_if(views, [&](NodeId view) { return element_count(graph.tensor(view).shape) == 0; });
+  std::ranges::sort(views, {}, [&](NodeId view) { return viewed_bytes(graph.tensor(view)).offset; });
   std::vector<Cluster> clusters;
-  for (Tensor* view : views) {
-    const Extent range = viewed_bytes(*view);
+  for (const NodeId view : views) {
+    const Extent range = viewed_bytes(graph.tensor(view));
     const std::uint64_t begin = range.offset / unit * unit;
     if (clusters.empty() || begin >= clusters.back().end) clusters.push_back({.begin = begin});
     Cluster& cluster = clusters.back();
@@ -52,19 +52,40 @@ std::vector<std::int64_t> distinct_shape(const Tensor& view) {
 
 std::uint64_t piece_bytes(const GatherPiece& piece) { return element_count(piece.shape) * piece.item_size; }
 
+/// What remains of a storage.
+struct Remains {
+  std::vector<Cluster> clusters;
+  std::vector<GatherPiece> pieces{};  ///< One for each cluster.
+  std::uint64_t size = 0;
+};
+
 /// A lone strided view, such as a column, is packed. Otherwise the cluster's whole range is copied.
-GatherPiece choose_piece(const Cluster& cluster, bool& packed) {
-  const Tensor& first = *cluster.views.front();
+GatherPiece choose_piece(const Graph& graph, Cluster& cluster) {
+  const Tensor& first = graph.tensor(cluster.views.front());
   GatherPiece piece{.in_offset = viewed_bytes(first).offset,
                     .item_size = item_size(first.dtype),
                     .shape = distinct_shape(first),
                     .strides = {first.strides.begin(), first.strides.end()}};
-  packed = piece_bytes(piece) < viewed_bytes(first).size &&
-           std::ranges::all_of(cluster.views, [&](const Tensor* view) { return same_view(*view, first); });
-  if (packed) return piece;
+  cluster.packed =
+      piece_bytes(piece) < viewed_bytes(first).size &&
+      std::ranges::all_of(cluster.views, [&](NodeId view) { return same_view(graph.tensor(view), first); });
+  if (cluster.packed) return piece;
   return {.in_offset = cluster.begin,
           .shape = {static_cast<std::int64_t>(cluster.end - cluster.begin)},
           .strides = {1}};
+}
+
+Remains plan_remains(const Document& document, StorageId id, const std::vector<NodeId>& views) {
+  const Graph& graph = document.graph;
+  std::uint64_t unit = 1;
+  for (const NodeId view : views) unit = std::max<std::uint64_t>(unit, item_size(graph.tensor(view).dtype));
+  Remains remains{find_clusters(graph, views, unit, document.storages[id].blob.size())};
+  for (Cluster& cluster : remains.clusters) {
+    GatherPiece& piece = remains.pieces.emplace_back(choose_piece(graph, cluster));
+    piece.out_offset = remains.size;
+    remains.size = round_up(remains.size + piece_bytes(piece), unit);
+  }
+  return remains;
 }
 
 void repoint(Graph& graph, Tensor& view, const GatherPiece& piece, bool packed) {
@@ -78,57 +99,66 @@ void repoint(Graph& graph, Tensor& view, const GatherPiece& piece, bool packed) 
   view.strides = graph.keep(strides);
 }
 
-void compact(Document& document, StorageId id, const std::vector<Tensor*>& views, EditReport& report) {
+void compact(Document& document, StorageId id, const std::vector<NodeId>& views, EditReport& report) {
+  Graph& graph = document.graph;
+  const Remains remains = plan_remains(document, id, views);
   Storage storage = document.storages[id];
-  std::uint64_t unit = 1;
-  for (const Tensor* view : views) unit = std::max<std::uint64_t>(unit, item_size(view->dtype));
-  const std::vector<Cluster> clusters = find_clusters(views, unit, storage.blob.size());
-
-  std::vector<GatherPiece> pieces;
-  std::vector<bool> packed;
-  std::uint64_t size = 0;
-  for (const Cluster& cluster : clusters) {
-    bool is_packed = false;
-    pieces.push_back(choose_piece(cluster, is_packed));
-    packed.push_back(is_packed);
-    pieces.back().out_offset = size;
-    size = round_up(size + piece_bytes(pieces.back()), unit);
-  }
-  if (size >= storage.blob.size()) return;
+  if (remains.size >= storage.blob.size()) return;
 
   ++report.compacted_storages;
-  report.compacted_nbytes += storage.blob.size() - size;
-  storage.blob = {.source = gather_source(storage.blob, pieces, size), .stored_size = size};
+  report.compacted_nbytes += storage.blob.size() - remains.size;
+  storage.blob = {.source = gather_source(storage.blob, remains.pieces, remains.size),
+                  .stored_size = remains.size};
   storage.gathered_from = id;
   const StorageId compacted = document.add_storage(std::move(storage));
-  for (std::size_t i = 0; i < clusters.size(); ++i) {
-    for (Tensor* view : clusters[i].views) repoint(document.graph, *view, pieces[i], packed[i]);
+  for (std::size_t i = 0; i < remains.clusters.size(); ++i) {
+    const Cluster& cluster = remains.clusters[i];
+    for (const NodeId view : cluster.views)
+      repoint(graph, graph.tensor(view), remains.pieces[i], cluster.packed);
   }
-  for (Tensor* view : views) {
-    view->storage = compacted;
-    if (element_count(view->shape) == 0) view->offset = 0;
+  for (const NodeId node : views) {
+    Tensor& view = graph.tensor(node);
+    view.storage = compacted;
+    if (element_count(view.shape) == 0) view.offset = 0;
   }
+}
+
+/// The storages that might shrink, each with the tensors that view it.
+std::map<StorageId, std::vector<NodeId>> find_views(const Document& document) {
+  const Graph& graph = document.graph;
+  std::vector<bool> needed_whole(document.storages.size());
+  std::vector<NodeId> tensors;
+  for (const NodeId node : reachable_nodes(document)) {
+    if (graph.is(node, Kind::storage)) needed_whole[graph.storage(node).id] = true;
+    if (!graph.is(node, Kind::tensor)) continue;
+    const Tensor& tensor = graph.tensor(node);
+    const bool is_view = tensor.storage != kNoStorage;
+    if (is_view) tensors.push_back(node);
+    const bool fills = is_view && is_contiguous(tensor) &&
+                       viewed_bytes(tensor).size == document.storages[tensor.storage].blob.size();
+    if (fills) needed_whole[tensor.storage] = true;
+    // Packed quantized elements share bytes, and a nested tensor's offsets count from its storage's start.
+    if (tensor.kind == TensorKind::nested || (is_view && facts(tensor.dtype).per_byte > 1)) {
+      for (const StorageId id : storages_of(graph, node)) needed_whole[id] = true;
+    }
+  }
+  std::map<StorageId, std::vector<NodeId>> views;
+  for (const NodeId node : tensors) {
+    if (const StorageId id = graph.tensor(node).storage; !needed_whole[id]) views[id].push_back(node);
+  }
+  return views;
 }
 
 }  // namespace
 
 void compact_storages(Document& document, EditReport& report) {
-  Graph& graph = document.graph;
-  std::map<StorageId, std::vector<Tensor*>> views;
-  std::vector<StorageId> needed_whole;
-  for (const NodeId node : reachable_nodes(document)) {
-    if (graph.is(node, Kind::storage)) needed_whole.push_back(graph.storage(node).id);
-    if (!graph.is(node, Kind::tensor)) continue;
-    Tensor& tensor = graph.tensor(node);
-    if (tensor.storage != kNoStorage) views[tensor.storage].push_back(&tensor);
-    // Packed quantized elements share bytes, and a nested tensor's offsets count from its storage's start.
-    if (tensor.kind == TensorKind::nested ||
-        (tensor.storage != kNoStorage && facts(tensor.dtype).per_byte > 1)) {
-      for (const StorageId id : storages_of(graph, node)) needed_whole.push_back(id);
-    }
-  }
-  for (const StorageId id : needed_whole) views.erase(id);
-  for (const auto& [id, tensors] : views) compact(document, id, tensors, report);
+  for (const auto& [id, views] : find_views(document)) compact(document, id, views, report);
+}
+
+std::map<StorageId, std::uint64_t> compacted_sizes(const Document& document) {
+  std::map<StorageId, std::uint64_t> sizes;
+  for (const auto& [id, views] : find_views(document)) sizes[id] = plan_remains(document, id, views).size;
+  return sizes;
 }
 
 }  // namespace ferry::detail

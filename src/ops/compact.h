@@ -1,6 +1,9 @@
 // The edit that cuts storages down to what their views use.
 #pragma once
 
+#include <cstdint>
+#include <map>
+
 #include "graph/document.h"
 #include "tensorferry/edits.h"
 
@@ -8,5 +11,8 @@ namespace ferry::detail {
 
 /// Tensors that shared a storage still do, and those that overlapped still overlap in the same way.
 void compact_storages(Document& document, EditReport& report);
+
+/// The sizes that compact_storages() would leave. A storage that is absent cannot shrink.
+[[nodiscard]] std::map<StorageId, std::uint64_t> compacted_sizes(const Document& document);
 
 }  // namespace ferry::detail

@@ -9,6 +9,7 @@
 #include "base/devices.h"
 #include "graph/inventory.h"
 #include "graph/values.h"
+#include "ops/compact.h"
 
 namespace ferry::detail {
 namespace {
@@ -87,51 +88,16 @@ void find_mentions(const Outline& outline, DeviceReport& report) {
   std::stable_partition(report.device_strings.begin(), report.device_strings.end(), on_accelerator);
 }
 
-/// The bytes of one storage that its views need. Different views that interleave, such as two columns, need
-/// all that lies between their elements: they could not stay views of one storage otherwise.
-std::uint64_t needed_bytes(std::vector<const Tensor*> views) {
-  const Tensor& first = *views.front();
-  const auto is_first = [&first](const Tensor* view) {
-    return view->dtype == first.dtype && view->offset == first.offset &&
-           std::ranges::equal(view->shape, first.shape) && std::ranges::equal(view->strides, first.strides);
-  };
-  if (std::ranges::all_of(views, is_first)) {
-    return std::min(element_count(first.shape) * item_size(first.dtype), viewed_bytes(first).size);
-  }
-  std::ranges::sort(views, {}, [](const Tensor* view) { return viewed_bytes(*view).offset; });
-  std::uint64_t needed = 0;
-  std::uint64_t end = 0;
-  for (const Tensor* view : views) {
-    const Extent reach = viewed_bytes(*view);
-    const std::uint64_t begin = std::max(end, reach.offset);
-    end = std::max(end, reach.offset + reach.size);
-    needed += end - begin;
-  }
-  return needed;
-}
-
-std::vector<DeviceReport::Drag> find_drags(const Outline& outline, const Listing& listing) {
-  struct Users {
-    const TensorRow* first = nullptr;
-    std::vector<const Tensor*> views;
-    bool only_views = true;
-  };
-  std::map<StorageId, Users> users_of;
-  for (std::size_t i = 0; i < listing.rows.size(); ++i) {
-    const TensorRow& row = listing.rows[i];
-    if (!row.storage || row.storage_nbytes < kLeastWaste) continue;
-    Users& users = users_of[*row.storage];
-    if (users.first == nullptr) users.first = &row;
-    users.only_views &= row.kind == TensorKind::dense;
-    if (users.only_views)
-      users.views.push_back(&outline.document().graph.tensor(outline[listing.entries[i]].node));
-  }
+std::vector<DeviceReport::Drag> find_drags(const Document& document, const Listing& listing) {
+  std::map<StorageId, std::uint64_t> unreported = compacted_sizes(document);
   std::vector<DeviceReport::Drag> drags;
-  for (const auto& [storage, users] : users_of) {
-    const std::uint64_t size = users.first->storage_nbytes;
-    const std::uint64_t needed = users.only_views ? needed_bytes(users.views) : size;
-    if (needed <= size / 2 && size - needed >= kLeastWaste)
-      drags.push_back({users.first->path, needed, size});
+  for (const TensorRow& row : listing.rows) {
+    const auto found = row.storage ? unreported.find(*row.storage) : unreported.end();
+    if (found == unreported.end()) continue;
+    const std::uint64_t size = document.storages[found->first].blob.size();
+    const std::uint64_t needed = found->second;
+    if (needed <= size / 2 && size - needed >= kLeastWaste) drags.push_back({row.path, needed, size});
+    unreported.erase(found);
   }
   std::ranges::stable_sort(drags, std::greater<>(),
                            [](const DeviceReport::Drag& drag) { return drag.storage_nbytes - drag.nbytes; });
@@ -150,7 +116,7 @@ DeviceReport report_devices(const Document& document) {
   }
   if (!report.strays.empty()) report.moves = plan_stray_moves(outline, listing);
   find_mentions(outline, report);
-  report.drags = find_drags(outline, listing);
+  report.drags = find_drags(document, listing);
   return report;
 }
 

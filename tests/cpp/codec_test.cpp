@@ -7,7 +7,7 @@
 #include "documents.h"
 #include "graph/inventory.h"
 
-namespace ferry::detail::testing {
+namespace ferry::detail {
 namespace {
 
 using namespace std::string_view_literals;
@@ -67,7 +67,7 @@ TEST(Pickle, DepthCostsNoStack) {
   std::size_t depth = 1;
   for (; !read.items(node).empty(); ++depth) node = read.items(node).front();
   EXPECT_EQ(depth, kDepth);
-  EXPECT_THAT([&] { Outline{document}; }, FailsWith(ErrorKind::limit, "nested"));
+  EXPECT_THAT([&] { Outline{document}; }, fails_with(ErrorKind::limit, "nested"));
 }
 
 TEST(Pickle, RefusesToAlterAFunction) {
@@ -77,12 +77,12 @@ TEST(Pickle, RefusesToAlterAFunction) {
             "\x80\x02"
             "ctorch._utils\n_rebuild_tensor_v2\n}b.");
       },
-      FailsWith(ErrorKind::unsafe, "_rebuild_tensor_v2"));
+      fails_with(ErrorKind::unsafe, "_rebuild_tensor_v2"));
 }
 
 TEST(Pickle, ComparesADeclaredSizeWithTheFileFirst) {
   EXPECT_THAT([] { open_bytes("\x80\x04\x8e\xff\xff\xff\xff\xff\xff\xff\x7f"); },
-              FailsWith(ErrorKind::damaged, "truncated"));
+              fails_with(ErrorKind::damaged, "truncated"));
 }
 
 TEST(Pickle, AnObjectsPartsAllHavePaths) {
@@ -97,9 +97,10 @@ TEST(TorchZip, AViewBeyondItsStorageIsRefused) {
   Builder b;
   b.document.root = b.view(b.graph.tensor(b.tensor(4)).storage, 2, {3}, {1});
   EXPECT_THAT([&] { open_bytes(file_bytes(b.document)); },
-              FailsWith(ErrorKind::damaged, "beyond its storage of 16 bytes"));
+              fails_with(ErrorKind::damaged, "beyond its storage of 16 bytes"));
   b.document.root = b.view(0, 0, {1LL << 40, 1LL << 40}, {0, 0});
-  EXPECT_THAT([&] { open_bytes(file_bytes(b.document)); }, FailsWith(ErrorKind::damaged, "impossible shape"));
+  EXPECT_THAT([&] { open_bytes(file_bytes(b.document)); },
+              fails_with(ErrorKind::damaged, "impossible shape"));
 }
 
 TEST(TorchZip, KeepsRecordsThatSomeoneAdded) {
@@ -155,4 +156,4 @@ TEST(Formats, DamageGivesAnErrorOrAFileThatOpens) {
 }
 
 }  // namespace
-}  // namespace ferry::detail::testing
+}  // namespace ferry::detail

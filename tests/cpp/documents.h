@@ -13,7 +13,7 @@
 #include "graph/values.h"
 #include "ops/save.h"
 
-namespace ferry::detail::testing {
+namespace ferry::detail {
 
 /// Adds values to a document in few words.
 struct Builder {
@@ -73,10 +73,10 @@ inline std::vector<std::string> all_paths(const Document& document) {
 }
 
 /// Matches a function that throws a ferry::Error of that kind, with that text.
-inline auto FailsWith(ErrorKind kind, const std::string& text) {
+inline auto fails_with(ErrorKind kind, const std::string& text) {
   using ::testing::Property;
   return ::testing::Throws<Error>(
       ::testing::AllOf(Property(&Error::kind, kind), Property(&Error::what, ::testing::HasSubstr(text))));
 }
 
-}  // namespace ferry::detail::testing
+}  // namespace ferry::detail

@@ -127,6 +127,18 @@ std::vector<Tie> take_ties(std::vector<Stored>& tensors) {
   return ties;
 }
 
+void warn_of_ties(const std::vector<Tie>& ties, OutputPlan& plan) {
+  if (ties.empty()) return;
+  std::vector<std::string> names;
+  names.reserve(ties.size());
+  for (const Tie& tie : ties)
+    names.push_back(text("{} (tied to {})", escaped(tie.name), escaped(tie.target)));
+  plan.warnings.push_back(
+      text("Safetensors stores a tied tensor once. tensorferry restores the tie, but other readers will not "
+           "see {}.",
+           listed(names)));
+}
+
 std::string header_json(const Document& document, const std::vector<Stored>& tensors,
                         const std::vector<Tie>& ties) {
   auto metadata = document.metadata;
@@ -184,6 +196,7 @@ OutputPlan plan_safetensors(const Document& document) {
   const Outline outline(document);
   std::vector<Stored> tensors = collect(outline, plan);
   const std::vector<Tie> ties = take_ties(tensors);
+  warn_of_ties(ties, plan);
 
   // The header keeps the keys' order. The data has the widest dtypes first, which aligns every tensor.
   std::vector<Stored*> by_width;

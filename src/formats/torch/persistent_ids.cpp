@@ -2,6 +2,7 @@
 
 #include "base/dtype_table.h"
 #include "base/fail.h"
+#include "base/flat_map.h"
 #include "base/limits.h"
 #include "graph/values.h"
 
@@ -12,7 +13,10 @@ constexpr std::size_t kLongestTag = 256;
 
 class Resolver {
  public:
-  explicit Resolver(Document& document) : document_(document), graph_(document.graph) {}
+  Resolver(Document& document, std::size_t count)
+      : document_(document), graph_(document.graph), by_key_(count) {
+    declared_.storages.reserve(count);
+  }
 
   NodeId resolve(NodeId id) {
     const std::span<const NodeId> fields =
@@ -67,10 +71,10 @@ class Resolver {
       malformed();
     const auto [known, added] = by_key_.try_emplace(*key, kNoStorage);
     if (added) {
-      known->second = document_.add_storage({.device = Device::from_tag(graph_.bytes(location))});
-      declared_.storages.push_back({std::move(*key), known->second, nbytes, width});
+      *known = document_.add_storage({.device = Device::from_tag(graph_.bytes(location))});
+      declared_.storages.push_back({std::move(*key), *known, nbytes, width});
     }
-    return known->second;
+    return *known;
   }
 
   /// `view` is (key, offset, element count).
@@ -85,7 +89,7 @@ class Resolver {
 
   Document& document_;
   Graph& graph_;
-  std::unordered_map<std::string, StorageId> by_key_;
+  FlatMap<std::string, StorageId> by_key_;
   Declarations declared_;
 };
 
@@ -100,12 +104,12 @@ std::optional<std::string> storage_key(const Graph& graph, NodeId node) {
 
 Declarations resolve_persistent_ids(Document& document, NodeId first) {
   Graph& graph = document.graph;
-  Resolver resolver(document);
-  const std::size_t end = graph.size();
-  for (NodeId node = first; node < end; ++node) {
-    if (graph.kind(node) == Kind::persistent)
-      graph.replace(node, resolver.resolve(graph.items(node).front()));
+  std::vector<NodeId> ids;
+  for (NodeId node = first; node < graph.size(); ++node) {
+    if (graph.kind(node) == Kind::persistent) ids.push_back(node);
   }
+  Resolver resolver(document, ids.size());
+  for (const NodeId node : ids) graph.replace(node, resolver.resolve(graph.items(node).front()));
   return resolver.take();
 }
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <unordered_map>
 
 #include "base/dtype_table.h"
 #include "base/fail.h"
+#include "base/flat_map.h"
 #include "base/limits.h"
 #include "codec/pickle_reader.h"
 #include "codec/zip_reader.h"
@@ -77,9 +77,10 @@ std::string_view find_root_folder(const ZipReader& zip, const std::string& file)
 
 class ArchiveReader {
  public:
-  ArchiveReader(const SourcePtr& source, Document& document) : document_(document), zip_(source) {
+  ArchiveReader(const SourcePtr& source, Document& document)
+      : document_(document), zip_(source), records_(zip_.entries().size()) {
     const std::string_view folder = find_root_folder(zip_, document.name);
-    records_.reserve(zip_.entries().size());
+    document.storages.reserve(zip_.entries().size());
     for (const ZipEntry& entry : zip_.entries()) {
       if (is_clutter(entry.name)) continue;
       if (!entry.name.starts_with(folder)) {
@@ -87,7 +88,7 @@ class ArchiveReader {
         continue;
       }
       const std::string_view name = entry.name.substr(folder.size());
-      if (!records_.emplace(name, &entry).second) {
+      if (!records_.try_emplace(name, &entry).second) {
         fail_damaged(document.name, text("it has two records named {}", escaped(entry.name)));
       }
       const bool storage = name.starts_with("data/") || name.starts_with("constants/");
@@ -109,8 +110,8 @@ class ArchiveReader {
 
  private:
   const ZipEntry* find(std::string_view name) const {
-    const auto found = records_.find(name);
-    return found == records_.end() ? nullptr : found->second;
+    const ZipEntry* const* found = records_.find(name);
+    return found == nullptr ? nullptr : *found;
   }
 
   /// What someone added to the archive, and TorchScript's code.
@@ -139,6 +140,7 @@ class ArchiveReader {
     const NodeId root = [&] {
       const SourcePtr pickle =
           memory_source(document_.name, zip_.read(*find(name + ".pkl"), kMaxPickleBytes));
+      graph.reserve(std::min(pickle->size() / 4, kMaxNodes));
       Cursor cursor(*pickle, document_.name);
       return read_pickle(cursor, graph);
     }();
@@ -156,15 +158,14 @@ class ArchiveReader {
   void attach(const DeclaredStorage& storage, const std::string& name) {
     Blob& blob = document_.storages[storage.id].blob;
     const ZipEntry* record = find(name);
-    if (record == nullptr) {
-      blob.stored_size = storage.nbytes;  // Reading goes on, to find the tensor's name for the error.
-      missing_.emplace_back(storage.id, name);
-    } else if (record->size < storage.nbytes) {
-      fail_damaged(document_.name, text("its record {} has {}, but should have {}", escaped(name),
-                                        counted(record->size, "byte"), counted(storage.nbytes, "byte")));
-    } else {
+    if (record != nullptr && record->size >= storage.nbytes) {
       blob = zip_.blob(*record);
+      return;
     }
+    blob.stored_size = storage.nbytes;  // Reading goes on, to find the tensor's name for the error.
+    missing_.emplace_back(storage.id, record == nullptr ? text("no record {}", name)
+                                                        : text("{} has {} of {}", name, record->size,
+                                                               counted(storage.nbytes, "byte")));
   }
 
   void swap_bytes(NodeId first) {
@@ -220,13 +221,13 @@ class ArchiveReader {
     std::vector<std::string> paths;
     for (const auto& users : paths_using(Outline(document_), storages))
       paths.insert(paths.end(), users.begin(), users.end());
-    fail_damaged(document_.name, text("the data of {} is missing (no record {})",
+    fail_damaged(document_.name, text("the data of {} is missing ({})",
                                       paths.empty() ? "a storage" : listed(paths), listed(names, 3)));
   }
 
   Document& document_;
   ZipReader zip_;
-  std::unordered_map<std::string_view, const ZipEntry*> records_;
+  FlatMap<std::string_view, const ZipEntry*> records_;
   std::vector<std::pair<std::string_view, const ZipEntry*>> others_;
   std::vector<std::pair<StorageId, std::string>> missing_;
   bool big_endian_ = false;
