@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
 
 option(FERRY_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
+option(FERRY_BUILD_PYTHON "Build the Python extension, which needs nanobind" ${SKBUILD})
 option(FERRY_INSTALL "Install the command, the library and its headers" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -35,6 +36,9 @@ target_link_libraries(ferry PRIVATE ferry_core)
 ferry_own_target(ferry)
 target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
 
+if(FERRY_BUILD_PYTHON)
+  include(cmake/PythonModule.cmake)
+endif()
 if(FERRY_INSTALL)
   include(cmake/Install.cmake)
 endif()

@@ -30,7 +30,7 @@ class Memory:
 class Job:
     ours: Contender
     peer: Contender
-    target: float  # The least that the peer's time divided by ours may be.
+    target: float | None  # The least that the peer's time divided by ours may be, if there is a target.
     memory: Memory | None = None
 
 
@@ -48,7 +48,7 @@ class Result:
     @property
     def met(self) -> bool:
         limit = self.job.memory.limit if self.job.memory else None
-        return self.ratio >= self.job.target and (limit is None or (self.peak or 0) <= limit)
+        return self.ratio >= (self.job.target or 0) and (limit is None or (self.peak or 0) <= limit)
 
 
 def measure(job: Job, rounds: int) -> Result:
@@ -69,12 +69,12 @@ def processes(name: str, *commands: Command, output: Path | None = None) -> Cont
     """Whole processes, one after another. Their `output` is removed outside the timing."""
 
     def run() -> float:
-        _discard(output)
+        discard(output)
         start = time.perf_counter()
         for command in commands:
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - start
-        _discard(output)
+        discard(output)
         return seconds
 
     return Contender(name, run)
@@ -92,7 +92,7 @@ def peak_anonymous_memory(command: Command, output: Path | None = None) -> int:
         while process.poll() is None:
             kib = re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+) kB", status.read_text(), re.MULTILINE)
             peak = max(peak, 1024 * sum(map(int, kib)))
-    _discard(output)
+    discard(output)
     if process.returncode != 0:
         raise subprocess.CalledProcessError(process.returncode, command)
     if peak == 0:
@@ -100,7 +100,7 @@ def peak_anonymous_memory(command: Command, output: Path | None = None) -> int:
     return peak
 
 
-def _discard(output: Path | None) -> None:
+def discard(output: Path | None) -> None:
     """Also waits for the disk, so that no run pays for the one before it."""
     if output is not None and output.exists():
         output.unlink()

@@ -33,9 +33,9 @@ def cells(result: Result) -> list[str]:
         job.peer.name,
         milliseconds(result.peer),
         f"{result.ratio:.{2 if result.ratio < 10 else 0}f}x",
-        f"{job.target:g}x{limit}",
+        f"{job.target:g}x{limit}" if job.target else "",
         "" if result.peak is None else f"{result.peak / MIB:.0f} MiB",
-        "met" if result.met else "MISSED",
+        "" if not job.target else "met" if result.met else "MISSED",
     ]
 
 
@@ -50,7 +50,7 @@ def main() -> int:
     parser.add_argument("--suite", action="append", choices=names, help="default: all of them")
     parser.add_argument("--only", default="", metavar="TEXT", help="the jobs with TEXT in their name")
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each side (default: 7)")
-    parser.add_argument("--folder", type=Path, default=folder, help="on the disk to measure; needs 2.2 GB")
+    parser.add_argument("--folder", type=Path, default=folder, help="on the disk to measure; needs 3.3 GB")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
 

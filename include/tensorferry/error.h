@@ -16,6 +16,7 @@ enum class ErrorKind {
   unsupported,  ///< The request is well formed, but cannot be carried out on this input.
   device,       ///< This host lacks a device that the result needs.
   unsafe,       ///< Building the objects would run code that the input names.
+  mismatch,     ///< The input's keys or shapes are not those of the module that it is loaded into.
 };
 
 /// The one exception that the library throws. what() gives the file and the cause on its first line and

@@ -1,1 +1,63 @@
-"""See and change the devices in PyTorch checkpoints."""
+"""Puts PyTorch state on the right device, and shows where it is.
+
+Importing this package imports no PyTorch and patches nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tensorferry._core import version as __version__
+from tensorferry._errors import ArgumentError, DamagedFileError, DeviceError, Error, UnsafeFileError
+from tensorferry._inventory import Inventory, TensorRow, inspect
+from tensorferry._placeholder import Placeholder
+
+if TYPE_CHECKING:
+    from tensorferry._background import save_async
+    from tensorferry._device_map import DeviceMap
+    from tensorferry._load import load
+    from tensorferry._load_into import KeyReport, load_into
+    from tensorferry._save import save
+else:
+    _NEEDS_TORCH = {
+        "DeviceMap": "_device_map",
+        "KeyReport": "_load_into",
+        "load": "_load",
+        "load_into": "_load_into",
+        "save": "_save",
+        "save_async": "_background",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _NEEDS_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            module = importlib.import_module(f"{__name__}.{_NEEDS_TORCH[name]}")
+        except ModuleNotFoundError as error:
+            if error.name == "torch":
+                error.add_note(f"tensorferry.{name} needs PyTorch 2.6 or later: pip install torch")
+            raise
+        globals()[name] = getattr(module, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "ArgumentError",
+    "DamagedFileError",
+    "DeviceError",
+    "DeviceMap",
+    "Error",
+    "Inventory",
+    "KeyReport",
+    "Placeholder",
+    "TensorRow",
+    "UnsafeFileError",
+    "__version__",
+    "inspect",
+    "load",
+    "load_into",
+    "save",
+    "save_async",
+]

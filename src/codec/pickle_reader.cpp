@@ -308,6 +308,14 @@ class Machine {
     set_state(top(), state);
   }
 
+  void push_persistent() {
+    if (!options_.ids_are_nodes) return collect(Kind::persistent, 1);
+    const NodeId id = pop();
+    if (!graph_.is(id, Kind::integer) || static_cast<std::size_t>(graph_.integer(id)) >= first_node_)
+      malformed("has an unknown persistent id");
+    push(static_cast<NodeId>(graph_.integer(id)));
+  }
+
   void set_protocol(unsigned protocol) {
     if (protocol > kHighestProtocol) unsupported(text("uses the unknown protocol {}", protocol));
     protocol_ = protocol;
@@ -387,7 +395,7 @@ class Machine {
       case Op::obj: return instantiate_marked();
       case Op::build: return build();
       case Op::persid: push_string(line(kLongestName)); [[fallthrough]];
-      case Op::binpersid: return collect(Kind::persistent, 1);
+      case Op::binpersid: return push_persistent();
       case Op::stop: return;
     }
     malformed(text("has the unknown opcode 0x{:02x}", static_cast<unsigned>(op)));

@@ -11,6 +11,8 @@ namespace ferry::detail {
 struct PickleOptions {
   /// Bytes that are the argument of this global ("module\nname") stay in the file, as Kind::extent.
   std::string_view defer_argument_of{};
+  /// Each persistent id is the number of a node that the graph holds already. Only for our own pickles.
+  bool ids_are_nodes = false;
 };
 
 /// Reads one pickle and leaves the cursor after it. Returns its root. A call's node is always newer than

@@ -177,7 +177,7 @@ void PickleWriter::spell_filling(NodeId node) {
   spell_items(object.items, Op::appends);
   spell_items(object.pairs, Op::setitems);
   if (object.state == kNoNode) return;
-  if (object.setter == kNoNode) {
+  if (object.setter == kNoNode || !style_.call_setters) {
     value(object.state);
     return op(Op::build);
   }
@@ -238,6 +238,7 @@ void PickleWriter::write_long(std::string_view bytes) {
 }
 
 void PickleWriter::write_bytes(std::string_view bytes) {
+  if (style_.native_bytes) return write_sized(Op::binbytes, bytes);
   write_literal("_codecs", "encode");
   write_sized(Op::binunicode, latin1_to_utf8(bytes));
   write_literal({}, "latin1");

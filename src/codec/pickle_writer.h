@@ -12,12 +12,18 @@
 
 namespace ferry::detail {
 
+struct PickleStyle {
+  bool native_bytes = false;  ///< Use protocol 3's opcode for bytes, which torch.load refuses.
+  bool call_setters = true;   ///< Otherwise state is set in the ordinary way even if an object has a setter.
+};
+
 /// Knows Python's own values. A subclass spells the rest by overriding spell(), in terms of the protected
 /// calls, which take effect in the order in which they are made. Views given to them must outlive write().
 class PickleWriter {
  public:
   /// Messages name `file`.
-  PickleWriter(const Graph& graph, std::string_view file) : graph_(graph), file_(file) {}
+  PickleWriter(const Graph& graph, std::string_view file, PickleStyle style = {})
+      : graph_(graph), file_(file), style_(style) {}
   PickleWriter(const PickleWriter&) = delete;
   PickleWriter& operator=(const PickleWriter&) = delete;
   virtual ~PickleWriter() = default;
@@ -84,6 +90,7 @@ class PickleWriter {
 
   const Graph& graph_;
   std::string_view file_;
+  PickleStyle style_;
   std::string out_;
   std::vector<Step> pending_;   ///< The next step is last.
   std::vector<Step> deferred_;  ///< What the current spell() asked for after its first nested value.

@@ -26,6 +26,8 @@ struct Storage {
   bool saved_as_host_copy = false;
   /// PyTorch needs it on the CPU wherever its tensor is, as with the sizes of a nested tensor.
   bool host_only = false;
+  /// A `place` rule chose its device, so no function is asked about it.
+  bool placed = false;
   /// The storage that `blob` collects pieces of. Its checksum has to be verified in a pass of its own.
   StorageId gathered_from = kNoStorage;
 };

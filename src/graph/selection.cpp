@@ -75,6 +75,13 @@ std::vector<EntryId> select_tops(const Outline& outline, const Selector& selecto
   return tops;
 }
 
+bool selects_anything(const Outline& outline, const Selector& selector) {
+  bool found = false;
+  walk(outline, selector,
+       [&](EntryId /*id*/, const Selector::State& state) { found = found || selector.selects(state); });
+  return found;
+}
+
 std::vector<bool> select_subtrees(const Outline& outline, std::span<const std::string> selectors) {
   std::vector<EntryId> pending;
   for (const std::string& selector : selectors) {

@@ -14,6 +14,8 @@ namespace ferry::detail {
 /// nearest paths.
 [[nodiscard]] std::vector<EntryId> select_tops(const Outline& outline, const Selector& selector);
 
+[[nodiscard]] bool selects_anything(const Outline& outline, const Selector& selector);
+
 /// A flag per entry: true for all that the selectors select. Selecting the second path to a container
 /// selects its contents, which are listed under the first.
 [[nodiscard]] std::vector<bool> select_subtrees(const Outline& outline,

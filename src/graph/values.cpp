@@ -19,12 +19,6 @@ std::uint64_t own_bytes(const Tensor& tensor) {
   return packed_bytes(element_count(tensor.shape), tensor.dtype);
 }
 
-/// The storage that a node views directly, if any.
-StorageId own_storage(const Graph& graph, NodeId node) {
-  if (graph.is(node, Kind::tensor)) return graph.tensor(node).storage;
-  return graph.is(node, Kind::storage) ? graph.storage(node).id : kNoStorage;
-}
-
 }  // namespace
 
 bool is_countable(Dims shape, DType dtype) {
@@ -82,6 +76,11 @@ std::vector<NodeId> inner_tensors(const Graph& graph, NodeId tensor) {
   // A sparse tensor's values follow its indices.
   if (outer.kind == TensorKind::sparse) std::ranges::reverse(inner);
   return inner;
+}
+
+StorageId own_storage(const Graph& graph, NodeId node) {
+  if (graph.is(node, Kind::tensor)) return graph.tensor(node).storage;
+  return graph.is(node, Kind::storage) ? graph.storage(node).id : kNoStorage;
 }
 
 std::vector<StorageId> storages_of(const Graph& graph, NodeId node) {
@@ -199,6 +198,13 @@ std::vector<StorageId> used_storages(const Document& document) {
     used.push_back(id);
   }
   return used;
+}
+
+std::vector<Blob> blobs_of(const Document& document, std::span<const StorageId> storages) {
+  std::vector<Blob> blobs;
+  blobs.reserve(storages.size());
+  for (const StorageId id : storages) blobs.push_back(document.storages.at(id).blob);
+  return blobs;
 }
 
 }  // namespace ferry::detail

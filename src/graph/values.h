@@ -26,6 +26,9 @@ namespace ferry::detail {
 /// The dense tensors that a sparse, quantized or nested tensor is made of, besides its own storage.
 [[nodiscard]] std::vector<NodeId> inner_tensors(const Graph& graph, NodeId tensor);
 
+/// The storage that a node views directly, or kNoStorage.
+[[nodiscard]] StorageId own_storage(const Graph& graph, NodeId node);
+
 /// Every storage that a tensor or storage node needs, each once, with that of its values first.
 /// A wrapper needs none: its data is in its attributes.
 [[nodiscard]] std::vector<StorageId> storages_of(const Graph& graph, NodeId node);
@@ -56,5 +59,7 @@ inline constexpr std::size_t kWrapperDevice = 6;
 
 /// The storages that those nodes use, in order of first use.
 [[nodiscard]] std::vector<StorageId> used_storages(const Document& document);
+
+[[nodiscard]] std::vector<Blob> blobs_of(const Document& document, std::span<const StorageId> storages);
 
 }  // namespace ferry::detail

@@ -32,16 +32,17 @@ struct Work {
 using Causes = std::vector<std::optional<std::string>>;
 
 std::vector<BlobDamage> judge(std::span<const Blob> blobs, std::span<const Piece> pieces, Causes causes,
-                              bool verify) {
+                              const ReadOptions& options) {
   std::vector<std::uint32_t> crcs(blobs.size());
   for (const Piece& piece : pieces) {
     crcs[piece.blob] = crc32_concat(crcs[piece.blob], piece.stored_crc, piece.stored_size);
     if (!causes[piece.blob]) causes[piece.blob] = piece.damage;
   }
+  if (!options.checksums.empty()) std::ranges::copy(crcs, options.checksums.begin());
   std::vector<BlobDamage> damage;
   for (std::size_t i = 0; i < blobs.size(); ++i) {
     std::optional<std::string>& cause = causes[i];
-    if (!cause && verify) cause = checksum_mismatch(blobs[i], crcs[i]);
+    if (!cause && options.verify) cause = checksum_mismatch(blobs[i], crcs[i]);
     if (cause) damage.push_back({i, std::move(*cause)});
   }
   return damage;
@@ -66,14 +67,14 @@ std::vector<BlobDamage> read_blobs(std::span<const Blob> blobs, std::span<std::b
              {.blob = i,
               .filter = blobs[i].filter.get(),
               .out = destinations.empty() ? nullptr : destinations[i],
-              .sum_stored = options.verify && blobs[i].crc.has_value()});
+              .sum_stored = !options.checksums.empty() || (options.verify && blobs[i].crc.has_value())});
   }
 
   Crew crew(options.progress, total);
   const PieceHooks hooks{options.prepare, [&](std::uint64_t bytes) { crew.advance(bytes); }};
   for_each_run(merge_extents(work.extents), crew,
                [&](const Run& run, Buffer& buffer) { read_pieces(run, work.pieces, buffer, hooks); });
-  return judge(blobs, work.pieces, std::move(causes), options.verify);
+  return judge(blobs, work.pieces, std::move(causes), options);
 }
 
 }  // namespace ferry::detail

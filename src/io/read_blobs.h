@@ -23,6 +23,8 @@ struct ReadOptions {
   Progress progress{};
   /// Called from any thread just before it fills a range of a destination: see HostArena::prepare.
   std::function<void(std::span<std::byte>)> prepare{};
+  /// If not empty, receives the CRC-32 of each blob's stored bytes.
+  std::span<std::uint32_t> checksums{};
 };
 
 /// Reads `blobs[i]` to `destinations[i]`, which has room for its size(). With no destinations, reads only

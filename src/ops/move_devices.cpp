@@ -54,12 +54,34 @@ class Mover {
   void run(const Placements& placements) {
     warn_of_idle_pairs();
     note_rules(placements);
-    std::vector<Storage> storages = document_.storages;
-    for (const StorageId id : used_) move(storages[id], storage_rules_[id]);
-    count_moves(storages);
-    move_wrappers(storages);
-    transaction_.assign(document_.storages, std::move(storages));
+    std::vector<Device> targets = current_devices();
+    for (const StorageId id : used_) {
+      const Storage& storage = document_.storages[id];
+      const std::size_t rule = storage_rules_[id];
+      if (!storage.host_only)
+        targets[id] = rule != kNoRule ? edits_.place[rule].second : edits_.map(storage.device);
+    }
+    count_moves(targets);
+    move_storages(targets);
     move_values();
+  }
+
+  [[nodiscard]] std::vector<Device> current_devices() const {
+    std::vector<Device> devices;
+    devices.reserve(document_.storages.size());
+    for (const Storage& storage : document_.storages) devices.push_back(storage.device);
+    return devices;
+  }
+
+  /// Nothing fails after this, so storages need no part in the transaction.
+  void move_storages(const std::vector<Device>& targets) {
+    move_wrappers(targets);
+    for (const StorageId id : used_) {
+      Storage& storage = document_.storages[id];
+      storage.saved_as_host_copy = storage.saved_as_host_copy && targets[id].type() == storage.device.type();
+      storage.placed = storage.placed || storage_rules_[id] != kNoRule;
+      storage.device = targets[id];
+    }
   }
 
  private:
@@ -103,22 +125,15 @@ class Mover {
                           : "Let only one rule select it. A device map can move whatever no rule selects.");
   }
 
-  void move(Storage& storage, std::size_t rule) const {
-    if (storage.host_only) return;
-    Device target = rule != kNoRule ? edits_.place[rule].second : edits_.map(storage.device);
-    storage.saved_as_host_copy = storage.saved_as_host_copy && target.type() == storage.device.type();
-    storage.device = std::move(target);
-  }
-
-  void count_moves(const std::vector<Storage>& moved) {
+  void count_moves(const std::vector<Device>& targets) {
     std::map<std::pair<Device, Device>, EditReport::Move> moves;
     const auto tally = [&](StorageId id) -> EditReport::Move* {
       const Device& from = document_.storages[id].device;
-      const Device& to = moved[id].device;
+      const Device& to = targets[id];
       return from == to ? nullptr : &moves.try_emplace({from, to}, EditReport::Move{from, to}).first->second;
     };
     for (const StorageId id : used_) {
-      if (EditReport::Move* move = tally(id)) move->nbytes += moved[id].blob.size();
+      if (EditReport::Move* move = tally(id)) move->nbytes += document_.storages[id].blob.size();
     }
     for (EntryId id = 0; id < outline_.size(); ++id) {
       const std::vector<StorageId> storages = storages_of(graph_, outline_[id].node);
@@ -128,10 +143,10 @@ class Mover {
   }
 
   /// A wrapper has no data of its own, and is where the tensors in its attributes are.
-  Device wrapper_target(EntryId id, const Device& saved, const std::vector<Storage>& moved) const {
+  Device wrapper_target(EntryId id, const Device& saved, const std::vector<Device>& targets) const {
     for (EntryId inner = id + 1; inner < outline_[id].end; ++inner) {
       for (const StorageId storage : storages_of(graph_, outline_[inner].node)) {
-        if (document_.storages[storage].device == saved) return moved[storage].device;
+        if (document_.storages[storage].device == saved) return targets[storage];
       }
     }
     return saved.is_meta() ? saved : value_target(outline_[id].node, saved);
@@ -143,12 +158,12 @@ class Mover {
     return edits_.map.is_function() ? saved : edits_.map(saved);
   }
 
-  void move_wrappers(const std::vector<Storage>& moved) {
+  void move_wrappers(const std::vector<Device>& targets) {
     for (EntryId id = 0; id < outline_.size(); ++id) {
       const NodeId node = outline_[id].node;
       if (!is_wrapper(graph_, node) || outline_[id].same_as != kNoEntry) continue;
       const Device saved = device_of(document_, node);
-      const Device target = wrapper_target(id, saved, moved);
+      const Device target = wrapper_target(id, saved, targets);
       if (target == saved) continue;
       const NodeId parts = graph_.add_container(Kind::tuple, graph_.items(graph_.tensor(node).parts));
       graph_.items(parts)[kWrapperDevice] = add_device(graph_, target);
@@ -218,6 +233,18 @@ Placements choose_placements(const Outline& outline, const Edits& edits, EditRep
 void move_devices(Document& document, const Outline& outline, const Edits& edits,
                   const Placements& placements, Transaction& transaction, EditReport& report) {
   Mover(document, outline, edits, transaction, report).run(placements);
+}
+
+void assign_devices(Document& document, std::span<const std::pair<StorageId, Device>> devices) {
+  const Outline outline(document);
+  const Edits none;
+  Transaction transaction;
+  EditReport unread;
+  Mover mover(document, outline, none, transaction, unread);
+  std::vector<Device> targets = mover.current_devices();
+  for (const auto& [id, device] : devices) targets.at(id) = device;
+  mover.move_storages(targets);
+  transaction.commit();
 }
 
 std::set<Device> devices_present(const Outline& outline) {

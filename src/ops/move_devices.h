@@ -23,6 +23,9 @@ using Placements = std::vector<std::pair<NodeId, std::size_t>>;
 void move_devices(Document& document, const Outline& outline, const Edits& edits,
                   const Placements& placements, Transaction& transaction, EditReport& report);
 
+/// Applies the answers of a function that a front end has asked itself. Wrapper tensors follow.
+void assign_devices(Document& document, std::span<const std::pair<StorageId, Device>> devices);
+
 /// The devices of the tensors, and the accelerators that stored `torch.device` values name.
 [[nodiscard]] std::set<Device> devices_present(const Outline& outline);
 

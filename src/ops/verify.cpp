@@ -2,7 +2,7 @@
 
 #include "base/fail.h"
 #include "graph/outline.h"
-#include "io/read_blobs.h"
+#include "graph/values.h"
 
 namespace ferry::detail {
 
@@ -31,17 +31,17 @@ VerifyReport verify_document(const Document& document, const Progress& progress)
   return report;
 }
 
+void read_storages(const Document& document, std::span<const StorageId> storages, std::span<const Blob> blobs,
+                   std::span<std::byte* const> destinations, const ReadOptions& options) {
+  for (const BlobDamage& damage : read_blobs(blobs, destinations, options)) {
+    fail_damaged_storage(document, storages[damage.blob], damage.cause);
+  }
+}
+
 void require_intact(const Document& document, std::span<const StorageId> storages, const Progress& progress) {
-  std::vector<StorageId> checked;
-  std::vector<Blob> blobs;
-  for (const StorageId id : storages) {
-    if (!document.storages[id].blob.crc) continue;
-    checked.push_back(id);
-    blobs.push_back(document.storages[id].blob);
-  }
-  for (const BlobDamage& damage : read_blobs(blobs, {}, {.progress = progress})) {
-    fail_damaged_storage(document, checked[damage.blob], damage.cause);
-  }
+  std::vector<StorageId> checked(storages.begin(), storages.end());
+  std::erase_if(checked, [&](StorageId id) { return !document.storages[id].blob.crc; });
+  read_storages(document, checked, blobs_of(document, checked), {}, {.progress = progress});
 }
 
 void fail_damaged_storage(const Document& document, StorageId storage, std::string_view cause) {

@@ -5,11 +5,17 @@
 #include <string_view>
 
 #include "graph/document.h"
+#include "io/read_blobs.h"
 #include "tensorferry/checkpoint.h"
 
 namespace ferry::detail {
 
 [[nodiscard]] VerifyReport verify_document(const Document& document, const Progress& progress = {});
+
+/// Reads `blobs[i]`, which holds bytes of `storages[i]`, as read_blobs() does. Throws as
+/// fail_damaged_storage().
+void read_storages(const Document& document, std::span<const StorageId> storages, std::span<const Blob> blobs,
+                   std::span<std::byte* const> destinations, const ReadOptions& options);
 
 /// Throws as fail_damaged_storage() unless each of `storages` matches its checksum, where it has one.
 void require_intact(const Document& document, std::span<const StorageId> storages,

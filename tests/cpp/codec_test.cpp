@@ -67,7 +67,7 @@ TEST(Pickle, DepthCostsNoStack) {
   std::size_t depth = 1;
   for (; !read.items(node).empty(); ++depth) node = read.items(node).front();
   EXPECT_EQ(depth, kDepth);
-  EXPECT_THAT([&] { Outline{document}; }, fails_with(ErrorKind::limit, "nested"));
+  EXPECT_THAT([&] { Outline{document}; }, throws_error(ErrorKind::limit, "nested"));
 }
 
 TEST(Pickle, RefusesToAlterAFunction) {
@@ -77,12 +77,12 @@ TEST(Pickle, RefusesToAlterAFunction) {
             "\x80\x02"
             "ctorch._utils\n_rebuild_tensor_v2\n}b.");
       },
-      fails_with(ErrorKind::unsafe, "_rebuild_tensor_v2"));
+      throws_error(ErrorKind::unsafe, "_rebuild_tensor_v2"));
 }
 
 TEST(Pickle, ComparesADeclaredSizeWithTheFileFirst) {
   EXPECT_THAT([] { open_bytes("\x80\x04\x8e\xff\xff\xff\xff\xff\xff\xff\x7f"); },
-              fails_with(ErrorKind::damaged, "truncated"));
+              throws_error(ErrorKind::damaged, "truncated"));
 }
 
 TEST(Pickle, AnObjectsPartsAllHavePaths) {
@@ -97,10 +97,10 @@ TEST(TorchZip, AViewBeyondItsStorageIsRefused) {
   Builder b;
   b.document.root = b.view(b.graph.tensor(b.tensor(4)).storage, 2, {3}, {1});
   EXPECT_THAT([&] { open_bytes(file_bytes(b.document)); },
-              fails_with(ErrorKind::damaged, "beyond its storage of 16 bytes"));
+              throws_error(ErrorKind::damaged, "beyond its storage of 16 bytes"));
   b.document.root = b.view(0, 0, {1LL << 40, 1LL << 40}, {0, 0});
   EXPECT_THAT([&] { open_bytes(file_bytes(b.document)); },
-              fails_with(ErrorKind::damaged, "impossible shape"));
+              throws_error(ErrorKind::damaged, "impossible shape"));
 }
 
 TEST(TorchZip, KeepsRecordsThatSomeoneAdded) {

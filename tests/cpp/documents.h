@@ -73,7 +73,7 @@ inline std::vector<std::string> all_paths(const Document& document) {
 }
 
 /// Matches a function that throws a ferry::Error of that kind, with that text.
-inline auto fails_with(ErrorKind kind, const std::string& text) {
+inline auto throws_error(ErrorKind kind, const std::string& text) {
   using ::testing::Property;
   return ::testing::Throws<Error>(
       ::testing::AllOf(Property(&Error::kind, kind), Property(&Error::what, ::testing::HasSubstr(text))));

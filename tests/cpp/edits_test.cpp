@@ -30,7 +30,7 @@ TEST(Device, SuggestsTheRightSpelling) {
   EXPECT_EQ(Device("CUDA:0").str(), "cuda:0");
   EXPECT_EQ(Device("cpu:0").str(), "cpu");
   for (const auto* typed : {"gpu1", "cuda1", "cdua:1", "1", "cuda:01"}) {
-    EXPECT_THAT([typed] { Device{typed}; }, fails_with(ErrorKind::argument, "Did you mean cuda:1?"));
+    EXPECT_THAT([typed] { Device{typed}; }, throws_error(ErrorKind::argument, "Did you mean cuda:1?"));
   }
   const Device exotic = Device::from_tag("acme:2");
   EXPECT_EQ(parse_device("acme:0", {&exotic, 1}).str(), "acme:0");
@@ -70,7 +70,7 @@ TEST(Selector, StopsAtDotBoundaries) {
   EXPECT_THAT(selected(b.document, "model/enc"), ElementsAre("model/enc.0.w"));
   EXPECT_THAT(selected(b.document, "**/*2"), ElementsAre("model/enc2.w"));
   EXPECT_THAT([&] { selected(b.document, "enc2"); },
-              fails_with(ErrorKind::no_match, "are:\n    model/enc2.w"));
+              throws_error(ErrorKind::no_match, "are:\n    model/enc2.w"));
 }
 
 TEST(Edits, KeepingASecondPathKeepsItsContents) {
@@ -78,7 +78,7 @@ TEST(Edits, KeepingASecondPathKeepsItsContents) {
   const NodeId shared = b.dict({{"v", b.tensor(1)}, {"w", b.tensor(2)}});
   b.document.root = b.dict({{"first", shared}, {"other", b.tensor(3)}, {"second", shared}});
   EXPECT_THAT([&] { selected(b.document, "second/v"); },
-              fails_with(ErrorKind::no_match, "same object as first"));
+              throws_error(ErrorKind::no_match, "same object as first"));
   const EditReport report = apply_edits(b.document, {.keep = {"second"}});
   EXPECT_THAT(all_paths(b.document), ElementsAre("second", "second/v", "second/w"));
   EXPECT_EQ(report.removed_nbytes, 12U);
@@ -90,7 +90,7 @@ TEST(Edits, AFailureChangesNothing) {
   b.document.root = b.dict({{"a", whole}, {"b", b.view(0, 1, {2}, {1})}, {"c", b.list({b.tensor(1)})}});
   const std::string before = file_bytes(b.document);
   const Edits edits{.drop = {"c/0"}, .place = {{"a", Device("cpu")}, {"b", Device("cuda:0")}}};
-  EXPECT_THAT([&] { apply_edits(b.document, edits); }, fails_with(ErrorKind::unsupported, "a and b"));
+  EXPECT_THAT([&] { apply_edits(b.document, edits); }, throws_error(ErrorKind::unsupported, "a and b"));
   EXPECT_EQ(file_bytes(b.document), before);
 }
 

@@ -11,9 +11,8 @@
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/input.h"
 #include "graph/outline.h"
+#include "graph/tensor_values.h"
 #include "graph/values.h"
-#include "io/filters.h"
-#include "io/gather.h"
 
 namespace ferry::detail {
 namespace {
@@ -35,10 +34,9 @@ std::string obstacle(const Graph& graph, const Entry& entry) {
     return type_name(graph, entry.node);
   }
   const Tensor& tensor = graph.tensor(entry.node);
-  const bool signed_lazily = tensor.conjugate || tensor.negative;
+
   if (facts(tensor.dtype).safetensors.empty() ||
-      (tensor.dtype == DType::float4_e2m1fn_x2 && tensor.shape.empty()) ||
-      (signed_lazily && !resolve_sign_filter(tensor.dtype, tensor.conjugate, tensor.negative))) {
+      (tensor.dtype == DType::float4_e2m1fn_x2 && tensor.shape.empty()) || !has_plain_values(tensor)) {
     return std::string(to_string(tensor.dtype));
   }
   return {};
@@ -62,7 +60,8 @@ std::optional<std::string> likely_weights(const Outline& outline) {
        text("safetensors holds only a flat dict of dense tensors, so it cannot store {} of {}.", listed(what),
             outline.document().name),
        weights
-           ? text("Choose the weights with --root {}, or write a torch file.", *weights)
+           ? text("Choose the weights with --root {} (in Python, save that dict), or write a torch file.",
+                  *weights)
            : "Choose a dict of tensors with --root, leave the rest out with --drop, or write a torch file.");
 }
 
@@ -170,23 +169,10 @@ std::string header_json(const Document& document, const std::vector<Stored>& ten
 }
 
 void add_values(const Document& document, const Stored& stored, OutputPlan& plan) {
-  const Tensor& tensor = *stored.tensor;
-  Blob blob = document.storages[tensor.storage].blob;
-  if (stored.size() == 0) {
-    blob = {};
-  } else if (!is_contiguous(tensor) || stored.size() != blob.size()) {
-    const GatherPiece piece{.in_offset = viewed_bytes(tensor).offset,
-                            .item_size = item_size(tensor.dtype),
-                            .shape = {tensor.shape.begin(), tensor.shape.end()},
-                            .strides = {tensor.strides.begin(), tensor.strides.end()}};
-    blob = {.source = gather_source(blob, {piece}, stored.size()), .stored_size = stored.size()};
-    plan.read_in_part.push_back(tensor.storage);
-  }
-  if (tensor.conjugate || tensor.negative) {
-    blob.filter = chain(blob.filter, resolve_sign_filter(tensor.dtype, tensor.conjugate, tensor.negative));
-  }
-  plan.layout.add_blob(std::move(blob));
-  plan.blob_storages.push_back(tensor.storage);
+  TensorValues values = row_major_values(document, *stored.tensor);
+  if (values.in_part) plan.read_in_part.push_back(stored.tensor->storage);
+  plan.layout.add_blob(std::move(values.blob));
+  plan.blob_storages.push_back(stored.tensor->storage);
 }
 
 }  // namespace

@@ -30,8 +30,8 @@ void read_preamble(Cursor& cursor) {
 }
 
 /// The data follows in the order of the list of keys, each storage after its count of elements.
-void read_storages(const SourcePtr& source, Cursor& cursor, Document& document,
-                   const Declarations& declared) {
+void find_storage_data(const SourcePtr& source, Cursor& cursor, Document& document,
+                       const Declarations& declared) {
   std::unordered_map<std::string_view, const DeclaredStorage*> waiting;
   for (const DeclaredStorage& storage : declared.storages) waiting.emplace(storage.key, &storage);
   Graph scratch;
@@ -71,7 +71,7 @@ NodeId read_legacy(const SourcePtr& source, Cursor& cursor, Document& document) 
   const auto first = static_cast<NodeId>(document.graph.size());
   const NodeId root = read_pickle(cursor, document.graph);
   const Declarations declared = resolve_persistent_ids(document, first);
-  read_storages(source, cursor, document, declared);
+  find_storage_data(source, cursor, document, declared);
   lift_tensors(document, first, declared.views);
   return root;
 }

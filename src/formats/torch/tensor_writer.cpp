@@ -23,6 +23,26 @@ void TensorWriter::spell_undressed(NodeId node) {
   op(Op::reduce);
 }
 
+void TensorWriter::spell_lazy_bits(const Tensor& tensor) {
+  if (tensor.backend_metadata != kNoNode) return value(tensor.backend_metadata);
+  if (tensor.conjugate || tensor.negative) op(Op::empty_dict);
+  for (const auto& [name, is_set] : {std::pair{"conj", tensor.conjugate}, {"neg", tensor.negative}}) {
+    if (!is_set) continue;
+    literal(name);
+    boolean(true);
+    op(Op::setitem);
+  }
+}
+
+void TensorWriter::spell_dresser(NodeId node) {
+  const Tensor& tensor = graph().tensor(node);
+  if (tensor.parameter) {
+    global("torch._utils", tensor.state == kNoNode ? "_rebuild_parameter" : "_rebuild_parameter_with_state");
+  } else {
+    global("torch._tensor", tensor.old_subclass_form ? "_rebuild_from_type" : "_rebuild_from_type_v2");
+  }
+}
+
 void TensorWriter::spell_hooks(NodeId hooks) {
   if (hooks != kNoNode) return value(hooks);
   global("collections", "OrderedDict");
@@ -40,7 +60,7 @@ void TensorWriter::spell_call(Part part, NodeId node) {
     case TensorKind::meta:
       return function ? global("torch._utils", "_rebuild_meta_tensor_no_storage")
                       : spell_meta_arguments(tensor);
-    default: return value(function ? tensor.rebuild : tensor.parts);
+    default: return function ? spell_rebuild(tensor) : value(tensor.parts);
   }
 }
 
@@ -67,7 +87,7 @@ void TensorWriter::spell_meta_arguments(const Tensor& tensor) {
 
 void TensorWriter::spell_parameter(NodeId node) {
   const Tensor& tensor = graph().tensor(node);
-  global("torch._utils", tensor.state == kNoNode ? "_rebuild_parameter" : "_rebuild_parameter_with_state");
+  spell_dresser(node);
   op(Op::mark);
   spell_undressed(node);
   boolean(tensor.requires_grad);
@@ -79,7 +99,7 @@ void TensorWriter::spell_parameter(NodeId node) {
 
 void TensorWriter::spell_subclass(NodeId node) {
   const Tensor& tensor = graph().tensor(node);
-  global("torch._tensor", tensor.old_subclass_form ? "_rebuild_from_type" : "_rebuild_from_type_v2");
+  spell_dresser(node);
   op(Op::mark);
   spell_call(Part::function, node);
   value(tensor.subclass);

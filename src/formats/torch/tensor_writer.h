@@ -12,8 +12,8 @@ namespace ferry::detail {
 /// to a subclass, since a file and a loader need different things.
 class TensorWriter : public PickleWriter {
  public:
-  explicit TensorWriter(const Document& document)
-      : PickleWriter(document.graph, document.name), document_(document) {}
+  explicit TensorWriter(const Document& document, PickleStyle style = {})
+      : PickleWriter(document.graph, document.name, style), document_(document) {}
 
  protected:
   /// A call in two steps, since a tensor subclass takes the function and its arguments apart.
@@ -30,6 +30,14 @@ class TensorWriter : public PickleWriter {
   /// Puts the tensor `node` on the stack, not yet as a Parameter.
   virtual void spell_undressed(NodeId node);
 
+  /// Puts the function that gives the tensor `node` its class and attributes on the stack.
+  virtual void spell_dresser(NodeId node);
+
+  /// Puts the function that makes a sparse, nested or wrapper tensor from its parts on the stack.
+  virtual void spell_rebuild(const Tensor& tensor) { value(tensor.rebuild); }
+
+  /// Puts the dict of lazy bits on the stack, if the tensor has any.
+  void spell_lazy_bits(const Tensor& tensor);
   void spell_hooks(NodeId hooks);
   void spell_dtype(DType dtype) { global("torch", to_string(dtype)); }
 

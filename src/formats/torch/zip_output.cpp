@@ -104,17 +104,6 @@ class FileWriter final : public TensorWriter {
     op(Op::tuple);
   }
 
-  void spell_lazy_bits(const Tensor& tensor) {
-    if (tensor.backend_metadata != kNoNode) return value(tensor.backend_metadata);
-    if (tensor.conjugate || tensor.negative) op(Op::empty_dict);
-    for (const auto& [name, is_set] : {std::pair{"conj", tensor.conjugate}, {"neg", tensor.negative}}) {
-      if (!is_set) continue;
-      literal(name);
-      boolean(true);
-      op(Op::setitem);
-    }
-  }
-
   std::vector<Use> uses_;
   std::vector<StorageId> storages_;
 };

@@ -1,0 +1,108 @@
+"""`load`, `save` and `save_async` within one process, against PyTorch and beside safetensors."""
+
+import gc
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+import data
+import tensorferry
+from harness import MIB, Contender, Job, Memory, discard, peak_anonymous_memory
+
+IDLE_SECONDS = 4
+
+# For the memory of one call: each runs with and without its last statement.
+PRELUDE = "import sys, time, torch, tensorferry as ferry; ferry.load, ferry.save; "
+LOAD = ("pass", "state = ferry.load(sys.argv[1], 'cpu')")
+SAVE = ("state = ferry.load(sys.argv[1], 'cpu')", "ferry.save(state, sys.argv[2])")
+
+
+def call(name: str, work: Callable[[], Any], output: Path | None = None) -> Contender:
+    """Its result dies, and its `output` is removed, outside the timing."""
+
+    def run() -> float:
+        gc.collect()
+        start = time.perf_counter()
+        result = work()
+        seconds = time.perf_counter() - start
+        if hasattr(result, "result"):
+            result.result()
+        del result
+        discard(output)
+        return seconds
+
+    return Contender(name, run)
+
+
+def after_idling(job: Job) -> Job:
+    """A virtual machine hands idle memory back to its host, and is then slow to get it again."""
+
+    def late(contender: Contender) -> float:
+        time.sleep(IDLE_SECONDS)
+        return contender.run()
+
+    ours = Contender(f"{job.ours.name}, idle", partial(late, job.ours))
+    return Job(ours, replace(job.peer, run=partial(late, job.peer)), target=1)
+
+
+def extra_memory(statements: tuple[str, str], source: Path, out: Path) -> int:
+    before, after = (
+        peak_anonymous_memory([sys.executable, "-c", f"{PRELUDE}{code}; time.sleep(0.1)", source, out], out)
+        for code in (statements[0], "; ".join(statements))
+    )
+    return max(after - before, 0)
+
+
+def synced(save: Callable[[Any, Path], None], state: object, path: Path) -> None:
+    save(state, path)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def owned_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    """`load_file` only maps the file, which would leave the reading for later."""
+    return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+
+
+def jobs(folder: Path) -> Iterator[Job]:
+    out = folder / "out.pt"
+    for source, load_target, save_target in ((data.large(folder), 5, 3), (data.many(folder), 10, 5)):
+        size, large = source.stem, source.stem == "L"
+        state = torch.load(source, map_location="cpu")
+        twin = source.with_suffix(".safetensors")
+        if not twin.exists():
+            synced(safetensors.torch.save_file, state, twin)
+
+        load = Job(
+            call(f"load {size}", partial(tensorferry.load, source, "cpu")),
+            call("torch.load", partial(torch.load, source, "cpu")),
+            load_target,
+            Memory(partial(extra_memory, LOAD, source, out), int(1.1 * source.stat().st_size))
+            if large
+            else None,
+        )
+        torch_save = call("torch.save", partial(torch.save, state, out), out)
+        save = Job(
+            call(f"save {size}", partial(tensorferry.save, state, out), out),
+            call("torch.save, fsync", partial(synced, torch.save, state, out), out) if large else torch_save,
+            save_target,
+            Memory(partial(extra_memory, SAVE, source, out), 64 * MIB) if large else None,
+        )
+        their_save = partial(synced, safetensors.torch.save_file, state, out)
+        yield from (load, after_idling(load))
+        yield Job(load.ours, call("safetensors, owned", partial(owned_safetensors, twin)), target=None)
+        yield from (save, after_idling(save))
+        yield Job(save.ours, call("safetensors, fsync", their_save, out), target=None)
+        if large:
+            pause = Job(
+                call("save_async L, pause", partial(tensorferry.save_async, state, out), out), torch_save, 6
+            )
+            yield from (pause, after_idling(pause))

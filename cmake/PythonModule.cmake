@@ -1,0 +1,15 @@
+# The extension tensorferry._core. It links no PyTorch, so one build serves every version.
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT SKBUILD)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+ferry_own_target(_core)
+target_link_libraries(_core PRIVATE ferry_core)
+target_compile_definitions(_core PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
+install(TARGETS _core LIBRARY DESTINATION tensorferry COMPONENT wheel)

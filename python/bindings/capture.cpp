@@ -1,0 +1,242 @@
+// Turns a live object into a document. Python's pickler walks the object, and asks Capture about each thing
+// that it meets. Tensors and storages become nodes at once, and the pickle only refers to those by number.
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/dtype_table.h"
+#include "base/fail.h"
+#include "base/flat_map.h"
+#include "base/limits.h"
+#include "callback_source.h"
+#include "codec/pickle_reader.h"
+#include "formats/torch/embedded_storages.h"
+#include "formats/torch/lift_tensors.h"
+#include "graph/values.h"
+#include "load/placeholders.h"
+
+namespace ferry::python {
+namespace {
+
+constexpr std::string_view kSubject = "the object to save";
+
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+/// An attribute's name, made once: looking up a dozen of them is most of the cost of a small tensor.
+class Name {
+ public:
+  explicit Name(const char* text) : name_(checked(PyUnicode_InternFromString(text))) {}
+  [[nodiscard]] nb::object of(nb::handle object) const {
+    return checked(PyObject_GetAttr(object.ptr(), name_.ptr()));
+  }
+  [[nodiscard]] nb::object call(nb::handle object) const {
+    return checked(PyObject_CallMethodNoArgs(object.ptr(), name_.ptr()));
+  }
+
+ private:
+  nb::object name_;
+};
+
+bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
+
+class Capture {
+ public:
+  /// `torch` is a tensorferry._capture.TorchFacts. `omitted` are objects that must not be pickled.
+  Capture(nb::handle torch, const nb::list& omitted)
+      : tensor_type_(torch.attr("tensor")),
+        parameter_type_(torch.attr("parameter")),
+        storage_types_(torch.attr("storages")),
+        strided_(torch.attr("strided")),
+        split_(torch.attr("split")),
+        locate_(torch.attr("locate")),
+        cpu_is_cpu_(is_true(torch.attr("cpu_is_cpu"))),
+        cdata_(nb::cast<const char*>(torch.attr("storage_identity"))) {
+    held_.document.name = kSubject;
+    for (const nb::handle object : omitted) {
+      const NodeId stub = graph().add_object(
+          {.callable = graph().add_global("builtins", "object"), .args = Graph::kEmptyTuple});
+      stubs_.emplace_back(stub, nb::borrow(object));
+      nodes_.try_emplace(object.ptr(), stub);
+    }
+  }
+
+  /// The pickler's `persistent_id`.
+  std::optional<NodeId> identify(nb::handle object) {
+    if (PyUnicode_CheckExact(object.ptr()) || PyLong_CheckExact(object.ptr()) ||
+        PyFloat_CheckExact(object.ptr()))
+      return std::nullopt;
+    if (const NodeId* known = nodes_.find(object.ptr())) return *known;
+    latest_ = nb::borrow(object);
+    const nb::handle type = object.type();
+    std::optional<NodeId> node;
+    if (type.is(tensor_type_) || type.is(parameter_type_)) {
+      node = plain_tensor(object);
+    } else if (is_storage(type)) {
+      node = any_storage(object);
+    }
+    if (!node) return std::nullopt;
+    nodes_.try_emplace(object.ptr(), *node);
+    alive_.push_back(latest_);  // Otherwise a temporary's address could be reused.
+    return node;
+  }
+
+  [[nodiscard]] nb::object latest() const { return latest_; }
+
+  /// Call it once.
+  Held finish(const nb::bytes& pickle) {
+    const std::span bytes(static_cast<const std::byte*>(pickle.data()), pickle.size());
+    Document& document = held_.document;
+    without_gil([&] {
+      const auto first = static_cast<NodeId>(graph().size());
+      const SourcePtr source = memory_source(document.name, bytes, nullptr);
+      Cursor cursor(*source, document.name);
+      document.root = read_pickle(cursor, graph(), {.ids_are_nodes = true});
+      restore_placeholders(graph(), first);
+      lift_embedded_storages(document, first, nullptr);
+      lift_live_tensors(document, first);
+    });
+    return std::move(held_);
+  }
+
+  /// The omitted objects that the document still needs, because some other path leads to them.
+  [[nodiscard]] nb::list still_needed(const Held& held) const {
+    nb::list needed;
+    if (stubs_.empty()) return needed;
+    const std::vector<NodeId> nodes = reachable_nodes(held.document);
+    const std::unordered_set<NodeId> reachable(nodes.begin(), nodes.end());
+    for (const auto& [stub, object] : stubs_) {
+      if (reachable.contains(stub)) needed.append(object);
+    }
+    return needed;
+  }
+
+ private:
+  Graph& graph() { return held_.document.graph; }
+
+  static void lift_live_tensors(Document& document, NodeId first) {
+    try {
+      lift_tensors(document, first);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::damaged) throw;
+      const std::string_view message = error.what();
+      fail(ErrorKind::unsupported, message.substr(0, message.find('\n')),
+           "A tensor whose storage was freed, as under FSDP, has no values to save. Gather it first, or drop "
+           "it.");
+    }
+  }
+
+  [[nodiscard]] bool is_storage(nb::handle type) const {
+    for (const nb::handle storage : storage_types_) {
+      if (PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type.ptr()),
+                           reinterpret_cast<PyTypeObject*>(storage.ptr())) != 0)
+        return true;
+    }
+    return false;
+  }
+
+  std::optional<DType> dtype_of(const nb::object& dtype) {
+    const auto [found, added] = dtypes_.try_emplace(dtype.ptr());
+    if (added)
+      found->second = find_dtype(&DTypeFacts::name, to_bytes(nb::str(dtype)).substr(sizeof "torch." - 1));
+    return found->second;
+  }
+
+  Dims dims(const nb::object& tuple) {
+    scratch_.clear();
+    for (const nb::handle size : nb::borrow<nb::tuple>(tuple))
+      scratch_.push_back(nb::cast<std::int64_t>(size));
+    return graph().keep(scratch_);
+  }
+
+  /// A dense CPU tensor without attributes. Every other tensor pickles itself, down to its storages.
+  std::optional<NodeId> plain_tensor(nb::handle object) {
+    if (!is_true(is_cpu_.of(object)) || !layout_.of(object).is(strided_) || is_true(is_nested_.of(object)))
+      return std::nullopt;
+    const std::optional<DType> dtype = dtype_of(dtype_.of(object));
+    if (!dtype || facts(*dtype).family == Family::quantized || nb::len(dict_.of(object)) != 0)
+      return std::nullopt;
+    const Tensor tensor{
+        .dtype = *dtype,
+        .requires_grad = is_true(requires_grad_.of(object)),
+        .parameter = object.type().is(parameter_type_),
+        .conjugate = facts(*dtype).family == Family::complex && is_true(is_conj_.call(object)),
+        .negative = is_true(is_neg_.call(object)),
+        .shape = dims(shape_.of(object)),
+        .strides = dims(stride_.call(object)),
+        .offset = nb::cast<std::int64_t>(storage_offset_.call(object)),
+        .storage = storage_id(untyped_storage_.call(object), true)};
+    const Extent viewed = viewed_bytes(tensor);
+    const bool sound = viewed.offset + viewed.size <= held_.document.storages[tensor.storage].blob.size();
+    return sound && tensor.shape.size() <= kMaxDimensions ? std::optional(graph().add_tensor(tensor))
+                                                          : std::nullopt;
+  }
+
+  NodeId any_storage(nb::handle object) {
+    const nb::object parts = split_(object);
+    std::optional<DType> dtype = parts[1].is_none() ? std::nullopt : dtype_of(parts[1]);
+    if (dtype && facts(*dtype).storage_class.empty()) dtype.reset();
+    return graph().add_storage({storage_id(parts[0], false), dtype});
+  }
+
+  StorageId storage_id(const nb::object& untyped, bool on_cpu) {
+    const auto [found, added] =
+        storages_.try_emplace(nb::cast<std::uintptr_t>(cdata_.of(untyped)), kNoStorage);
+    if (!added) return *found;
+    const auto size = nb::cast<std::size_t>(nbytes_.call(untyped));
+    Storage storage{.blob = {.stored_size = size}};
+    nb::object read = nb::none();
+    if (!on_cpu || !cpu_is_cpu_) {
+      const nb::object parts = locate_(untyped);
+      storage.device = Device::from_tag(nb::cast<std::string_view>(parts[0]));
+      read = parts[1];
+    }
+    if (read.is_none()) {
+      const std::byte* data = to_pointer(nb::cast<std::uintptr_t>(data_ptr_.call(untyped)));
+      if (data == nullptr && size > 0)
+        fail(ErrorKind::unsupported, "a tensor to save has no memory behind it.",
+             "Save a clone of it, or drop it.");
+      storage.blob.source = memory_source({}, {data, size}, nullptr);
+    } else {
+      storage.blob.source = callback_source(std::string(kSubject), size, std::move(read));
+    }
+    held_.owners.push_back(untyped);
+    return *found = held_.document.add_storage(std::move(storage));
+  }
+
+  Held held_;
+  nb::object tensor_type_;
+  nb::object parameter_type_;
+  nb::tuple storage_types_;
+  nb::object strided_;
+  nb::object split_;
+  nb::object locate_;
+  bool cpu_is_cpu_;
+  nb::object latest_ = nb::none();
+  std::vector<nb::object> alive_;
+  std::vector<std::pair<NodeId, nb::object>> stubs_;
+  FlatMap<PyObject*, NodeId> nodes_;
+  std::unordered_map<PyObject*, std::optional<DType>> dtypes_;
+  FlatMap<std::uintptr_t, StorageId> storages_;
+  std::vector<std::int64_t> scratch_;
+  Name is_cpu_{"is_cpu"}, layout_{"layout"}, is_nested_{"is_nested"}, dtype_{"dtype"}, dict_{"__dict__"};
+  Name requires_grad_{"requires_grad"}, is_conj_{"is_conj"}, is_neg_{"is_neg"}, shape_{"shape"},
+      stride_{"stride"};
+  Name storage_offset_{"storage_offset"}, untyped_storage_{"untyped_storage"}, nbytes_{"nbytes"},
+      data_ptr_{"data_ptr"};
+  Name cdata_;
+};
+
+}  // namespace
+
+void bind_capture(nb::module_& module) {
+  nb::class_<Capture>(module, "Capture")
+      .def(nb::init<nb::handle, const nb::list&>())
+      .def("identify", &Capture::identify, nb::arg().none())
+      .def_prop_ro("latest", &Capture::latest)
+      .def("finish", &Capture::finish)
+      .def("still_needed", &Capture::still_needed);
+}
+
+}  // namespace ferry::python

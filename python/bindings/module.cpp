@@ -1,0 +1,69 @@
+// The module, and the errors and text that cross into Python.
+#include "bindings.h"
+#include "tensorferry/error.h"
+
+namespace ferry::python {
+namespace {
+
+const char* exception_name(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::damaged: return "DamagedFileError";
+    case ErrorKind::unsafe: return "UnsafeFileError";
+    case ErrorKind::device: return "DeviceError";
+    case ErrorKind::argument:
+    case ErrorKind::no_match: return "ArgumentError";
+    default: return "Error";
+  }
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::str message = to_str(error.what());
+    // Given an errno, OSError becomes the subclass that `open` would raise.
+    const nb::object raised =
+        error.kind() == ErrorKind::io
+            ? nb::handle(PyExc_OSError)(error.system_code(), message)
+            : nb::module_::import_("tensorferry._errors").attr(exception_name(error.kind()))(message);
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  }
+}
+
+}  // namespace
+
+void check_signals(std::uint64_t /*done*/, std::uint64_t /*total*/) {
+  const nb::gil_scoped_acquire acquired;
+  if (acquired && PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+nb::str to_str(std::string_view bytes) {
+  PyObject* text = PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "surrogateescape");
+  if (text == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(text);
+}
+
+std::string to_bytes(nb::handle text) {
+  // "surrogatepass" is how a pickle holds a key with lone surrogates.
+  PyObject* encoded = PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass");
+  if (encoded == nullptr) throw nb::python_error();
+  const auto bytes = nb::steal<nb::bytes>(encoded);
+  return {bytes.c_str(), bytes.size()};
+}
+
+}  // namespace ferry::python
+
+NB_MODULE(_core, module) {
+  using namespace ferry::python;  // NOLINT(google-build-using-namespace)
+  nb::set_leak_warnings(false);   // Objects that are alive at exit are no fault of the user's.
+  nb::register_exception_translator(translate);
+  module.attr("version") = FERRY_VERSION;
+  bind_devices(module);
+  bind_inventory(module);
+  bind_selectors(module);
+  bind_document(module);
+  bind_files(module);
+  bind_loading(module);
+  bind_state(module);
+  bind_capture(module);
+}

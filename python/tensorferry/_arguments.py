@@ -1,0 +1,33 @@
+"""Checks that the public functions share, and a pause of the garbage collector."""
+
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from tensorferry._errors import ArgumentError
+
+Selectors: TypeAlias = str | Iterable[str]
+
+
+def selector_list(selectors: Selectors | None) -> list[str]:
+    """One string is one selector, not a sequence of letters."""
+    listed = [selectors] if isinstance(selectors, str) else list(selectors or ())
+    for selector in listed:
+        if not isinstance(selector, str):
+            raise ArgumentError(
+                f"{selector!r} is not a selector.\n  Give a string such as 'state_dict/encoder'."
+            )
+    return listed
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Making many tensors triggers many collections, none of which finds anything."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,93 @@
+"""`save_async`: a snapshot now, and the write on a thread.
+
+Each save has a thread of its own that first waits for the saves before it. The threads are not daemons, so
+Python finishes them at exit, and none exists while nothing is being saved, so forking stays safe.
+"""
+
+import concurrent.futures
+import logging
+import os
+import threading
+from concurrent.futures import Future
+
+from tensorferry import _core, _pending
+from tensorferry._arguments import Selectors
+from tensorferry._capture import capture
+from tensorferry._device_map import MapLocation
+from tensorferry._files import File, check_output, is_path, write_document
+
+_MOST_SNAPSHOTS = 2
+"""One is written while the next waits. Beyond that the caller waits, or a slow disk would fill the memory."""
+
+_lock = threading.Lock()
+_idle_buffers: list[_core.SnapshotBuffer] = []
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _idle_buffers.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def save_async(
+    obj: object, f: File, *, drop: Selectors = (), map_location: MapLocation = None
+) -> Future[None]:
+    """Like `save`, but returns once it has a snapshot: later changes to `obj` cannot reach the file.
+
+    Saves land in the order of their calls, and pending ones finish at exit. A failed write is raised by the
+    future's `result()`, and also logged to the logger "tensorferry" in case nobody asks.
+    """
+    check_output(f)
+    if is_path(f) and not os.path.isabs(f):  # The working directory may change meanwhile.
+        f = os.path.join(os.getcwdb(), os.fsencode(f))
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    with _lock:
+        concurrent.futures.wait(_pending.unfinished()[: 1 - _MOST_SNAPSHOTS])
+        document = capture(obj, drop, map_location)
+        buffer = _idle_buffers.pop() if _idle_buffers else _core.SnapshotBuffer()
+        buffer.take(document)
+        work = (future, _pending.unfinished(), document, f, buffer)
+        _pending.add(future, f)
+        if _start(threading.Thread(target=_write, args=work, name="tensorferry-save", daemon=False)):
+            return future
+    _write(*work)
+    return future
+
+
+def _start(thread: threading.Thread) -> bool:
+    """False during exit, when a new thread would be refused or never waited for."""
+    if not threading.main_thread().is_alive():
+        return False
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _write(
+    future: Future[None],
+    earlier: list[Future[None]],
+    document: _core.Document,
+    f: File,
+    buffer: _core.SnapshotBuffer,
+) -> None:
+    failure = None
+    try:
+        concurrent.futures.wait(earlier)
+        write_document(document, f, durable=True)
+    except BaseException as error:
+        failure = error
+        name = os.fsdecode(f) if is_path(f) else repr(f)
+        logging.getLogger("tensorferry").error("The background save to %s failed: %s", name, error)
+    buffer.rest()
+    _idle_buffers[:] = [buffer]
+    _pending.remove(future)
+    if failure is None:
+        future.set_result(None)
+    else:
+        future.set_exception(failure)

@@ -1,0 +1,225 @@
+"""The only functions that a load can call. The engine validates a file, then writes a recipe in these."""
+
+import collections
+import importlib
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensorferry import _compat, _placeholder
+from tensorferry._errors import DamagedFileError, Error, UnsafeFileError
+from tensorferry._placeholder import Placeholder
+
+_BUILT_IN: dict[tuple[str, str], object] = {
+    ("builtins", "set"): set,
+    ("builtins", "frozenset"): frozenset,
+    ("builtins", "bytearray"): bytearray,
+    ("collections", "OrderedDict"): collections.OrderedDict,
+    ("ferry", "inert_call"): _placeholder.inert_call,
+    ("ferry", "inert_global"): _placeholder.inert_global,
+    ("ferry", "typed_storage"): _compat.typed_storage,
+    **_compat.REBUILDERS,
+}
+
+_MOVED_MODULES = {"pathlib._local": "pathlib", "torch.tensor": "torch._tensor"}
+
+
+def trusted_globals() -> dict[str, Any]:
+    """What `torch.serialization.add_safe_globals` has allowed, by the name that a file would use."""
+    entries: list[Any] = list(torch.serialization.get_safe_globals())
+    pairs = [entry if isinstance(entry, tuple) else (entry, _placeholder.name_of(entry)) for entry in entries]
+    return {name: value for value, name in pairs}
+
+
+class _Recipe(pickle.Unpickler):
+    """Finds nothing but the builders."""
+
+    builders: "Builders"
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        if (module, name) in _BUILT_IN:
+            return _BUILT_IN[module, name]
+        if module == "ferry":
+            return getattr(self.builders, name)
+        if module == "torch" and isinstance(dtype := getattr(torch, name, None), torch.dtype):
+            return dtype
+        raise Error(
+            f"{self.builders.file} needs {module}.{name}, which PyTorch {torch.__version__} lacks.\n"
+            "  Update PyTorch."
+        )
+
+
+class Builders:
+    def __init__(self, file: str, trusted: dict[str, Any], encoding: str) -> None:
+        self.file, self._trusted, self._encoding = file, trusted, encoding
+        self._resolved: dict[tuple[str, str], Any] = {}
+
+    def run(self, recipe: bytes, slots: list[Any]) -> Any:
+        """`slots` holds what each storage has become."""
+        # Escaping keeps a Python 2 string whole when it turns out to be an array's data.
+        unpickler = _Recipe(
+            io.BytesIO(recipe), fix_imports=False, encoding=self._encoding, errors="surrogateescape"
+        )
+        unpickler.builders = self
+        unpickler.persistent_load = slots.__getitem__  # type: ignore[method-assign]
+        try:
+            return unpickler.load()
+        except Exception as error:
+            if not isinstance(error, Error):
+                error.add_note(f"This happened while building the objects of {self.file}.")
+            raise
+
+    def resolve(self, module: str, name: str) -> Any:
+        """A global that the engine found harmless, or that the caller trusts."""
+        key = module, name
+        if key not in self._resolved:
+            full = f"{module}.{name}"
+            self._resolved[key] = self._trusted[full] if full in self._trusted else _import(module, name)
+        return self._resolved[key]
+
+    def trusted_call(
+        self, function: Any, args: tuple[Any, ...], kwargs: Any, is_newobj: bool, filled: bool
+    ) -> Any:
+        result = function.__new__(function, *args, **kwargs or {}) if is_newobj else function(*args)
+        # A trusted function can return something that exists already, and filling would then alter that.
+        if filled and not any(type(result) is cls for cls in self._trusted.values()):
+            name = _placeholder.name_of(type(result))
+            raise UnsafeFileError(
+                f"{self.file} would alter an object of the untrusted class {name}.\n"
+                "  If you trust the file, allow it with torch.serialization.add_safe_globals."
+            )
+        return result
+
+    # Tensors
+
+    @staticmethod
+    def supplied(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    @staticmethod
+    def view(
+        storage: torch.UntypedStorage,
+        dtype: torch.dtype,
+        offset: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        requires_grad: bool,
+        hooks: object,
+        device_without_storages: str | None,
+        lazy_bits: dict[str, bool] | None = None,
+    ) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+        if lazy_bits:
+            _compat.set_lazy_bits(tensor, lazy_bits)
+        if device_without_storages:
+            tensor = tensor.to(device_without_storages)
+        if hooks is not None:
+            _compat.set_backward_hooks(tensor, hooks)
+        return tensor.requires_grad_() if requires_grad else tensor
+
+    def sparse(self, layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
+        check = not parts[0].is_meta  # Unchecked indices would let later operations write anywhere.
+        try:
+            if layout != torch.sparse_coo:
+                return torch.sparse_compressed_tensor(
+                    *parts, layout=layout, check_invariants=check, device=parts[2].device
+                )
+            indices, values, size = parts[:3]
+            coalesced = parts[3] if len(parts) > 3 else None
+            return torch.sparse_coo_tensor(
+                indices, values, size, check_invariants=check, is_coalesced=coalesced, device=values.device
+            )
+        except NotImplementedError:
+            raise
+        except RuntimeError as error:
+            raise self._damaged(f"a sparse tensor is inconsistent: {error}") from error
+
+    def nested(
+        self, values: torch.Tensor, sizes: torch.Tensor, strides: torch.Tensor, offsets: torch.Tensor
+    ) -> torch.Tensor:
+        rows = (
+            zip(sizes.tolist(), strides.tolist(), offsets.tolist(), strict=True) if sizes.dim() == 2 else ()
+        )
+        for shape, steps, offset in rows:
+            last = offset + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+            if min(offset, *shape, *steps, 0) < 0 or (0 not in shape and last >= values.numel()):
+                raise self._damaged("a nested tensor reaches beyond its values")
+        return _compat.nested_view(values, sizes, strides, offsets)
+
+    def _damaged(self, detail: str) -> DamagedFileError:
+        return DamagedFileError(
+            f"{self.file} is damaged: {detail}.\n  Restore it from a backup, or drop that tensor."
+        )
+
+    @staticmethod
+    def inert_tensor(function: Any, cls: object, args: tuple[Any, ...], state: object) -> Placeholder:
+        return _inert_tensor("_rebuild_from_type_v2", function, cls, args, state)
+
+    @staticmethod
+    def inert_tensor_v1(function: Any, cls: object, args: tuple[Any, ...], state: object) -> Placeholder:
+        return _inert_tensor("_rebuild_from_type", function, cls, args, state)
+
+    # numpy
+
+    @staticmethod
+    def numpy_dtype(args: tuple[Any, ...], state: tuple[Any, ...]) -> object:
+        return _numpy().dtype(args, state)
+
+    def numpy_array(self, state: tuple[Any, ...]) -> object:
+        _, shape, dtype, fortran, data = state
+        return _numpy().array(shape, dtype, "F" if fortran else "C", self._bytes(data))
+
+    def numpy_buffer(self, args: tuple[Any, ...]) -> object:
+        data, dtype, shape, order, *axes = args
+        if order == "K" and axes and axes[0] is not None:
+            return _numpy().array(shape, dtype, "C", self._bytes(data)).transpose(axes[0])
+        return _numpy().array(shape, dtype, order, self._bytes(data))
+
+    def numpy_scalar(self, args: tuple[Any, ...]) -> object:
+        return _numpy().scalar(args[0], self._bytes(args[1]))
+
+    def _bytes(self, data: str | bytes) -> bytes:
+        return data.encode(self._encoding, "surrogateescape") if isinstance(data, str) else data
+
+
+def _numpy() -> Any:
+    """Only files that hold numpy values need numpy."""
+    return importlib.import_module("tensorferry._numpy_values")
+
+
+def _import(module: str, name: str) -> Any:
+    module = _MOVED_MODULES.get(module, module)
+    if (module, name) == ("pathlib", "WindowsPath"):  # It cannot be made on any other system.
+        name = "PureWindowsPath"
+    outer, *inner = name.split(".")
+    found = pickle.Unpickler(io.BytesIO()).find_class(module, outer)  # It knows Python 2's names.
+    for part in inner:
+        found = getattr(found, part)
+    return found
+
+
+def _inert_tensor(
+    dresser: str, function: Callable[..., Any], cls: object, args: tuple[Any, ...], state: object
+) -> Placeholder:
+    """A subclass with data gets the plain tensor as its argument. A wrapper keeps its description."""
+    wrapper = isinstance(function, Placeholder)
+
+    def reduce(self: Placeholder) -> tuple[Any, ...]:
+        maker, arguments = (function, self._args) if wrapper else self._args[0].__reduce_ex__(2)
+        call = (
+            _placeholder.inert_global("torch._tensor", dresser),
+            (maker, cls, arguments, self._state),
+            None,
+            False,
+            None,
+        )
+        return _placeholder.inert_call, call
+
+    placeholder = _placeholder.make(
+        _placeholder.name_of(cls), args if wrapper else (function(*args),), reduce
+    )
+    placeholder._state = state
+    return placeholder

@@ -1,0 +1,86 @@
+"""Walks an object that is about to be pickled, with the steps that its paths will have in the file.
+
+It cannot see through a custom `__reduce__` or `__getstate__`, so the engine has the last word on what a
+selector selects. This walk only keeps dropped objects from being pickled, and names one that cannot be.
+"""
+
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import torch
+
+from tensorferry import _core
+from tensorferry._placeholder import Placeholder
+
+Step: TypeAlias = str | int | tuple[str]
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_BY_NAME = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+
+
+def _key_step(key: object, position: int) -> Step:
+    if key is None or isinstance(key, bool):
+        return (str(key),)
+    return key if type(key) is str or type(key) is int else (f"value {position}",)
+
+
+def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
+    if isinstance(obj, _PLAIN + _BY_NAME):
+        return
+    if isinstance(obj, Placeholder):
+        attributes = [item for part in obj._attributes() for item in part.items()]
+    else:
+        try:
+            state: Any = object.__getstate__(obj)  # `__dict__`, or that and the slots.
+        except TypeError:
+            state = getattr(obj, "__dict__", None)
+        attributes = [
+            item for part in (state if isinstance(state, tuple) else [state]) for item in (part or {}).items()
+        ]
+    if isinstance(obj, dict):
+        yield from ((_key_step(key, i), value) for i, (key, value) in enumerate(dict.items(obj)))
+    elif isinstance(obj, tuple) and type(obj) is not tuple:
+        yield ("args",), tuple(obj)
+    elif isinstance(obj, list | tuple | set | frozenset | deque):
+        yield from enumerate(obj)
+    yield from ((name, value) for name, value in attributes if isinstance(name, str))
+
+
+def find_dropped(root: object, selectors: list[str]) -> tuple[list[object], set[str]]:
+    """The objects that the selectors select, and the selectors that match within those objects."""
+    dropped: dict[int, object] = {}
+    hidden: set[str] = set()
+    seen: dict[int, object] = {}
+    pending = [(root, [_core.Match(selector) for selector in selectors], False)]
+    while pending:
+        obj, matches, within = pending.pop()
+        selected = {match.selector for match in matches if match.selected}
+        if within:
+            hidden |= selected
+        elif selected and obj is not root and not isinstance(obj, _PLAIN) and type(obj) is not torch.Tensor:
+            dropped[id(obj)], within = obj, True
+        matches = [match for match in matches if not match.selected]
+        if not matches or id(obj) in seen:
+            continue
+        seen[id(obj)] = obj
+        for step, child in reversed(list(_children(obj))):
+            if following := [stepped for match in matches if (stepped := match.step(step)) is not None]:
+                pending.append((child, following, within))
+    return list(dropped.values()), hidden
+
+
+def path_to(root: object, wanted: object) -> str | None:
+    """The shortest path to an object."""
+    seen = {id(root): root}
+    pending: deque[tuple[object, list[Step]]] = deque([(root, [])])
+    while pending:
+        obj, steps = pending.popleft()
+        if obj is wanted:
+            return _core.path_text(steps)
+        for step, child in _children(obj):
+            if id(child) not in seen and not isinstance(child, _PLAIN):
+                seen[id(child)] = child
+                pending.append((child, [*steps, step]))
+    return None

@@ -1,0 +1,94 @@
+"""Every form of `map_location`, turned into the engine's device map or into a function of storages."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from tensorferry import _compat, _core, _host
+from tensorferry._errors import ArgumentError
+
+Device: TypeAlias = str | int | torch.device
+MapLocation: TypeAlias = Device | Mapping[Any, Device | None] | Callable[[Any, str], Any] | None
+
+
+def device_tag(device: object, present: Sequence[str] = ()) -> str:
+    """PyTorch's spelling of a device. `present` are a file's tags, which may be of backends unknown here."""
+    if isinstance(device, torch.device):
+        return _core.parse_device(str(device), [device.type])
+    if isinstance(device, int) and not isinstance(device, bool):
+        device = f"{_host.accelerator_type()}:{device}"
+    if isinstance(device, bytes):
+        device = device.decode()
+    if not isinstance(device, str):
+        raise ArgumentError(
+            f"{device!r} is not a device.\n  Give a string such as 'cuda:0', a torch.device or an index."
+        )
+    return _core.parse_device(device, [*present, _compat.custom_backend()])
+
+
+class DeviceMap:
+    """Says where each storage goes. It takes all that `map_location` does, and stock `torch.load` takes it.
+
+    `spec` is a device, a dict from saved devices to new ones, a function of a storage and its saved device,
+    or "auto": devices that this host has stay, and the others fold onto its accelerators or else the CPU.
+    """
+
+    def __init__(self, spec: MapLocation = None) -> None:
+        if isinstance(spec, DeviceMap):
+            spec = spec._spec
+        if not (
+            spec is None or callable(spec) or isinstance(spec, str | bytes | int | torch.device | Mapping)
+        ):
+            raise ArgumentError(
+                f"{spec!r} is not a device map.\n  Give a device, a dict of devices, a function or 'auto'."
+            )
+        self._spec: Any = dict(spec) if isinstance(spec, Mapping) else spec
+
+    def __repr__(self) -> str:
+        return f"DeviceMap({self._spec!r})"
+
+    def __call__(self, storage: Any, location: str) -> Any:
+        """Moves a storage that was saved on `location`, as `torch.load` asks of a callable."""
+        answer = self._answer(storage, location) if self._is_function else self._native([location])(location)
+        if not isinstance(answer, str):
+            return answer
+        _host.require([answer], [location], "the checkpoint")
+        return torch.serialization.default_restore_location(storage, answer)  # type: ignore[no-untyped-call]
+
+    @property
+    def _is_function(self) -> bool:
+        return callable(self._spec)
+
+    def _answer(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | str:
+        """What the function wants: a storage that it has moved itself, or a device."""
+        answer = self._spec(storage, location)
+        if torch.is_storage(answer):
+            return _compat.untyped_storage(answer)
+        return location if answer is None else device_tag(answer, [location])
+
+    def _native(self, present: list[str]) -> _core.Map:
+        """The map for a checkpoint with these devices. A function is asked separately."""
+        spec = self._spec
+        if spec is None or self._is_function:
+            return _core.Map()
+        if isinstance(spec, dict):
+            return _core.Map.pairs(_pairs(spec, present))
+        if spec != "auto":
+            return _core.Map.to(device_tag(spec, present))
+        accelerators = [tag for tag in present if _host.is_accelerator(tag)]
+        host = _host.describe() if accelerators else None
+        return _core.Map.pairs([(tag, host.fold(tag)) for tag in accelerators] if host else [])
+
+
+def _pairs(spec: dict[Any, Any], present: list[str]) -> list[tuple[str, str]]:
+    pairs = []
+    for key, value in spec.items():
+        sources = [device_tag(key, present)]
+        if isinstance(key, int):  # That index of whichever accelerator the file was saved on.
+            sources = [tag for tag in present if tag.endswith(f":{key}")] or sources
+        if value is not None:
+            pairs += [(source, device_tag(value, present)) for source in sources]
+        else:  # Stay, even where a bare type would otherwise match.
+            pairs += [(source, source) for source in sources if ":" in source]
+    return pairs

@@ -1,0 +1,47 @@
+"""The exceptions. Their bases are what PyTorch raises in the same case, so existing handlers keep working."""
+
+import pickle
+import sys
+import warnings
+from collections.abc import Iterable
+
+_OWN_FRAMES = ("tensorferry.", "contextlib")
+
+
+class Error(RuntimeError):
+    """A checkpoint could not be read, edited or written. Failures of the system itself are OSError."""
+
+    __module__ = "tensorferry"
+
+
+class ArgumentError(Error, ValueError):
+    """A device, selector or other argument is misspelled, or names nothing."""
+
+    __module__ = "tensorferry"
+
+
+class DamagedFileError(Error):
+    """The file is truncated or inconsistent, or fails a checksum."""
+
+    __module__ = "tensorferry"
+
+
+class DeviceError(Error):
+    """This host lacks a device that the result needs."""
+
+    __module__ = "tensorferry"
+
+
+class UnsafeFileError(Error, pickle.UnpicklingError):
+    """Building the file's objects would run code that it names."""
+
+    __module__ = "tensorferry"
+
+
+def warn(messages: Iterable[str]) -> None:
+    """Warns at the line that called into this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
+        frame, level = frame.f_back, level + 1
+    for message in messages:
+        warnings.warn(message, stacklevel=level)

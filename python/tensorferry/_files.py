@@ -1,0 +1,142 @@
+"""Paths and file objects, as the engine reads and writes them."""
+
+import contextlib
+import errno
+import io
+import os
+import stat
+import threading
+from collections.abc import Iterator
+from typing import IO, Any, TypeAlias, TypeGuard
+
+from tensorferry import _core
+from tensorferry._errors import DamagedFileError, warn
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+File: TypeAlias = Path | IO[bytes] | io.IOBase
+
+
+def is_path(f: File) -> TypeGuard[Path]:
+    return isinstance(f, str | bytes | os.PathLike)
+
+
+@contextlib.contextmanager
+def opened(f: File) -> Iterator[_core.Document]:
+    """A file object is read from its position on, and left at the end of the checkpoint."""
+    if is_path(f):
+        document = _core.open_path(_encoded(f))
+        if document.other_bytes:
+            warn(
+                [
+                    f"{document.name} holds {document.other_bytes:,} more bytes, "
+                    "perhaps another save, which are not read."
+                ]
+            )
+        yield document
+        return
+    stream: Any = _binary(f, "read")
+    if not _is_seekable(stream):
+        yield _core.open_bytes(stream.read(), 0, _name(stream))
+        return
+    start = end = stream.tell()
+    try:
+        document = _open_seekable(stream, start)
+        yield document
+        end = start + document.end
+    finally:
+        stream.seek(end)
+
+
+def check_output(f: File) -> None:
+    if is_path(f):
+        _encoded(f)
+    else:
+        _binary(f, "write")
+
+
+def write_document(document: _core.Document, f: File, *, durable: bool) -> None:
+    if is_path(f):
+        warn(_core.write(document, _encoded(f), None, durable))
+        return
+    stream: Any = f
+    warn(_core.write(document, _name(stream), lambda block: _write_all(stream, block), durable))
+    if hasattr(stream, "flush"):
+        stream.flush()
+    if durable and (descriptor := _regular_file(stream)) is not None:
+        os.fsync(descriptor)
+
+
+def _encoded(path: Path) -> bytes:
+    encoded = os.fsencode(path)
+    if b"\0" in encoded:
+        raise ValueError(
+            "A file name cannot hold a null byte. To use bytes as a file, wrap them in io.BytesIO."
+        )
+    return encoded
+
+
+def _binary(f: object, method: str) -> object:
+    if isinstance(f, io.TextIOBase):
+        raise TypeError(f"{f!r} is open as text. Open it with mode '{method[0]}b'.")
+    if not hasattr(f, method):
+        raise TypeError(f"Expected a path or a file object that can {method}, not {type(f).__name__}.")
+    return f
+
+
+def _name(stream: object) -> bytes:
+    name = getattr(stream, "name", None)
+    return os.fsencode(
+        name if isinstance(name, str | bytes) and name else f"the {type(stream).__name__} object"
+    )
+
+
+def _is_seekable(stream: IO[bytes]) -> bool:
+    return stream.seekable() if hasattr(stream, "seekable") else hasattr(stream, "seek")
+
+
+def _regular_file(stream: object) -> int | None:
+    """The descriptor, if the stream's bytes are the file's. A GzipFile has one too, but other bytes."""
+    buffered = type(stream) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+    raw = getattr(stream, "raw", None) if buffered else stream
+    return raw.fileno() if type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None
+
+
+def _open_seekable(stream: IO[bytes], start: int) -> _core.Document:
+    if type(stream) is io.BytesIO:
+        return _core.open_bytes(stream.getvalue(), start, _name(stream))
+    stream.seek(0, os.SEEK_END)
+    end = max(stream.tell(), start)
+    if (descriptor := _regular_file(stream)) is not None and stream.readable():
+        stream.flush()
+        return _core.open_descriptor(descriptor, start, end, _name(stream))
+    return _core.open_callback(_RangeReader(stream, start), end - start, _name(stream))
+
+
+class _RangeReader:
+    """Serves the engine's threads from one file position."""
+
+    def __init__(self, stream: IO[bytes], start: int) -> None:
+        self._stream, self._start, self._lock = stream, start, threading.Lock()
+
+    def __call__(self, offset: int, buffer: memoryview) -> None:
+        with self._lock:
+            self._stream.seek(self._start + offset)
+            done = 0
+            while done < len(buffer):
+                data = self._stream.read(min(len(buffer) - done, 2**24))
+                if not data:
+                    name = os.fsdecode(_name(self._stream))
+                    raise DamagedFileError(
+                        f"{name} shrank while it was read.\n  Try again once nothing writes to it."
+                    )
+                buffer[done : done + len(data)] = data
+                done += len(data)
+
+
+def _write_all(stream: IO[bytes], block: memoryview) -> None:
+    data = bytes(block)  # A writer may keep what it is given, and the block is about to be reused.
+    while data:
+        count: int | None = stream.write(data)
+        if count == 0 or (count is None and isinstance(stream, io.RawIOBase)):
+            raise OSError(errno.EAGAIN, f"{stream!r} takes no more data. Use a blocking stream.")
+        data = b"" if count is None else data[count:]

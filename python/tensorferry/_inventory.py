@@ -1,0 +1,69 @@
+"""What is where, as Python objects. The engine makes the rows and renders them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorferry import _core
+from tensorferry._files import File, opened
+
+
+@dataclass(frozen=True, slots=True)
+class TensorRow:
+    """One tensor at one path. A tensor that several keys hold has a row for each."""
+
+    path: str
+    kind: str
+    """dense, sparse, quantized, nested, meta, wrapper or storage."""
+    role: str
+    dtype: str
+    """PyTorch's name without `torch.`."""
+    shape: tuple[int | None, ...]
+    """None marks a ragged dimension."""
+    device: str
+    nbytes: int
+    """Of its own values, however large its storage is."""
+    storage: int | None
+    """Equal for rows that share memory."""
+    belongs_on: str | None
+    """Set for a stray: where the weights that it belongs with are."""
+
+
+class Inventory:
+    """Every tensor with its device. Print it for a table, or iterate over its rows."""
+
+    def __init__(self, native: _core.Inventory) -> None:
+        self._native = native
+
+    @property
+    def format(self) -> str:
+        """As `ferry ls --json` prints it."""
+        return self._native.format
+
+    @cached_property
+    def tensors(self) -> tuple[TensorRow, ...]:
+        return tuple(TensorRow(*fields) for fields in self._native.rows())
+
+    @property
+    def strays(self) -> list[TensorRow]:
+        """The tensors that are away from the device of the weights they belong with."""
+        return [row for row in self.tensors if row.belongs_on is not None]
+
+    def to_json(self) -> str:
+        """The document that `ferry ls --json` prints."""
+        return self._native.to_json()
+
+    def __iter__(self) -> Iterator[TensorRow]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __repr__(self) -> str:
+        return self._native.to_text().rstrip("\n")
+
+
+def inspect(f: File) -> Inventory:
+    """Lists a checkpoint's tensors. It reads no tensor data, builds no objects and needs no PyTorch."""
+    with opened(f) as document:
+        return Inventory(document.inventory())

@@ -1,0 +1,34 @@
+"""The background saves that have not landed yet, so that later work on the same file can wait for them."""
+
+import concurrent.futures
+import os
+from concurrent.futures import Future
+
+from tensorferry._files import File, is_path
+
+_saves: dict[Future[None], object] = {}
+"""Each with its target, oldest first. Single operations on a dict need no lock."""
+
+os.register_at_fork(after_in_child=_saves.clear)  # Their threads stay with the parent.
+
+
+def _target(f: File) -> object:
+    return os.path.realpath(os.fsencode(f)) if is_path(f) else id(f)
+
+
+def add(future: Future[None], f: File) -> None:
+    _saves[future] = _target(f)
+
+
+def remove(future: Future[None]) -> None:
+    del _saves[future]
+
+
+def unfinished() -> list[Future[None]]:
+    return [future for future in _saves.copy() if not future.done()]
+
+
+def wait_for(f: File) -> None:
+    if _saves:
+        target = _target(f)
+        concurrent.futures.wait([future for future, other in _saves.copy().items() if other == target])

@@ -1,0 +1,119 @@
+"""Inert stand-ins for the classes and objects of a file that are not trusted.
+
+A placeholder pickles as a call of `inert_global` or `inert_call`, so copies work. The engine knows these two
+by name, and writes the original in their place.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, SupportsIndex
+
+
+class Placeholder:
+    """What a file says about an object, without the object's class. `save` writes it back unchanged.
+
+    Its attributes and items can be read and changed like the real object's. As with a named tuple, its own
+    fields start with an underscore so as not to hide those: `_name` is the class's full name, `_args` the
+    arguments that would have built it, and `_state` what would have been restored afterwards.
+    """
+
+    __module__ = "tensorferry"
+    __slots__ = ("__weakref__", "_args", "_items", "_name", "_pairs", "_reduce", "_state")
+
+    _name: str
+    _args: tuple[Any, ...]
+    _state: Any
+    _items: list[Any]
+    _pairs: dict[Any, Any]
+    _reduce: Callable[["Placeholder"], tuple[Any, ...]]
+
+    def _attributes(self) -> list[dict[Any, Any]]:
+        """The dicts that stand for `__dict__` and `__slots__`."""
+        parts = self._state if isinstance(self._state, tuple) and len(self._state) == 2 else (self._state,)
+        return [part for part in parts if isinstance(part, dict)]
+
+    def _holder(self, name: str) -> dict[Any, Any]:
+        # Python's protocols look special names up on instances too, and a file must not answer them.
+        if name not in self.__slots__ and not (name.startswith("__") and name.endswith("__")):
+            for attributes in self._attributes():
+                if name in attributes:
+                    return attributes
+        raise AttributeError(f"this placeholder has no attribute {name!r}")
+
+    def __getattr__(self, name: str) -> Any:
+        return self._holder(name)[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            self._holder(name)[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        del self._holder(name)[name]
+
+    def __dir__(self) -> list[str]:
+        return [
+            "_args",
+            "_name",
+            "_state",
+            *(name for part in self._attributes() for name in part if isinstance(name, str)),
+        ]
+
+    def _contents(self) -> Any:
+        return self._pairs or self._items or self._args
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._contents()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        contents: Any = self._items if self._items and key in range(len(self._items)) else self._pairs
+        contents[key] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._contents()
+
+    def __repr__(self) -> str:
+        names = [name for part in self._attributes() for name in part]
+        shown = [repr(name) for name in [*self._pairs, *names][:8] if isinstance(name, str | int)]
+        return f"<Placeholder for {repr(self._name)[1:-1]}{': ' if shown else ''}{', '.join(shown)}>"
+
+    # How a pickle fills an object.
+
+    def append(self, item: Any) -> None:
+        self._items.append(item)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        self._items.extend(items)
+
+    def __setstate__(self, state: Any) -> None:
+        self._state = state
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return self._reduce(self)
+
+
+def make(name: str, args: tuple[Any, ...], reduce: Callable[[Placeholder], tuple[Any, ...]]) -> Placeholder:
+    placeholder = Placeholder()
+    placeholder._name, placeholder._args, placeholder._reduce = name, args, reduce
+    placeholder._state, placeholder._items, placeholder._pairs = None, [], {}
+    return placeholder
+
+
+def name_of(cls: object) -> str:
+    if isinstance(cls, Placeholder):
+        return cls._name
+    return f"{getattr(cls, '__module__', '?')}.{getattr(cls, '__qualname__', '?')}"
+
+
+def inert_global(module: str, name: str) -> Placeholder:
+    return make(f"{module}.{name}", (), lambda _: (inert_global, (module, name)))
+
+
+def inert_call(
+    function: object, args: tuple[Any, ...], kwargs: object, is_newobj: bool, setter: object
+) -> Placeholder:
+    def reduce(self: Placeholder) -> tuple[Any, ...]:
+        call = (function, self._args, kwargs, is_newobj, setter)
+        return inert_call, call, self._state, iter(self._items), iter(self._pairs.items())
+
+    return make(name_of(function), args, reduce)

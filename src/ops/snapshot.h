@@ -1,0 +1,29 @@
+// Copies a document's storages, so that it can be written while the originals change.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "graph/document.h"
+#include "io/host_memory.h"
+#include "tensorferry/progress.h"
+
+namespace ferry::detail {
+
+/// Memory for one snapshot at a time. Getting pages from the system costs more than filling them, so a
+/// training loop should reuse it.
+class SnapshotBuffer {
+ public:
+  /// Points the used storages of `document` at copies, which last until the next call of either method.
+  void take(Document& document, const Progress& progress = {});
+
+  /// Lets the system have the pages back should it run short. Until then they stay, and stay fast.
+  void rest();
+
+ private:
+  std::optional<HostArena> arena_;
+  std::uint64_t capacity_ = 0;
+};
+
+}  // namespace ferry::detail
