@@ -19,13 +19,13 @@ from tensorferry._files import File, check_output, is_path, write_document
 _MOST_SNAPSHOTS = 2
 """One is written while the next waits. Beyond that the caller waits, or a slow disk would fill the memory."""
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # A signal handler may save while the thread that it interrupted is saving.
 _idle_buffers: list[_core.SnapshotBuffer] = []
 
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     _idle_buffers.clear()
 
 

@@ -9,7 +9,7 @@ import torch
 
 from tensorferry import _compat, _core
 from tensorferry._arguments import Selectors, collector_paused, selector_list
-from tensorferry._contents import find_dropped, path_to
+from tensorferry._contents import find_dropped, paths_to
 from tensorferry._device_map import DeviceMap, MapLocation
 from tensorferry._errors import Error, warn
 from tensorferry._staging import Downloader
@@ -30,9 +30,8 @@ class TorchFacts:
 
     @staticmethod
     def split(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype | None]:
-        return _compat.untyped_storage(storage), storage.dtype if isinstance(
-            storage, torch.TypedStorage
-        ) else None
+        dtype = storage.dtype if isinstance(storage, torch.TypedStorage) else None
+        return _compat.untyped_storage(storage), dtype
 
     def locate(self, storage: torch.UntypedStorage) -> tuple[str, Reader | None]:
         """The storage's tag, and how to read it unless it is in host memory."""
@@ -53,7 +52,7 @@ def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: i
     omitted, hidden = find_dropped(obj, selectors) if selectors else ([], set())
     while True:
         captured = _core.Capture(facts, omitted)
-        document = captured.finish(_pickled(obj, captured, protocol))
+        document = captured.finish(_pickled(obj, captured, omitted, protocol))
         visible = [selector for selector in selectors if selector not in hidden or document.matches(selector)]
         native = _core.Map() if map_location is None else device_map._native(document.devices())
         warnings = document.edit([], visible, None, [], native)
@@ -69,7 +68,7 @@ def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: i
     return document
 
 
-def _pickled(obj: object, captured: _core.Capture, protocol: int) -> bytes:
+def _pickled(obj: object, captured: _core.Capture, omitted: list[object], protocol: int) -> bytes:
     stream = io.BytesIO()
     # The pickle is only read by the engine, which takes persistent ids as numbers from protocol 1 on.
     pickler = _Pickler(stream, protocol if protocol < 0 else max(protocol, 2), fix_imports=False)
@@ -78,9 +77,10 @@ def _pickled(obj: object, captured: _core.Capture, protocol: int) -> bytes:
         with collector_paused():
             pickler.dump(obj)
     except Exception as error:
-        if (path := path_to(obj, captured.latest)) is not None:
+        if paths := paths_to(obj, captured.latest, omitted):
             error.add_note(
-                f"The value that could not be saved is at {path}. Leave it out with drop={path!r}."
+                f"The value that could not be saved is at {', '.join(paths)}. "
+                f"Leave it out with drop={paths[0] if len(paths) == 1 else paths!r}."
             )
         raise
     return stream.getvalue()

@@ -4,6 +4,8 @@ It cannot see through a custom `__reduce__` or `__getstate__`, so the engine has
 selector selects. This walk only keeps dropped objects from being pickled, and names one that cannot be.
 """
 
+import gc
+import pickle
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -48,39 +50,57 @@ def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
     yield from ((name, value) for name, value in attributes if isinstance(name, str))
 
 
+def _is_constant(obj: object) -> bool:
+    """True for what pickles harmlessly, and may also be a part of other objects' pickles."""
+    if isinstance(obj, type | types.FunctionType) or (
+        isinstance(obj, types.BuiltinFunctionType) and isinstance(obj.__self__, types.ModuleType)
+    ):
+        try:
+            return bool(pickle.dumps(obj))
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return False
+    return type(obj) in (*_PLAIN, torch.dtype, torch.layout, torch.qscheme) or (
+        type(obj) is tuple and not obj
+    )
+
+
 def find_dropped(root: object, selectors: list[str]) -> tuple[list[object], set[str]]:
     """The objects that the selectors select, and the selectors that match within those objects."""
     dropped: dict[int, object] = {}
     hidden: set[str] = set()
-    seen: dict[int, object] = {}
+    seen: dict[tuple[int, bool], object] = {}  # What a dropped object holds may be kept at another path.
     pending = [(root, [_core.Match(selector) for selector in selectors], False)]
     while pending:
         obj, matches, within = pending.pop()
         selected = {match.selector for match in matches if match.selected}
         if within:
             hidden |= selected
-        elif selected and obj is not root and not isinstance(obj, _PLAIN) and type(obj) is not torch.Tensor:
+        elif selected and obj is not root and not _is_constant(obj):
             dropped[id(obj)], within = obj, True
         matches = [match for match in matches if not match.selected]
-        if not matches or id(obj) in seen:
+        if not matches or (id(obj), within) in seen:
             continue
-        seen[id(obj)] = obj
+        seen[id(obj), within] = obj
         for step, child in reversed(list(_children(obj))):
             if following := [stepped for match in matches if (stepped := match.step(step)) is not None]:
                 pending.append((child, following, within))
     return list(dropped.values()), hidden
 
 
-def path_to(root: object, wanted: object) -> str | None:
-    """The shortest path to an object."""
-    seen = {id(root): root}
-    pending: deque[tuple[object, list[Step]]] = deque([(root, [])])
+def paths_to(root: object, wanted: object, omitted: list[object]) -> list[str]:
+    """The paths that hold an object or, failing that, something made with it: an instance of a class, say."""
+    exact: list[list[Step]] = []
+    near: list[list[Step]] = []
+    skipped, seen = set(map(id, omitted)), {}
+    pending: list[tuple[object, list[Step]]] = [(root, [])]
     while pending:
-        obj, steps = pending.popleft()
+        obj, steps = pending.pop()
         if obj is wanted:
-            return _core.path_text(steps)
-        for step, child in _children(obj):
-            if id(child) not in seen and not isinstance(child, _PLAIN):
-                seen[id(child)] = child
-                pending.append((child, [*steps, step]))
-    return None
+            exact.append(steps)
+        elif id(obj) not in skipped and type(obj) not in _PLAIN:
+            if any(part is wanted for part in gc.get_referents(obj)):
+                near.append(steps)
+            if id(obj) not in seen:
+                seen[id(obj)] = obj
+                pending += [(child, [*steps, step]) for step, child in reversed(list(_children(obj)))]
+    return [_core.path_text(steps) for steps in exact or near if steps]
