@@ -1,5 +1,6 @@
 // Streams a state dict into tensors that exist already.
 #include <algorithm>
+#include <set>
 
 #include "graph/tensor_values.h"
 #include "graph/values.h"
@@ -15,12 +16,12 @@ using Indices = std::vector<std::size_t>;
 class State {
  public:
   /// Each slot is (key, shape or None, tie, optional).
-  State(Held& held, const nb::list& slots, bool strict, std::string_view root) : document_(&held.document) {
+  State(Held& held, const nb::list& slots, bool strict, std::string_view lead) : document_(&held.document) {
     for (const nb::handle slot : slots) {
       slots_.push_back({to_bytes(slot[0]), nb::cast<std::optional<std::vector<std::int64_t>>>(slot[1]),
                         nb::cast<std::uint64_t>(slot[2]), nb::cast<bool>(slot[3])});
     }
-    match_ = match_state(*document_, slots_, strict, root);
+    match_ = match_state(*document_, slots_, strict, lead);
   }
 
   [[nodiscard]] const StateMatch& match() const { return match_; }
@@ -42,10 +43,11 @@ class State {
     return {tensor(index).shape.begin(), tensor(index).shape.end()};
   }
 
-  /// Leaves the document with a state dict of only these slots. The others can still be streamed.
-  void narrow(const Indices& indices) {
+  /// Leaves the document with a state dict of only these slots and these unexpected keys. The other slots can
+  /// still be streamed.
+  void narrow(const Indices& indices, const nb::list& unexpected) {
     Graph& graph = document_->graph;
-    std::vector<NodeId> pairs;
+    std::vector<NodeId> pairs = pairs_named(unexpected);
     for (const std::size_t i : indices)
       pairs.insert(pairs.end(), {graph.add_string(slots_.at(i).key), match_.values.at(i)});
     std::vector<NodeId> state;
@@ -78,6 +80,21 @@ class State {
   }
 
  private:
+  /// The state dict's keys that are among `names`, each followed by its value.
+  [[nodiscard]] std::vector<NodeId> pairs_named(const nb::list& names) const {
+    std::vector<NodeId> pairs;
+    if (names.empty()) return pairs;
+    std::set<std::string, std::less<>> wanted;
+    for (const nb::handle name : names) wanted.insert(to_bytes(name));
+    const Graph& graph = document_->graph;
+    const std::span<const NodeId> all = graph.items(graph.mapping(document_->root));
+    for (std::size_t i = 0; i < all.size(); i += 2) {
+      if (graph.is(all[i], Kind::string) && wanted.contains(graph.bytes(all[i])))
+        pairs.insert(pairs.end(), {all[i], all[i + 1]});
+    }
+    return pairs;
+  }
+
   [[nodiscard]] const Tensor& tensor(std::size_t index) const {
     return document_->graph.tensor(match_.values.at(index));
   }

@@ -55,17 +55,21 @@ def tags_cpu_storages_as_cpu() -> bool:
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """A module's own parameters and buffers by name, tied ones included."""
-    return {name: t for name, t in (module._parameters | module._buffers).items() if t is not None}
+    return {name: t for name, t in (*module._parameters.items(), *module._buffers.items()) if t is not None}
 
 
 def customises_loading(module: torch.nn.Module) -> bool:
     """True if `load_state_dict` does more for this module than copy tensors and check BatchNorm's version."""
+    return bool(module._load_state_dict_post_hooks) or intercepts_loading(module)
+
+
+def intercepts_loading(module: torch.nn.Module) -> bool:
+    """True if code of the module's own sees the values of a state dict before they are copied."""
     plain = (
         torch.nn.Module._load_from_state_dict,
         torch.nn.modules.batchnorm._NormBase._load_from_state_dict,
     )
-    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    return bool(hooks) or type(module)._load_from_state_dict not in plain
+    return bool(module._load_state_dict_pre_hooks) or type(module)._load_from_state_dict not in plain
 
 
 def convert_tensors(module: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:

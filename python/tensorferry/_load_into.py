@@ -1,17 +1,21 @@
 """`load_into`: streams a state dict into the tensors that a module already has."""
 
-from collections import defaultdict
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from tensorferry import _compat, _core, _host, _pending, _staging
 from tensorferry._device_map import Device, device_tag
-from tensorferry._errors import ArgumentError, warn
+from tensorferry._errors import ArgumentError, DeviceError, Error, warn
 from tensorferry._files import File, opened
 from tensorferry._materialise import Options, materialise
+from tensorferry._module_memory import Homes, is_plain, left_on_meta, was_freed
+from tensorferry._rehearsal import rehearse
 
 
 class KeyReport(NamedTuple):
@@ -26,7 +30,8 @@ def load_into(
 ) -> KeyReport:
     """`module.load_state_dict(load(f))` without a second copy of the weights.
 
-    Keys, shapes and checksums are checked before anything changes. Tied weights stay tied.
+    Keys, shapes and checksums are checked before anything changes. Tied weights stay tied. Only a
+    submodule with load hooks or loading code of its own gets a copy of its values, for that code to work on.
 
     Args:
         module: It may have been built on `meta`, and then gets its memory here.
@@ -42,153 +47,207 @@ def load_into(
         raise ArgumentError("device='meta' could hold no values.\n  Name a real device.")
     _pending.wait_for(f)
     with opened(f) as document, torch.no_grad():
-        saved = document.devices()
-        _host.require([target or "cpu"], saved, document.name)
+        _require(target, document)
+        lead = _lead(document, root)
         document.edit([], [], root, [], _core.Map.to("cpu"))
-        loading = _Loading(module, document, strict, root or "")
-        loading.check()
+        loading = _Loading(module, document, strict, lead)
         loading.allocate(target)
         loading.fill()
-    if names := _left_on_meta(module):
-        remedy = "Give them values before the module runs, as its __init__ would have on a real device."
-        warn([f"{document.name} has no values for {', '.join(names)}, still on meta. {remedy}"])
-    return KeyReport(loading.state.missing, loading.state.unexpected)
+    warn(_cautions(module, document.name, loading))
+    return loading.report
+
+
+def _require(device: str | None, document: _core.Document) -> None:
+    try:
+        _host.require([device or "cpu"], document.devices(), document.name)
+    except DeviceError as error:  # Its last line advises map_location, which is an argument of `load`.
+        facts = str(error).rpartition("\n")[0]
+        raise DeviceError(
+            f"{facts}\n  Pass one of this host's devices as device=, or leave it out."
+        ) from None
+
+
+def _lead(document: _core.Document, root: str | None) -> str:
+    """How a longer path goes on from `root`, which names a container or else the start of dotted keys."""
+    if not root or not document.matches(root):
+        return ""
+    return f"{root}/" if document.matches(f"{root}/*") else f"{root}."
 
 
 @dataclass
-class _Entry:
-    """A key of the module's state dict that the file has a value for."""
+class _Stream:
+    """A tensor of the module that the file's values go straight into."""
 
-    index: int
+    index: int  # Among the keys of the module's state dict.
     key: str
-    value: Any  # The module's.
-    dtype: torch.dtype | None  # The file's, if its values can be streamed straight into `value`.
+    tensor: Any
+    dtype: torch.dtype  # The file's.
 
 
 class _Loading:
-    def __init__(self, module: nn.Module, document: _core.Document, strict: bool, root: str) -> None:
-        self._module, self._document = module, document
-        self._owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
-        for owner in module.modules():
-            for name, tensor in _compat.own_tensors(owner).items():
-                self._owners[id(tensor)].append((owner, name))
-        self._expected = module.state_dict(keep_vars=True)
-        self.state = _core.State(
-            document, [self._slot(*item) for item in self._expected.items()], strict, root
-        )
-        offers = zip(self._expected.items(), self.state.offers(), strict=True)
-        self._entries = [
-            _Entry(index, key, value, getattr(torch, offer) if offer and self._takes_bytes(value) else None)
-            for index, ((key, value), offer) in enumerate(offers)
-            if offer is not None
-        ]
-        self._streamed = list({id(e.value): e for e in self._entries if e.dtype is not None}.values())
-        self._built: Any = None
+    """Making one does all that can fail because of the file, and changes nothing."""
 
-    def _slot(self, key: str, value: Any) -> tuple[str, list[int] | None, int, bool]:
-        own = id(value) in self._owners
-        shape = list(value.shape) if own and not nn.parameter.is_lazy(value) else None
-        # BatchNorm's counter is missing from files that are older than it, and PyTorch accepts those.
-        return key, shape, id(value) if own else 0, key.rpartition(".")[2] == "num_batches_tracked"
+    def __init__(self, module: nn.Module, document: _core.Document, strict: bool, lead: str) -> None:
+        self._module, self._document, self._homes = module, document, Homes(module)
+        self._strict = strict
+        self.expected = module.state_dict(keep_vars=True)
+        self._custom = _prefixes(module, _compat.customises_loading)
+        # Such code may move, change or discard the values under its prefix, so it has to get real copies.
+        self._intercepted = _prefixes(module, _compat.intercepts_loading)
+        try:
+            self._state = _core.State(document, self._slots(), strict, lead)
+        except Error:
+            if not self._prepare_adapted():
+                raise
+            return
+        self._prepare()
+        disputed = any(key.startswith(self._custom) for keys in self.report for key in keys)
+        if disputed and not self._rehearse():
+            for key in self._extras:
+                del self._built[key]
 
-    def _takes_bytes(self, value: Any) -> bool:
-        if id(value) not in self._owners:
+    def _slots(self, unchecked: tuple[str, ...] = ()) -> list[tuple[str, list[int] | None, int, bool]]:
+        slots = []
+        for key, value in self.expected.items():
+            own = value in self._homes
+            fixed = own and not is_lazy(value) and not key.startswith(unchecked)
+            slots.append(
+                (key, list(value.shape) if fixed else None, id(value) if own else 0, _is_counter(key))
+            )
+        return slots
+
+    def _prepare_adapted(self) -> bool:
+        """False unless the module's own loading code makes a file fit whose keys or shapes do not."""
+        if not self._custom:
             return False
-        plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
-        return nn.parameter.is_lazy(value) or (plain and not value.is_quantized and not value.is_nested)
+        try:
+            self._state = _core.State(self._document, self._slots(self._intercepted), False, "")
+            self._prepare()
+        except Error:
+            return False
+        hollow = any(isinstance(value, torch.Tensor) and value.is_meta for value in self._built.values())
+        return not hollow and self._rehearse() and not (self._strict and any(self.report))
 
-    def check(self) -> None:
-        """Does all that can fail because of the file."""
-        self.state.verify([entry.index for entry in self._streamed])
-        built = [entry.index for entry in self._entries if entry.dtype is None]
-        if built or any(map(_compat.customises_loading, self._module.modules())):
-            self.state.narrow(built)
+    def _prepare(self) -> None:
+        """Verifies what will be streamed, and builds the rest."""
+        self.report = KeyReport(self._state.missing, self._state.unexpected)
+        self._streams, built = [], []
+        self._counters = []  # Those that the file lacks.
+        offers = zip(self.expected.items(), self._state.offers(), strict=True)
+        for index, ((key, value), offer) in enumerate(offers):
+            if offer and self._takes_bytes(key, value):
+                self._streams.append(_Stream(index, key, value, getattr(torch, offer)))
+            elif offer is not None:
+                built.append(index)
+            elif _is_counter(key) and value in self._homes and value.is_meta:
+                self._counters.append(value)
+        self._state.verify([stream.index for stream in self._streams])
+        self._extras = [key for key in self.report.unexpected_keys if key.startswith(self._intercepted)]
+        self._built: Any = None
+        if built or self._custom:
+            self._state.narrow(built, self._extras)
             self._built = materialise(self._document, [], Options())
+            self._extras = [key for key in self._extras if key in self._built]
+
+    def _takes_bytes(self, key: str, value: Any) -> bool:
+        if value not in self._homes or not (is_lazy(value) or is_plain(value)):
+            return False
+        if is_lazy(value):
+            return True
+        if was_freed(value):
+            raise Error(
+                f"The module's {key} has no memory to load into: its storage was freed, as under FSDP.\n"
+                "  Gather the module's parameters first."
+            )
+        return not key.startswith(self._intercepted)
+
+    def _rehearse(self) -> bool:
+        """Corrects the report by what the module's own loading code does. False if that fails."""
+        state = copy.copy(self._built)
+        for stream in self._streams:
+            state[stream.key] = torch.empty(
+                self._state.shape(stream.index), dtype=stream.dtype, device="meta"
+            )
+        if (outcome := rehearse(self._module, state)) is None:
+            return False
+        missing, unexpected = outcome
+        still_missing, offered = set(missing), set(self._extras)
+        self.report = KeyReport(
+            [key for key in self.report.missing_keys if key in still_missing],
+            [key for key in self.report.unexpected_keys if key not in offered] + unexpected,
+        )
+        return True
 
     def allocate(self, device: str | None) -> None:
-        """Gives memory to tensors on meta that will be filled, and moves the others to `device`."""
-        fresh: dict[int, torch.Tensor] = {}
-        for entry in self._entries:
-            old = entry.value
-            if nn.parameter.is_lazy(old) and entry.dtype is not None:
-                old.materialize(tuple(self.state.shape(entry.index)))
-            if id(old) in self._owners and id(old) not in fresh and old.is_meta:
-                fresh[id(old)] = _like(old, torch.empty_like(old, device=device or "cpu"))
-        for key, old in self._expected.items():
-            if (
-                key.endswith("num_batches_tracked")
-                and id(old) in self._owners
-                and id(old) not in fresh
-                and old.is_meta
-            ):
-                fresh[id(old)] = torch.zeros_like(old, device=device or "cpu")
-        for identity, new in fresh.items():
-            for owner, name in self._owners[identity]:
-                setattr(owner, name, new)
-        places = [self._owners.get(id(entry.value)) for entry in self._entries]
+        """Moves the module to `device`, and gives memory to what will be filled but has none."""
         if device is not None:
-            moved: dict[int, torch.Tensor] = {}  # So that a buffer with two owners stays one tensor.
-
-            def move(tensor: torch.Tensor) -> torch.Tensor:
-                if id(tensor) not in self._owners or isinstance(tensor, nn.Parameter) or tensor.is_meta:
-                    return tensor if tensor.is_meta else tensor.to(device)
-                if id(tensor) not in moved:
-                    moved[id(tensor)] = tensor.to(device)
-                return moved[id(tensor)]
-
-            _compat.convert_tensors(self._module, move)
-        for entry, place in zip(self._entries, places, strict=True):
-            if place:
-                entry.value = getattr(*place[0])
+            self._homes.move(device)
+        for stream in self._streams:
+            if is_lazy(tensor := self._homes.current(stream.tensor)):
+                tensor.materialize(tuple(self._state.shape(stream.index)))
+        missing = set(self.report.missing_keys)
+        filled = [
+            value for key, value in self.expected.items() if key not in missing and value in self._homes
+        ]
+        self._homes.allocate(filled, device or "cpu")
+        for counter in self._counters:
+            self._homes.current(counter).zero_()
+        for stream in self._streams:
+            stream.tensor = self._homes.current(stream.tensor)
 
     def fill(self) -> None:
         direct, staged, strided = [], [], []
-        for entry in self._streamed:
-            tensor = entry.value
-            if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or not _has_memory(tensor):
-                strided.append(entry)
-            elif tensor.is_cpu and tensor.dtype == entry.dtype:
-                direct.append(entry)
+        # Of two keys for one tensor the last wins, as in load_state_dict.
+        for stream in {id(stream.tensor): stream for stream in self._streams}.values():
+            tensor = stream.tensor
+            if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+                strided.append(stream)
+            elif tensor.is_cpu and tensor.dtype == stream.dtype:
+                direct.append(stream)
             else:
-                staged.append(entry)
-        self.state.read([entry.index for entry in direct], [entry.value.data_ptr() for entry in direct])
-        torch.autograd.graph.increment_version([entry.value for entry in direct])
-        self._upload(staged, [entry.value for entry in staged])
-        for entry in strided:  # Such as channels_last: through a contiguous copy of that one tensor.
-            copy = torch.empty(entry.value.shape, dtype=entry.value.dtype, device=entry.value.device)
-            self._upload([entry], [copy])
-            entry.value.copy_(copy)
+                staged.append(stream)
+        torch.autograd.graph.increment_version([stream.tensor for stream in direct])
+        self._state.read([stream.index for stream in direct], [stream.tensor.data_ptr() for stream in direct])
+        self._upload(staged, [stream.tensor for stream in staged])
+        for stream in strided:  # Such as channels_last: through a contiguous copy of that one tensor.
+            contiguous = stream.tensor.new_empty(stream.tensor.shape)
+            self._upload([stream], [contiguous])
+            stream.tensor.copy_(contiguous)
         if self._built is not None:
-            # Hooks and extra state see a whole state dict. Copying a tensor onto itself costs nothing.
-            self._built.update({entry.key: entry.value for entry in self._entries if entry.dtype is not None})
-            self._module.load_state_dict(self._built, strict=False)
+            self._hand_over()
 
-    def _upload(self, entries: list[_Entry], tensors: list[torch.Tensor]) -> None:
-        if entries:
-            windows = self.state.windows([entry.index for entry in entries])
-            _staging.upload(
-                windows, [t.detach().view(-1) for t in tensors], [e.dtype for e in entries if e.dtype]
+    def _hand_over(self) -> None:
+        """Runs hooks and sets extra state, on a whole state dict: copying a tensor onto itself is free."""
+        self._built.update({stream.key: stream.tensor for stream in self._streams})
+        missing = self._module.load_state_dict(self._built, strict=False).missing_keys
+        discarded = [key for key in missing if key in self._built]
+        if discarded and self._strict:
+            raise Error(
+                f"The module's load hooks discarded {', '.join(discarded)} of {self._document.name}. "
+                "The rest is loaded.\n  Pass strict=False if that is intended."
             )
+        self.report.missing_keys.extend(discarded)
+
+    def _upload(self, streams: list[_Stream], tensors: list[torch.Tensor]) -> None:
+        if streams:
+            windows = self._state.windows([stream.index for stream in streams])
+            _staging.upload(windows, [t.detach().view(-1) for t in tensors], [s.dtype for s in streams])
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
-    """False if the storage was freed, as FSDP does. PyTorch then raises, where a raw write would crash."""
-    return (
-        tensor.untyped_storage().nbytes() >= (int(tensor.storage_offset()) + tensor.numel()) * tensor.itemsize
-    )
+def _prefixes(module: nn.Module, chosen: Callable[[nn.Module], bool]) -> tuple[str, ...]:
+    children = module.named_modules(remove_duplicate=False)
+    return tuple(f"{name}." if name else "" for name, child in children if chosen(child))
 
 
-def _like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    new = nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
-    if type(new) is type(old) and type(old) in (torch.Tensor, nn.Parameter):
-        vars(new).update(vars(old))
-    return new
+def _is_counter(key: str) -> bool:
+    """BatchNorm's counter is missing from files that are older than it, and PyTorch accepts those."""
+    return key.rpartition(".")[2] == "num_batches_tracked"
 
 
-def _left_on_meta(module: nn.Module) -> list[str]:
-    return [
-        f"{prefix}.{name}".lstrip(".")
-        for prefix, owner in module.named_modules()
-        for name, value in (vars(owner) | _compat.own_tensors(owner)).items()
-        if isinstance(value, torch.Tensor) and value.is_meta
-    ]
+def _cautions(module: nn.Module, file: str, loading: _Loading) -> Iterator[str]:
+    missing = set(loading.report.missing_keys)
+    if missing and all(key in missing or _is_counter(key) for key in loading.expected):
+        yield f"{file} has none of the module's keys, so nothing was loaded. Use strict=True to see why."
+    if names := left_on_meta(module):
+        remedy = "Give them values before the module runs, as its __init__ would have on a real device."
+        yield f"{file} has no values for {', '.join(names)}, still on meta. {remedy}"

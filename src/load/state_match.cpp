@@ -32,9 +32,9 @@ std::optional<std::string> most_frequent(const std::map<std::string, std::size_t
 }
 
 /// The usual causes: the state dict lies deeper in the file, or one side was wrapped, as by DataParallel.
-std::string likely_fix(const Document& document, const StateMatch& match, std::string_view root) {
+std::string likely_fix(const Document& document, const StateMatch& match, std::string_view lead) {
   const Keys missing(match.missing.begin(), match.missing.end());
-  const std::string base = root.empty() ? "" : escaped(root) + '/';
+  const std::string base = escaped(lead);
   const Outline outline(document);
   std::map<std::string, std::size_t> roots;
   for (EntryId id = 1; id < outline.size(); ++id) {
@@ -70,7 +70,7 @@ std::string section(std::string_view title, const std::vector<std::string>& line
 /// Why `node` cannot fill a slot that needs a tensor, or nothing.
 std::optional<std::string> misfit(const Graph& graph, NodeId node, const std::vector<std::int64_t>& shape) {
   if (!graph.is(node, Kind::tensor))
-    return text("a {} in the file, but a tensor in the module", type_name(graph, node));
+    return text("of type {} in the file, but a tensor in the module", type_name(graph, node));
   const Dims found = graph.tensor(node).shape;
   if (graph.tensor(node).kind == TensorKind::meta) return "a meta tensor in the file, which has no values";
   // Before PyTorch 0.4 a scalar had the shape [1].
@@ -84,7 +84,8 @@ StateMatch pair_keys(const Document& document, std::span<const StateSlot> slots)
   const NodeId dict = graph.mapping(document.root);
   if (dict == kNoNode && !graph.is_call(document.root, "collections", "OrderedDict")) {
     fail(ErrorKind::mismatch,
-         text("{} holds a {}, not a state dict.", document.name, type_name(graph, document.root)),
+         text("{} holds an object of type {}, not a state dict.", document.name,
+              type_name(graph, document.root)),
          "Choose a dict of tensors within it with root=, or load the whole object.");
   }
   std::unordered_map<std::string_view, std::size_t> positions;
@@ -106,7 +107,7 @@ StateMatch pair_keys(const Document& document, std::span<const StateSlot> slots)
 }  // namespace
 
 StateMatch match_state(const Document& document, std::span<const StateSlot> slots, bool strict,
-                       std::string_view root) {
+                       std::string_view lead) {
   StateMatch match = pair_keys(document, slots);
   std::unordered_set<std::uint64_t> filled_ties;
   std::vector<std::string> misfits;
@@ -130,7 +131,7 @@ StateMatch match_state(const Document& document, std::span<const StateSlot> slot
     details +=
         section("Missing from the file", match.missing) + section("Not in the module", match.unexpected);
   fail(ErrorKind::mismatch, text("{} does not fit the module, which is unchanged.", document.name),
-       details + (keys_differ ? likely_fix(document, match, root)
+       details + (keys_differ ? likely_fix(document, match, lead)
                               : "Build the module with the sizes that it had when the file was saved."));
 }
 

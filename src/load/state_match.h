@@ -26,9 +26,9 @@ struct StateMatch {
   std::vector<std::string> unexpected;
 };
 
-/// The document's root is the state dict, which the caller chose with the path `root`. Throws
+/// The document's root is the state dict. `lead` is what precedes its keys in the file's own paths. Throws
 /// ErrorKind::mismatch, listing all that is wrong, for any wrong shape and, if `strict`, for any other key.
 [[nodiscard]] StateMatch match_state(const Document& document, std::span<const StateSlot> slots, bool strict,
-                                     std::string_view root = {});
+                                     std::string_view lead = {});
 
 }  // namespace ferry::detail
