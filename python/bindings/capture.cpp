@@ -121,7 +121,9 @@ class Capture {
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::damaged) throw;
       const std::string_view message = error.what();
-      fail(ErrorKind::unsupported, message.substr(0, message.find('\n')),
+      const std::size_t detail = message.find(": ") + 2;
+      fail(ErrorKind::unsupported,
+           text("a tensor cannot be saved: {}", message.substr(detail, message.find('\n') - detail)),
            "A tensor whose storage was freed, as under FSDP, has no values to save. Gather it first, or drop "
            "it.");
     }

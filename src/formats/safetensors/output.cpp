@@ -69,6 +69,13 @@ std::optional<std::string> likely_weights(const Outline& outline) {
 std::vector<Stored> collect(const Outline& outline, OutputPlan& plan) {
   const Document& document = outline.document();
   const Graph& graph = document.graph;
+  if (graph.is(document.root, Kind::object) &&
+      graph.find(graph.object(document.root).state, "_parameters") != kNoNode) {
+    fail(
+        ErrorKind::unsupported,
+        text("safetensors holds only a flat dict of dense tensors, but {} is a whole module.", document.name),
+        "Save the module's state_dict(), or write a torch file.");
+  }
   if (graph.mapping(document.root) == kNoNode &&
       !graph.is_call(document.root, "collections", "OrderedDict")) {
     fail_unstorable(outline, {text("the root ({})", type_name(graph, document.root))});
