@@ -36,6 +36,9 @@ target_link_libraries(ferry PRIVATE ferry_core)
 ferry_own_target(ferry)
 target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
 
+include(cmake/tensorferrySim.cmake)
+ferry_add_sim("${PROJECT_SOURCE_DIR}/sim" "${PROJECT_SOURCE_DIR}/include")
+
 if(FERRY_BUILD_PYTHON)
   include(cmake/PythonModule.cmake)
 endif()

@@ -20,7 +20,7 @@ endif
 # A prefix that finds `ferry`, and CMake if it came from PyPI.
 IN_ENV = PATH="$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
 
-CXX_FILES = $(shell find include src cli python tests examples -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find include src cli python sim tests examples -name '*.h' -o -name '*.cpp')
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 # Plain CMake on the distribution's packages. A folder compiles as one unit, which parses each header once.
 CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON -DCMAKE_UNITY_BUILD=ON

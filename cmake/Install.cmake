@@ -17,5 +17,6 @@ install(TARGETS ferry_core EXPORT tensorferryTargets
   INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(DIRECTORY include/tensorferry TYPE INCLUDE COMPONENT development)
 install(EXPORT tensorferryTargets NAMESPACE tensorferry:: DESTINATION "${package_dir}" COMPONENT development)
-install(FILES cmake/tensorferryConfig.cmake "${PROJECT_BINARY_DIR}/tensorferryConfigVersion.cmake"
+install(DIRECTORY sim DESTINATION "${package_dir}" COMPONENT development)
+install(FILES cmake/tensorferryConfig.cmake cmake/tensorferrySim.cmake "${PROJECT_BINARY_DIR}/tensorferryConfigVersion.cmake"
   DESTINATION "${package_dir}" COMPONENT development)

@@ -13,3 +13,8 @@ ferry_own_target(_core)
 target_link_libraries(_core PRIVATE ferry_core)
 target_compile_definitions(_core PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
 install(TARGETS _core LIBRARY DESTINATION tensorferry COMPONENT wheel)
+
+# tensorferry.sim compiles these at first use.
+install(DIRECTORY sim/ DESTINATION tensorferry/sim/source COMPONENT wheel)
+install(FILES include/tensorferry/error.h include/tensorferry/sim.h
+  DESTINATION tensorferry/sim/source/tensorferry COMPONENT wheel)

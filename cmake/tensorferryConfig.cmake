@@ -4,3 +4,8 @@ find_dependency(Threads)
 find_dependency(ZLIB)
 
 include("${CMAKE_CURRENT_LIST_DIR}/tensorferryTargets.cmake")
+
+include("${CMAKE_CURRENT_LIST_DIR}/tensorferrySim.cmake")
+get_target_property(_ferry_include_dir tensorferry::core INTERFACE_INCLUDE_DIRECTORIES)
+ferry_add_sim("${CMAKE_CURRENT_LIST_DIR}/sim" "${_ferry_include_dir}")
+unset(_ferry_include_dir)

@@ -1,4 +1,5 @@
 // The module, and the errors and text that cross into Python.
+#include "base/text.h"
 #include "bindings.h"
 #include "tensorferry/error.h"
 
@@ -58,6 +59,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);   // Objects that are alive at exit are no fault of the user's.
   nb::register_exception_translator(translate);
   module.attr("version") = FERRY_VERSION;
+  module.def("parse_size", parse_size);
   bind_devices(module);
   bind_inventory(module);
   bind_selectors(module);

@@ -48,6 +48,13 @@ def custom_backend() -> str:
     return str(_torch._C._get_privateuse1_backend_name())
 
 
+def register_backend(name: str, module: object) -> None:
+    """Gives the PrivateUse1 backend `torch.NAME`, and methods such as `Tensor.NAME()`."""
+    _torch.utils.rename_privateuse1_backend(name)
+    _torch._register_device_module(name, module)
+    _torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+
 def tags_cpu_storages_as_cpu() -> bool:
     """False if someone has registered a way of tagging storages that PyTorch asks before its own."""
     return _torch.serialization._package_registry[0][1] is _torch.serialization._cpu_tag

@@ -2,7 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <cmath>
 #include <numeric>
+
+#include "base/fail.h"
 
 namespace ferry::detail {
 namespace {
@@ -28,6 +32,24 @@ std::string human_size(std::uint64_t bytes) {
   std::size_t unit = 0;
   for (; value >= 1023.95; ++unit) value /= 1024;
   return text("{:.1f} {}", value, units.at(unit));
+}
+
+std::uint64_t parse_size(std::string_view typed) {
+  std::string lower = lowercase(typed);
+  std::erase(lower, ' ');
+  double value = -1;
+  std::string_view unit(
+      std::from_chars(lower.data(), lower.data() + lower.size(), value, std::chars_format::fixed).ptr);
+  if (const std::size_t power = unit.empty() ? unit.npos : std::string_view("kmgt").find(unit.front());
+      power != unit.npos) {
+    const bool binary = unit.substr(1).starts_with('i');
+    value *= std::pow(binary ? 1024 : 1000, power + 1);
+    unit.remove_prefix(binary ? 2 : 1);
+  }
+  if (value >= 0 && value < 0x1p62 && (unit.empty() || unit == "b"))
+    return static_cast<std::uint64_t>(std::llround(value));
+  fail(ErrorKind::argument, text("'{}' is not a size.", escaped(typed)),
+       "Give a number and perhaps a unit, such as 2GiB or 500MB.");
 }
 
 std::string counted(std::uint64_t count, std::string_view noun) {

@@ -23,6 +23,9 @@ template <typename... Args>
 /// "133 B", "1.5 KiB", "19.3 MiB".
 [[nodiscard]] std::string human_size(std::uint64_t bytes);
 
+/// The bytes of "2GiB", "1.5 GB" or "4096". Throws ErrorKind::argument.
+[[nodiscard]] std::uint64_t parse_size(std::string_view typed);
+
 /// "1 tensor", "50,000 tensors".
 [[nodiscard]] std::string counted(std::uint64_t count, std::string_view noun);
 

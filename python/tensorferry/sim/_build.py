@@ -1,0 +1,118 @@
+"""Compiles the backend against the installed PyTorch, once for each version of either."""
+
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from tensorferry import _core
+from tensorferry._errors import Error
+
+_SOURCE = Path(_core.__file__).parent / "sim" / "source"
+_TORCH = Path(torch.__file__).parent
+
+# PyTorch's headers take most of the time, so files are compiled in two groups that each read them once.
+# The second runs rarely, and needs no optimising.
+_GROUPS = {
+    "-O2": ("fallback", "host_aliases", "kernels", "memory", "devices"),
+    "-O0": ("autocast", "autograd", "enable"),
+}
+
+
+def built_library() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensorferry"
+    library = folder / f"sim-torch{torch.__version__}-{_fingerprint()}.so"
+    if library.exists():
+        return library
+    compiler = _compiler()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # The lock spares a second process the work. The rename is what keeps it from seeing half a file.
+        with library.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not library.exists():
+                print(
+                    f"tensorferry: compiling the sim backend for PyTorch {torch.__version__}, once. This takes about half a minute.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+                with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                    _compile(compiler, Path(scratch)).replace(library)
+    except OSError as error:
+        raise Error(
+            f"sim cannot keep its build in {folder}: {error}.\n  Set XDG_CACHE_HOME to a folder that can be written to."
+        ) from error
+    return library
+
+
+def _fingerprint() -> str:
+    build = (
+        torch.version.git_version,
+        torch.compiled_with_cxx11_abi(),
+        platform.machine(),
+        platform.libc_ver(),
+        _GROUPS,
+    )
+    digest = hashlib.sha256(repr(build).encode())
+    for path in sorted(_SOURCE.rglob("*.*")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CXX", ""))
+    for command in [named] if named else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    cause = (
+        f"CXX names {named[0]}, which does not exist" if named else "there is no c++, g++ or clang++ on PATH"
+    )
+    raise Error(
+        f"sim needs a C++20 compiler for its first use, but {cause}.\n  Install g++, or name a compiler in CXX."
+    )
+
+
+def _compile(compiler: list[str], scratch: Path) -> Path:
+    flags = [
+        "-std=c++20",
+        "-fPIC",
+        "-w",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-I{_SOURCE}",
+    ]
+    flags += [f"-isystem{_TORCH / folder}" for folder in ("include", "include/torch/csrc/api/include")]
+
+    def compile_group(level: str) -> str:
+        unit = scratch / f"group{level}.cpp"
+        unit.write_text("".join(f'#include "{name}.cpp"\n' for name in _GROUPS[level]))
+        _run([*compiler, *flags, level, "-c", str(unit), "-o", f"{unit}.o"])
+        return f"{unit}.o"
+
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(compile_group, _GROUPS))
+    library = scratch / "sim.so"
+    # PyTorch's libraries are in the process before this one is loaded, so it needs no search path.
+    _run([*compiler, "-shared", *objects, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(library)])
+    return library
+
+
+def _run(command: list[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode != 0:
+        lines = done.stderr.splitlines()
+        shown = "".join(
+            f"    {line}\n" for line in ([line for line in lines if "error" in line] or lines)[:8]
+        )
+        raise Error(
+            f"{command[0]} could not compile the sim backend for PyTorch {torch.__version__} (exit status {done.returncode}):\n{shown}"
+            "  It needs C++20, as in g++ 12 or clang 14, and about 2 GB of memory. Name another compiler in CXX."
+        )

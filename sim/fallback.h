@@ -1,0 +1,38 @@
+// The one kernel behind nearly every operator.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace ferry::sim {
+
+/// Checks the arguments' devices by CUDA's rules, then runs the CPU's kernel on aliases of their memory.
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+/// The same for copies, whose arguments may be on different devices.
+void copy_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+/// Replaces a tensor, or each tensor of a list, by what `convert` makes of it. Leaves other values alone.
+template <typename Convert>
+void map_tensors(c10::IValue& value, const Convert& convert) {
+  if (value.isTensor()) {
+    value = convert(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    // The list itself may be the caller's.
+    c10::impl::GenericList list = value.toList().copy();
+    for (std::size_t i = 0; i < list.size(); ++i) {
+      if (const c10::IValue item = list.get(i); item.isTensor()) list.set(i, convert(item.toTensor()));
+    }
+    value = std::move(list);
+  }
+}
+
+template <typename Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return;
+  for (const c10::IValue& item : value.toListRef()) {
+    if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
+  }
+}
+
+}  // namespace ferry::sim

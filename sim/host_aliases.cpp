@@ -1,0 +1,143 @@
+#include "host_aliases.h"
+
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "backend.h"
+
+namespace ferry::sim {
+namespace {
+
+c10::DispatchKeySet keys_for(c10::Layout layout, c10::Device device) {
+  using Key = c10::DispatchKey;
+  if (layout == c10::kStrided) return c10::DispatchKeySet(device.is_cpu() ? Key::CPU : Key::PrivateUse1);
+  if (layout == c10::kSparse)
+    return c10::DispatchKeySet(device.is_cpu() ? Key::SparseCPU : Key::SparsePrivateUse1);
+  return c10::DispatchKeySet(device.is_cpu() ? Key::SparseCsrCPU : Key::SparseCsrPrivateUse1);
+}
+
+void copy_geometry(const at::Tensor& from, const at::Tensor& to) {
+  to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
+}
+
+at::Tensor dense_twin(const at::Tensor& tensor, c10::Storage storage) {
+  const c10::DispatchKeySet keys = keys_for(c10::kStrided, storage.device());
+  at::Tensor twin = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());
+  copy_geometry(tensor, twin);
+  c10::TensorImpl& impl = *twin.unsafeGetTensorImpl();
+  if (tensor.is_conj()) impl._set_conj(true);
+  if (tensor.is_neg()) impl._set_neg(true);
+  if (tensor._is_zerotensor()) twin._set_zero(true);
+  return twin;
+}
+
+/// Gives the sparse tensor `to` the sizes of `from` and what `convert` makes of its parts.
+template <typename Convert>
+void copy_parts(const at::Tensor& from, const at::Tensor& to, const Convert& convert) {
+  if (from.layout() == c10::kSparse) {
+    const auto& source = *static_cast<at::SparseTensorImpl*>(from.unsafeGetTensorImpl());
+    auto& target = *static_cast<at::SparseTensorImpl*>(to.unsafeGetTensorImpl());
+    target.raw_resize_(source.sparse_dim(), source.dense_dim(), from.sizes());
+    target.set_indices_and_values_unsafe(convert(source.indices()), convert(source.values()));
+    target.set_coalesced(source.coalesced());
+    return;
+  }
+  const auto& source = *static_cast<at::SparseCsrTensorImpl*>(from.unsafeGetTensorImpl());
+  static_cast<at::SparseCsrTensorImpl*>(to.unsafeGetTensorImpl())
+      ->set_member_tensors(convert(source.compressed_indices()), convert(source.plain_indices()),
+                           convert(source.values()), from.sizes());
+}
+
+template <typename Convert>
+at::Tensor sparse_twin(const at::Tensor& tensor, c10::Device device, const Convert& convert) {
+  const c10::DeviceGuard guard(device);
+  const c10::DispatchKeySet keys = keys_for(tensor.layout(), device);
+  at::Tensor twin =
+      tensor.layout() == c10::kSparse
+          ? at::detail::make_tensor<at::SparseTensorImpl>(keys, tensor.dtype())
+          : at::detail::make_tensor<at::SparseCsrTensorImpl>(keys, device, tensor.layout(), tensor.dtype());
+  copy_parts(tensor, twin, convert);
+  return twin;
+}
+
+}  // namespace
+
+c10::Storage HostAliases::host_storage(const c10::Storage& storage) {
+  for (const auto& twins : storages_) {
+    if (twins.original.is_alias_of(storage)) return twins.host;
+  }
+  // It borrows the memory, and owns some only if a kernel grows it.
+  c10::Storage host(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                    c10::DataPtr(storage.mutable_data(), c10::DeviceType::CPU), c10::GetCPUAllocator(),
+                    storage.resizable());
+  storages_.push_back({storage, host});
+  return host;
+}
+
+c10::Storage HostAliases::device_storage(const c10::Storage& host, c10::Device device) {
+  for (const auto& twins : storages_) {
+    if (!twins.host.is_alias_of(host)) continue;
+    if (twins.original.data() != host.data()) {
+      twins.original.set_data_ptr_noswap(adopt(host, twins.original.device()));
+      twins.original.set_nbytes(host.nbytes());
+    }
+    return twins.original;
+  }
+  c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, device),
+                       device_allocator(), true);
+  storages_.push_back({storage, host});
+  return storage;
+}
+
+at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
+  if (!tensor.defined()) return tensor;
+  for (const auto& twins : tensors_) {
+    if (twins.original.is_same(tensor)) return twins.host;
+  }
+  at::Tensor host = tensor;
+  if (tensor.device().type() == kSim) {
+    host = tensor.layout() == c10::kStrided
+               ? dense_twin(tensor, host_storage(tensor.storage()))
+               : sparse_twin(tensor, c10::DeviceType::CPU,
+                             [this](const at::Tensor& part) { return to_host(part); });
+    // Some kernels save what their backward pass needs only if there will be one.
+    if (tensor.requires_grad()) host.unsafeGetTensorImpl()->set_requires_grad(true);
+  }
+  tensors_.push_back({tensor, host});
+  return host;
+}
+
+at::Tensor HostAliases::to_device(const at::Tensor& result, c10::Device device) {
+  if (!result.defined() || !result.is_cpu()) return result;
+  for (const auto& twins : tensors_) {
+    if (twins.host.is_same(result)) return twins.original;
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(!result.is_quantized() && !result.is_nested() && !result.is_mkldnn(),
+                              "sim devices hold no quantized, strided nested or MKL-DNN tensors.");
+  if (result.layout() == c10::kStrided) return dense_twin(result, device_storage(result.storage(), device));
+  return sparse_twin(result, device, [&](const at::Tensor& part) {
+    return dense_twin(part, device_storage(part.storage(), device));
+  });
+}
+
+void HostAliases::write_back(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.device().type() != kSim) return;
+  const at::Tensor host = to_host(tensor);
+  const c10::Device device = tensor.device();
+  if (tensor.layout() != c10::kStrided) {
+    return copy_parts(host, tensor, [&](const at::Tensor& part) {
+      return dense_twin(part, device_storage(part.storage(), device));
+    });
+  }
+  c10::Storage storage = device_storage(host.storage(), device);
+  if (!storage.is_alias_of(tensor.storage()))
+    tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+  if (host.sizes() != tensor.sizes() || host.strides() != tensor.strides() ||
+      host.storage_offset() != tensor.storage_offset()) {
+    copy_geometry(host, tensor);
+  }
+}
+
+}  // namespace ferry::sim

@@ -1,0 +1,170 @@
+// Which kernel serves which operator, and the few that cannot be left to the CPU's.
+#include <ATen/EmptyTensor.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/view_native.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include <string>
+
+#include "backend.h"
+#include "fallback.h"
+#include "host_aliases.h"
+
+namespace ferry::sim {
+namespace {
+
+using Key = c10::DispatchKey;
+using OptionalTensor = std::optional<at::Tensor>;
+
+constexpr c10::DispatchKeySet kDenseKeys(Key::PrivateUse1);
+
+c10::Device new_tensor_device(std::optional<c10::Device> device, std::optional<bool> pin_memory) {
+  TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
+  return existing(device.value_or(kSim));
+}
+
+at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                 std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
+                 std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> format) {
+  const c10::DeviceGuard guard(new_tensor_device(device, pin_memory));
+  return at::detail::empty_generic(size, device_allocator(), kDenseKeys, c10::dtype_or_default(dtype),
+                                   format);
+}
+
+at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef strides, std::optional<at::ScalarType> dtype,
+                         std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
+                         std::optional<bool> pin_memory) {
+  const c10::DeviceGuard guard(new_tensor_device(device, pin_memory));
+  return at::detail::empty_strided_generic(size, strides, device_allocator(), kDenseKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+/// Every dense copy to, from or between devices.
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  HostAliases aliases;
+  aliases.to_host(to).copy_(aliases.to_host(from));
+  return to;
+}
+
+// The CPU's functions only move pointers, and grow a storage through its own allocator.
+at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, std::int64_t offset, at::IntArrayRef size,
+                        at::IntArrayRef strides) {
+  const c10::DeviceGuard guard(self.device());
+  return at::native::set_storage_cpu_(self, std::move(storage), offset, size, strides);
+}
+
+/// Whether `Module.to` may keep a Parameter and swap its data. Otherwise it would untie weights.
+bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
+  const auto is_real = [](const at::Tensor& tensor) {
+    return (tensor.is_cpu() || tensor.is_cuda() || tensor.device().type() == kSim) &&
+           !tensor.is_quantized() && !tensor.is_nested();
+  };
+  return self.key_set() == from.key_set() ||
+         (is_real(self) && is_real(from) && self.layout() == from.layout());
+}
+
+void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
+
+// PyTorch expects every accelerator to fuse these two, and has no CPU kernels for them. They are registered
+// above autograd, which therefore sees their steps and needs no backward kernels.
+
+std::vector<at::Tensor> gates(const at::Tensor& products, const OptionalTensor& bias, std::int64_t count) {
+  return (bias && bias->defined() ? products + *bias : products).chunk(count, 1);
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm_cell(const at::Tensor& input, const at::Tensor& hidden,
+                                                         const at::Tensor& cell,
+                                                         const OptionalTensor& input_bias,
+                                                         const OptionalTensor& hidden_bias) {
+  const std::vector<at::Tensor> x = gates(input, input_bias, 4);
+  const std::vector<at::Tensor> h = gates(hidden, hidden_bias, 4);
+  at::Tensor next = (x[1] + h[1]).sigmoid() * cell + (x[0] + h[0]).sigmoid() * (x[2] + h[2]).tanh();
+  return {(x[3] + h[3]).sigmoid() * next.tanh(), next, input.new_empty({0})};
+}
+
+std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor& input, const at::Tensor& hidden,
+                                            const at::Tensor& state, const OptionalTensor& input_bias,
+                                            const OptionalTensor& hidden_bias) {
+  const std::vector<at::Tensor> x = gates(input, input_bias, 3);
+  const std::vector<at::Tensor> h = gates(hidden, hidden_bias, 3);
+  const at::Tensor candidate = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh();
+  return {candidate + (x[1] + h[1]).sigmoid() * (state - candidate), input.new_empty({0})};
+}
+
+/// Asks the CPU which attention kernel it would take, so that the results are the CPU's to the bit.
+std::int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                              const OptionalTensor& mask, double dropout, bool causal,
+                              std::optional<double> scale, bool grouped) {
+  return at::_fused_sdp_choice(query, key, value, mask, dropout, causal, scale, grouped);
+}
+
+/// Registrations last as long as their library, so this one is never destroyed.
+torch::Library& library(const char* space, Key key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+torch::CppFunction on_host() { return torch::CppFunction::makeFromBoxedFunction<run_on_host>(); }
+
+/// A fallback loses to an operator's generic decomposition, which is slower than the CPU's kernel and rounds
+/// differently. So every operator that has a kernel for `cpu`, and none of ours, is routed by name.
+void route_cpu_kernels(Key cpu, Key sim) {
+  torch::Library& aten = library("aten", sim);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op || name.getNamespace() != "aten" || !op->hasKernelForDispatchKey(cpu) ||
+        op->hasKernelForDispatchKey(sim))
+      continue;
+    const bool copies = name.name == "aten::copy_" || name.name == "aten::copy_sparse_to_sparse_";
+    aten.impl(c10::toString(name).c_str(),
+              copies ? torch::CppFunction::makeFromBoxedFunction<copy_on_host>() : on_host());
+  }
+  library("_", sim).fallback(on_host());
+}
+
+}  // namespace
+
+void register_kernels() {
+  torch::Library& dense = library("aten", Key::PrivateUse1);
+  dense.impl("empty.memory_format", empty);
+  dense.impl("empty_strided", empty_strided);
+  dense.impl("_copy_from", copy_from);
+  dense.impl("set_.source_Storage", at::native::set_);
+  dense.impl("set_.source_Storage_storage_offset", set_storage);
+  dense.impl("set_.source_Tensor", at::native::set_tensor_);
+  dense.impl("record_stream", record_stream);
+  // Views are frequent, and touch no data.
+  dense.impl("as_strided", at::native::as_strided_tensorimpl);
+  dense.impl("view", at::native::view);
+  dense.impl("_reshape_alias", at::native::_reshape_alias);
+  // These have one generic kernel, which picks an implementation by device.
+  for (const char* name : {"convolution", "_convolution", "convolution_backward"})
+    dense.impl(name, on_host());
+
+  for (const Key key : {Key::PrivateUse1, Key::AutogradPrivateUse1}) {
+    torch::Library& composite = library("aten", key);
+    composite.impl("_thnn_fused_lstm_cell", lstm_cell);
+    composite.impl("_thnn_fused_gru_cell", gru_cell);
+  }
+  for (const Key key :
+       {Key::PrivateUse1, Key::SparsePrivateUse1, Key::SparseCsrPrivateUse1, Key::AutogradPrivateUse1}) {
+    library("aten", key).impl("_has_compatible_shallow_copy_type", can_swap_data);
+  }
+  // Resolving a lazy bit is itself a copy, which must not be resolved first.
+  for (const Key key : {Key::Conjugate, Key::Negative})
+    library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
+
+  route_cpu_kernels(Key::CPU, Key::PrivateUse1);
+  route_cpu_kernels(Key::SparseCPU, Key::SparsePrivateUse1);
+  route_cpu_kernels(Key::SparseCsrCPU, Key::SparseCsrPrivateUse1);
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
+}
+
+}  // namespace ferry::sim
