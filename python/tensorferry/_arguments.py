@@ -24,10 +24,11 @@ def selector_list(selectors: Selectors | None) -> list[str]:
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Making many tensors triggers many collections, none of which finds anything."""
-    enabled = gc.isenabled()
+    if not gc.isenabled():  # Disabling it again could outlast another thread's pause.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        gc.enable()

@@ -1,10 +1,12 @@
 """The only functions that a load can call. The engine validates a file, then writes a recipe in these."""
 
 import collections
+import contextlib
+import enum
 import importlib
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -77,7 +79,14 @@ class Builders:
         key = module, name
         if key not in self._resolved:
             full = f"{module}.{name}"
-            self._resolved[key] = self._trusted[full] if full in self._trusted else _import(module, name)
+            try:
+                self._resolved[key] = self._trusted[full] if full in self._trusted else _import(module, name)
+            except (ImportError, AttributeError) as error:
+                error.add_note(
+                    f"The file needs {full!r}. Install or define it, or leave it out with drop=. Without "
+                    'weights_only=False, unknown="placeholder" stands in for a class.'
+                )
+                raise
         return self._resolved[key]
 
     def trusted_call(
@@ -85,6 +94,11 @@ class Builders:
     ) -> Any:
         result = function.__new__(function, *args, **kwargs or {}) if is_newobj else function(*args)
         # A trusted function can return something that exists already, and filling would then alter that.
+        if filled and isinstance(result, enum.Enum):
+            raise UnsafeFileError(
+                f"{self.file} would alter {result!r}, which the whole program shares.\n"
+                "  No pickler writes that: the file was made to run code. Do not load it."
+            )
         if filled and not any(type(result) is cls for cls in self._trusted.values()):
             name = _placeholder.name_of(type(result))
             raise UnsafeFileError(
@@ -140,18 +154,22 @@ class Builders:
     def nested(
         self, values: torch.Tensor, sizes: torch.Tensor, strides: torch.Tensor, offsets: torch.Tensor
     ) -> torch.Tensor:
-        rows = (
-            zip(sizes.tolist(), strides.tolist(), offsets.tolist(), strict=True) if sizes.dim() == 2 else ()
-        )
+        # The file may have given the parts attributes that hide their methods. An alias has none.
+        parts = [torch.Tensor.detach(part) for part in (values, sizes, strides, offsets)]
+        count, tables = parts[0].numel(), parts[1:]
+        consistent = sizes.shape == strides.shape and (sizes.ndim == 0 or offsets.shape == sizes.shape[:1])
+        if not (consistent and sizes.ndim in (0, 2) and all(part.is_contiguous() for part in parts)):
+            raise self._damaged("the parts of a nested tensor do not fit together")
+        rows = zip(*(table.tolist() for table in tables), strict=True) if sizes.ndim else ()
         for shape, steps, offset in rows:
             last = offset + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
-            if min(offset, *shape, *steps, 0) < 0 or (0 not in shape and last >= values.numel()):
+            if min(offset, *shape, *steps, 0) < 0 or (0 not in shape and last >= count):
                 raise self._damaged("a nested tensor reaches beyond its values")
         return _compat.nested_view(values, sizes, strides, offsets)
 
     def _damaged(self, detail: str) -> DamagedFileError:
         return DamagedFileError(
-            f"{self.file} is damaged: {detail}.\n  Restore it from a backup, or drop that tensor."
+            f"{self.file} is damaged: {detail}.\n  Restore it from a backup, or leave that out with drop=."
         )
 
     @staticmethod
@@ -164,30 +182,43 @@ class Builders:
 
     # numpy
 
-    @staticmethod
-    def numpy_dtype(args: tuple[Any, ...], state: tuple[Any, ...]) -> object:
-        return _numpy().dtype(args, state)
+    @contextlib.contextmanager
+    def _numpy(self) -> Iterator[Any]:
+        """Only files that hold numpy values need numpy."""
+        values = importlib.import_module("tensorferry._numpy_values")
+        try:
+            yield values
+        except UnsafeFileError as error:
+            raise UnsafeFileError(f"{self.file} {error}") from None
+        except (TypeError, ValueError, KeyError, IndexError) as error:
+            raise self._damaged(f"a numpy value is inconsistent: {error}") from error
+
+    def numpy_dtype(self, args: tuple[Any, ...], state: tuple[Any, ...]) -> object:
+        with self._numpy() as numpy:
+            return numpy.dtype(args, state)
 
     def numpy_array(self, state: tuple[Any, ...]) -> object:
         _, shape, dtype, fortran, data = state
-        return _numpy().array(shape, dtype, "F" if fortran else "C", self._bytes(data))
+        with self._numpy() as numpy:
+            return numpy.in_native_order(
+                numpy.array(shape, dtype, "F" if fortran else "C", self._bytes(data))
+            )
 
     def numpy_buffer(self, args: tuple[Any, ...]) -> object:
-        data, dtype, shape, order, *axes = args
-        if order == "K" and axes and axes[0] is not None:
-            return _numpy().array(shape, dtype, "C", self._bytes(data)).transpose(axes[0])
-        return _numpy().array(shape, dtype, order, self._bytes(data))
+        with self._numpy() as numpy:
+            data, dtype, shape, order, *axes = args
+            if order == "K" and axes and axes[0] is not None:
+                return numpy.array(shape, dtype, "C", self._bytes(data)).transpose(axes[0])
+            return numpy.array(shape, dtype, order, self._bytes(data))
 
     def numpy_scalar(self, args: tuple[Any, ...]) -> object:
-        return _numpy().scalar(args[0], self._bytes(args[1]))
+        with self._numpy() as numpy:
+            return numpy.scalar(args[0], self._bytes(args[1]))
 
     def _bytes(self, data: str | bytes) -> bytes:
-        return data.encode(self._encoding, "surrogateescape") if isinstance(data, str) else data
-
-
-def _numpy() -> Any:
-    """Only files that hold numpy values need numpy."""
-    return importlib.import_module("tensorferry._numpy_values")
+        if not isinstance(data, str):
+            return data
+        return data.encode("ascii" if self._encoding == "bytes" else self._encoding, "surrogateescape")
 
 
 def _import(module: str, name: str) -> Any:

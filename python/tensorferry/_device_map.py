@@ -65,6 +65,11 @@ class DeviceMap:
         answer = self._spec(storage, location)
         if torch.is_storage(answer):
             return _compat.untyped_storage(answer)
+        if not (answer is None or isinstance(answer, str | bytes | int | torch.device)):
+            raise ArgumentError(
+                f"The map_location function returned a {type(answer).__name__}.\n"
+                "  Return a storage, a device, or None to keep the saved device."
+            )
         return location if answer is None else device_tag(answer, [location])
 
     def _native(self, present: list[str]) -> _core.Map:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import IO, Any, TypeAlias, TypeGuard
 
 from tensorferry import _core
-from tensorferry._errors import DamagedFileError, warn
+from tensorferry._errors import DamagedFileError, Error, warn
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 File: TypeAlias = Path | IO[bytes] | io.IOBase
@@ -25,26 +25,32 @@ def opened(f: File) -> Iterator[_core.Document]:
     """A file object is read from its position on, and left at the end of the checkpoint."""
     if is_path(f):
         document = _core.open_path(_encoded(f))
-        if document.other_bytes:
-            warn(
-                [
-                    f"{document.name} holds {document.other_bytes:,} more bytes, "
-                    "perhaps another save, which are not read."
-                ]
-            )
-        yield document
+        yield _warn_of_the_rest(document)
         return
     stream: Any = _binary(f, "read")
     if not _is_seekable(stream):
-        yield _core.open_bytes(stream.read(), 0, _name(stream))
+        yield _warn_of_the_rest(_core.open_bytes(stream.read(), 0, _name(stream)))
         return
     start = end = stream.tell()
     try:
+        stream.seek(0, os.SEEK_END)
+        size = stream.tell()
+        if 0 < size <= start:
+            raise Error(
+                f"{os.fsdecode(_name(stream))} is at its end.\n  To read it again, call seek(0) first."
+            )
         document = _open_seekable(stream, start)
-        yield document
+        # Nothing is lost if what else the stream holds is left for the next call.
+        yield document if start + document.end < size else _warn_of_the_rest(document)
         end = start + document.end
     finally:
         stream.seek(end)
+
+
+def _warn_of_the_rest(document: _core.Document) -> _core.Document:
+    if count := document.other_bytes:
+        warn([f"{document.name} holds {count:,} more bytes, perhaps another save, which are not read."])
+    return document
 
 
 def check_output(f: File) -> None:

@@ -1,14 +1,17 @@
 """`load`: open, edit, then materialise."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from tensorferry import _pending
 from tensorferry._arguments import Selectors, selector_list
 from tensorferry._device_map import Device, DeviceMap, MapLocation, device_tag
-from tensorferry._errors import ArgumentError, warn
+from tensorferry._errors import ArgumentError, UnsafeFileError, warn
 from tensorferry._files import File, opened
 from tensorferry._materialise import Options, materialise
+
+_FORBID_IMPORTS = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
 def load(
@@ -48,11 +51,32 @@ def load(
             "weights_only=False imports every class, and unknown='placeholder' imports none.\n"
             "  Pass one of them."
         )
-    options = Options("import" if trusts_file else unknown, bool(mmap), verify, encoding)
+    if not (root is None or isinstance(root, str)):
+        raise ArgumentError(
+            f"root={root!r} is not a path.\n  Give one string, such as 'state_dict' or 'models/0'."
+        )
+    places = _places(place)
+    overruled = trusts_file and os.environ.get(_FORBID_IMPORTS, "").lower() in ("1", "y", "yes", "true")
+    options = Options("import" if trusts_file and not overruled else unknown, bool(mmap), verify, encoding)
     device_map = DeviceMap(map_location)
     _pending.wait_for(f)
     with opened(f) as document:
         saved = document.devices()
-        rules = [(selector, device_tag(device, saved)) for selector, device in dict(place or {}).items()]
+        rules = [(selector, device_tag(device, saved)) for selector, device in places]
         warn(document.edit(selector_list(keep), selector_list(drop), root, rules, device_map._native(saved)))
-        return materialise(document, saved, options, device_map if device_map._is_function else None)
+        try:
+            return materialise(document, saved, options, device_map if device_map._is_function else None)
+        except UnsafeFileError as error:
+            if overruled:
+                error.add_note(f"weights_only=False has no effect while {_FORBID_IMPORTS} is set.")
+            raise
+
+
+def _places(place: Mapping[str, Device] | None) -> list[tuple[str, Device]]:
+    if place is None:
+        return []
+    if not isinstance(place, Mapping):
+        raise ArgumentError(
+            f"place={place!r} is not a dict.\n  Map selectors to devices, as in {{'encoder': 'cpu'}}."
+        )
+    return list(zip(selector_list(place), place.values(), strict=True))

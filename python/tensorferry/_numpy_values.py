@@ -36,7 +36,13 @@ def array(shape: tuple[int, ...], kind: object, order: Any, data: bytes | bytear
     kind = _checked(kind)
     if not data and (kind.itemsize == 0 or 0 in shape):
         return np.zeros(shape, kind, order)
-    return np.frombuffer(bytearray(data), kind).reshape(shape, order=order)
+    return np.frombuffer(data, kind).reshape(shape, order=order).copy(order)
+
+
+def in_native_order(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """numpy does this to what it restores from state, though not to a buffer or to the fields of a record."""
+    kind = values.dtype
+    return values if kind.byteorder in "=|" else values.astype(kind.newbyteorder("="))
 
 
 def scalar(kind: object, data: bytes | bytearray) -> object:
@@ -45,8 +51,9 @@ def scalar(kind: object, data: bytes | bytearray) -> object:
 
 
 def _checked(kind: object) -> np.dtype[Any]:
+    """The caller puts the file's name before the message."""
     if not isinstance(kind, np.dtype) or kind.hasobject:
         raise UnsafeFileError(
-            "A numpy dtype in the file hides Python objects.\n  It was made to run code: do not load it."
+            "holds a numpy dtype that hides Python objects.\n  It was made to run code: do not load it."
         )
     return kind

@@ -27,17 +27,24 @@ class Placeholder:
     _reduce: Callable[["Placeholder"], tuple[Any, ...]]
 
     def _attributes(self) -> list[dict[Any, Any]]:
-        """The dicts that stand for `__dict__` and `__slots__`."""
+        """The dicts that stand for `__dict__` and `__slots__`, and a module's registries."""
         parts = self._state if isinstance(self._state, tuple) and len(self._state) == 2 else (self._state,)
-        return [part for part in parts if isinstance(part, dict)]
+        own = [part for part in parts if isinstance(part, dict)]
+        registered = [part.get(name) for part in own for name in ("_parameters", "_buffers", "_modules")]
+        return own + [part for part in registered if isinstance(part, dict)]
 
     def _holder(self, name: str) -> dict[Any, Any]:
         # Python's protocols look special names up on instances too, and a file must not answer them.
-        if name not in self.__slots__ and not (name.startswith("__") and name.endswith("__")):
-            for attributes in self._attributes():
-                if name in attributes:
-                    return attributes
-        raise AttributeError(f"this placeholder has no attribute {name!r}")
+        if name in self.__slots__ or (name.startswith("__") and name.endswith("__")):
+            raise AttributeError(f"a placeholder has no attribute {name!r}")
+        for attributes in self._attributes():
+            if name in attributes:
+                return attributes
+        raise AttributeError(
+            f"The placeholder for {repr(self._name)[1:-1]} has no attribute {name!r}.\n"
+            "  It has the saved data but no methods. For those, allow the class with "
+            "torch.serialization.add_safe_globals."
+        )
 
     def __getattr__(self, name: str) -> Any:
         return self._holder(name)[name]
@@ -66,8 +73,14 @@ class Placeholder:
         return self._contents()[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        contents: Any = self._items if self._items and key in range(len(self._items)) else self._pairs
+        contents: Any = self._items if self._items and isinstance(key, int | slice) else self._pairs
         contents[key] = value
+
+    def __len__(self) -> int:
+        return len(self._contents())
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._contents()

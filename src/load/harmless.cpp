@@ -169,10 +169,17 @@ bool is_harmless_value(const Graph& graph, NodeId global) {
                       "per_channel_affine", "per_channel_symmetric", "per_channel_affine_float_qparams"});
   }
   if (module == "numpy") {
-    return is_one_of(name, {"float16", "float32", "float64", "complex64", "complex128", "int8", "int16",
-                            "int32", "int64", "uint8", "uint16", "uint32", "uint64"});
+    return is_one_of(name, {"bool", "bool_", "float16", "float32", "float64", "complex64", "complex128",
+                            "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"});
   }
   return is_builtin_type(graph, global) || graph.is_global(global, "torch.nn.parameter", "Parameter");
+}
+
+bool writes_values(const Graph& graph, NodeId state) {
+  if (state == kNoNode) return false;
+  return std::ranges::any_of(attribute_dicts(graph, state), [&](NodeId dict) {
+    return graph.find(dict, "real") != kNoNode || graph.find(dict, "imag") != kNoNode;
+  });
 }
 
 bool is_plain_state(const Graph& graph, NodeId state) {

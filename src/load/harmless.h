@@ -29,6 +29,9 @@ enum class Harmless : std::uint8_t {
 /// True if `state` is absent, or only sets attributes, none of which Python treats specially.
 [[nodiscard]] bool is_plain_state(const Graph& graph, NodeId state);
 
+/// True if setting `state` on a tensor would write into its storage, perhaps over indices already checked.
+[[nodiscard]] bool writes_values(const Graph& graph, NodeId state);
+
 /// Hashing a key visits all its nested tuples, recursively and without noticing shared ones. This fails for
 /// a key that would overflow the stack, or once `budget` visits are spent.
 void check_hashable(const Graph& graph, NodeId key, std::uint64_t& budget, std::string_view file);

@@ -175,13 +175,15 @@ class RecipeWriter final : public TensorWriter {
     const Tensor& tensor = graph().tensor(node);
     const bool known = tensor.parameter || graph().is_global(tensor.subclass, "torch", "Tensor") ||
                        graph().is_global(tensor.subclass, "torch.nn.parameter", "Parameter");
-    if (known && options_.unknown != Unknown::import && !is_plain_state(graph(), tensor.state))
+    if (known && options_.unknown != Unknown::import &&
+        (!is_plain_state(graph(), tensor.state) || writes_values(graph(), tensor.state))) {
       fail_crafted_tensor();
+    }
     if (tensor.parameter || ((known || is_trusted(tensor.subclass)) && untrusted_maker(tensor) == kNoNode)) {
       return TensorWriter::spell_dresser(node);
     }
-    refusals_.push_back(
-        {node, known || is_trusted(tensor.subclass) ? untrusted_maker(tensor) : tensor.subclass});
+    if (!known && !is_trusted(tensor.subclass)) refusals_.push_back({node, tensor.subclass});
+    if (const NodeId maker = untrusted_maker(tensor); maker != kNoNode) refusals_.push_back({node, maker});
     builder(tensor.old_subclass_form ? "inert_tensor_v1" : "inert_tensor");
   }
 
@@ -254,8 +256,9 @@ std::string refusal_lines(const Outline& outline, const std::vector<Refusal>& re
       continue;  // Its own parts are listed.
     const auto [found, added] = places.try_emplace(class_name(graph, refusal.global));
     if (added) names.push_back(found->first);
-    if (const auto entry = entries.find(refusal.node); entry != entries.end())
-      found->second.push_back(entry->second);
+    const auto entry = entries.find(refusal.node);
+    std::vector<EntryId>& at = found->second;
+    if (entry != entries.end() && (at.empty() || at.back() != entry->second)) at.push_back(entry->second);
   }
   std::string lines;
   for (const std::string& name : std::span(names).first(std::min(names.size(), kMostClasses))) {
