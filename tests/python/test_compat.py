@@ -94,6 +94,19 @@ def test_custom_backend():
     assert torch.device(_compat.custom_backend()).type == torch.device("privateuseone").type
 
 
+REGISTRATION = """
+import types, torch
+from tensorferry import _compat
+_compat.register_backend("toy", module := types.ModuleType("toy"))
+assert _compat.custom_backend() == torch.device("toy:1").type == "toy"
+assert torch.toy is module and not torch.ones(1).is_toy and callable(torch.UntypedStorage.toy)
+"""
+
+
+def test_register_backend():
+    subprocess.run([sys.executable, "-c", REGISTRATION], check=True)  # A process can do it only once.
+
+
 def test_tags_cpu_storages_as_cpu():
     assert not _compat.tags_cpu_storages_as_cpu(), "support.tagged has registered a way of tagging"
     code = "from tensorferry import _compat; assert _compat.tags_cpu_storages_as_cpu()"
