@@ -47,6 +47,10 @@ test: googletest deps-build deps-test
 	@$(call install_wheel,ON)
 	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(ARGS)
+ifndef ARGS
+	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices -m "not gpu"
+	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices -m gpu -q
+endif
 
 lint: lint-python lint-cpp
 
