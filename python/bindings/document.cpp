@@ -55,11 +55,7 @@ void bind_document(nb::module_& module) {
   nb::class_<Held>(module, "Document")
       .def_prop_ro("name", [](const Held& held) { return held.document.name; })
       .def_prop_ro("end",
-                   [](const Held& held) {
-                     const Document& document = held.document;
-                     return document.file_size -
-                            (document.format == Format::torch_zip ? 0 : document.trailing_bytes);
-                   })
+                   [](const Held& held) { return held.document.file_size - held.document.trailing_bytes; })
       .def_prop_ro("other_bytes", [](const Held& held) { return held.document.trailing_bytes; })
       .def(
           "inventory", [](const Held& held) { return make_inventory(held.document); }, Released())

@@ -40,8 +40,7 @@ def opened(f: File) -> Iterator[_core.Document]:
                 f"{os.fsdecode(_name(stream))} is at its end.\n  To read it again, call seek(0) first."
             )
         document = _open_seekable(stream, start)
-        # Nothing is lost if what else the stream holds is left for the next call.
-        yield document if start + document.end < size else _warn_of_the_rest(document)
+        yield document  # What else the stream holds is left for the next call.
         end = start + document.end
     finally:
         stream.seek(end)

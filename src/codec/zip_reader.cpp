@@ -61,7 +61,8 @@ bool apply_zip64(std::string_view extra, ZipEntry& entry) {
 }  // namespace
 
 ZipReader::ZipReader(SourcePtr source) : source_(std::move(source)) {
-  const Directory directory = find_directory();
+  Directory directory = find_directory(source_->size());
+  while (directory.leading_bytes > 0) directory = find_directory(directory.leading_bytes);
   if (directory.count > kMaxNodes || directory.size > kMaxPickleBytes) {
     fail_limit(source_->name(), text("its zip directory has more than {} or {}", counted(kMaxNodes, "record"),
                                      human_size(kMaxPickleBytes)));
@@ -81,22 +82,23 @@ ZipReader::ZipReader(SourcePtr source) : source_(std::move(source)) {
 
 void ZipReader::damaged(std::string_view detail) const { fail_damaged(source_->name(), detail); }
 
-ZipReader::Directory ZipReader::find_directory() {
+ZipReader::Directory ZipReader::find_directory(std::uint64_t length) {
   std::string tail;
   std::size_t at = std::string::npos;
   constexpr std::size_t kZip64Records = zip::kEnd64Size + zip::kEnd64LocatorSize;
   // The end record is last unless the archive has a comment, of at most 64 KiB.
   for (const std::uint64_t wanted : {std::uint64_t{512}, std::uint64_t{66} << 10U}) {
-    const std::uint64_t size = std::min(wanted, source_->size());
-    tail = read_string(*source_, source_->size() - size, size);
+    const std::uint64_t size = std::min(wanted, length);
+    tail = read_string(*source_, length - size, size);
     at = find_end_record(tail);
     if (at != std::string::npos && at >= kZip64Records) break;
   }
+  if (at == std::string::npos && length < source_->size()) damaged("its zip directory is not where it says");
   if (at == std::string::npos) {
     fail_truncated(source_->name(), text("it starts as a zip file, but ends after {} with no zip directory",
-                                         human_size(source_->size())));
+                                         human_size(length)));
   }
-  trailing_bytes_ = tail.size() - at - zip::kEndSize - field<std::uint16_t>(tail, at + 20);
+  end_ = length - tail.size() + at + zip::kEndSize + field<std::uint16_t>(tail, at + 20);
   Directory directory{field<std::uint16_t>(tail, at + 10), field<std::uint32_t>(tail, at + 12),
                       field<std::uint32_t>(tail, at + 16)};
   if (at >= kZip64Records && field<std::uint32_t>(tail, at - zip::kEnd64LocatorSize) == zip::kEnd64Locator) {
@@ -105,12 +107,11 @@ ZipReader::Directory ZipReader::find_directory() {
     directory = {field<std::uint64_t>(tail, at + 32), field<std::uint64_t>(tail, at + 40),
                  field<std::uint64_t>(tail, at + 48)};
   }
-  const std::uint64_t end = source_->size() - tail.size() + at;
+  const std::uint64_t end = length - tail.size() + at;
   if (directory.size > end || directory.offset > end - directory.size) {
     damaged("its zip directory lies beyond its end, so part of its middle is missing");
   }
-  leading_bytes_ = end - directory.size - directory.offset;
-  directory.offset += leading_bytes_;
+  directory.leading_bytes = end - directory.size - directory.offset;
   return directory;
 }
 
@@ -137,11 +138,10 @@ ZipEntry ZipReader::take_entry(std::size_t& position) {
   if (!apply_zip64(rest.substr(zip::kCentralHeaderSize + name_size, extra_size), entry)) {
     damaged(text("its record {} lacks its 64-bit sizes", escaped(entry.name)));
   }
-  const std::uint64_t room = source_->size() - leading_bytes_;
-  if (entry.header_offset > room || entry.stored_size > room - entry.header_offset) {
+  if (entry.header_offset > end_ || entry.stored_size > end_ - entry.header_offset) {
     damaged(text("its record {} lies beyond its end", escaped(entry.name)));
   }
-  entry.header_offset += leading_bytes_;
+
   position += size;
   return entry;
 }

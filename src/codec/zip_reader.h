@@ -32,11 +32,8 @@ class ZipReader {
   /// False if the writer left every checksum at zero, as PyTorch can be told to.
   [[nodiscard]] bool has_checksums() const { return has_checksums_; }
 
-  /// Bytes after the archive's end.
-  [[nodiscard]] std::uint64_t trailing_bytes() const { return trailing_bytes_; }
-
-  /// Bytes before the archive's start, which its own offsets do not count.
-  [[nodiscard]] std::uint64_t leading_bytes() const { return leading_bytes_; }
+  /// Where the archive ends. If the file holds several, one after another, this reads the first.
+  [[nodiscard]] std::uint64_t end() const { return end_; }
 
   [[nodiscard]] Blob blob(const ZipEntry& entry) const;
 
@@ -51,9 +48,11 @@ class ZipReader {
     std::uint64_t count = 0;
     std::uint64_t size = 0;
     std::uint64_t offset = 0;
+    std::uint64_t leading_bytes = 0;  ///< Before the archive, whose offsets do not count them.
   };
 
-  Directory find_directory();
+  /// That of the last archive in the first `length` bytes.
+  Directory find_directory(std::uint64_t length);
   ZipEntry take_entry(std::size_t& position);
   void check_sizes() const;
   [[noreturn]] void damaged(std::string_view detail) const;
@@ -62,8 +61,7 @@ class ZipReader {
   std::string directory_;  ///< The entries' names point into it.
   std::vector<ZipEntry> entries_;
   bool has_checksums_ = false;
-  std::uint64_t trailing_bytes_ = 0;
-  std::uint64_t leading_bytes_ = 0;
+  std::uint64_t end_ = 0;
 };
 
 }  // namespace ferry::detail

@@ -200,9 +200,9 @@ def test_two_saves_in_one_stream(write, on_disk):
         assert_same(ferry.load("in.pt"), first)
 
 
-def test_zip_save_that_a_stream_skips_is_not_lost_in_silence():
-    with pytest.warns(UserWarning, match="perhaps another save"):
-        assert ferry.load(io.BytesIO(saved_bytes("first") + saved_bytes("second"))) == "second"
+def test_zip_saves_in_one_stream_load_in_turn():
+    stream = io.BytesIO(b"".join(saved_bytes(word) for word in ("first", "second", "third")))
+    assert [ferry.load(stream) for _ in range(3)] == ["first", "second", "third"]
 
 
 def test_tensors_do_not_alias_a_stream():

@@ -29,6 +29,23 @@ constexpr auto kNumpyTypes = std::to_array<std::pair<std::string_view, DType>>({
     {"b1", DType::boolean},
 });
 
+Device named_device(const Arguments& args) {
+  const Graph& graph = args.graph();
+  const std::optional<Device> value = as_device(graph, args.node(2));
+  return value ? *value : Device::from_tag(graph.bytes(args.node(2, Kind::string)));
+}
+
+/// On a PrivateUse1 backend PyTorch copies a sparse tensor whole. Its parts get the device, as on CUDA.
+Tensor move_sparse_to_device(const Arguments& args, const Tensor& copy) {
+  args.expect(4, 4);
+  if (args.dtype(1) != copy.dtype) args.malformed();
+  for (const NodeId part : inner_tensors(args.graph(), args.node(0))) {
+    if (const StorageId storage = args.graph().tensor(part).storage; storage != kNoStorage)
+      args.document().storages[storage].device = named_device(args);
+  }
+  return copy;
+}
+
 /// Gives `copy`, whose bytes are `blob`, the dtype and the device that the call names.
 Tensor move_to_device(const Arguments& args, Tensor copy, Blob blob) {
   args.expect(4, 4);
@@ -38,9 +55,7 @@ Tensor move_to_device(const Arguments& args, Tensor copy, Blob blob) {
       args.malformed();
     blob.filter = chain(blob.filter, cast_filter(copy.dtype, dtype));
   }
-  const Graph& graph = args.graph();
-  const std::optional<Device> value = as_device(graph, args.node(2));
-  const Device device = value ? *value : Device::from_tag(graph.bytes(args.node(2, Kind::string)));
+  const Device device = named_device(args);
   copy.dtype = dtype;
   copy.requires_grad = args.flag(3);
   copy.storage = args.document().add_storage(
@@ -66,6 +81,7 @@ DType numpy_dtype(const Arguments& args, NodeId type, Blob& blob) {
 
 Tensor tensor_from_cpu_copy(const Arguments& args) {
   const Tensor& copy = args.graph().tensor(args.node(0, Kind::tensor));
+  if (copy.kind == TensorKind::sparse) return move_sparse_to_device(args, copy);
   if (copy.kind != TensorKind::dense) args.malformed();
   Document& document = args.document();
   Tensor moved = move_to_device(args, copy, document.storages[copy.storage].blob);

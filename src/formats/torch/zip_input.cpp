@@ -100,7 +100,7 @@ class ArchiveReader {
   void read() {
     document_.format = find("constants.pkl") != nullptr ? Format::torchscript : Format::torch_zip;
     document_.has_checksums = zip_.has_checksums();
-    document_.trailing_bytes = zip_.leading_bytes() + zip_.trailing_bytes();
+    document_.trailing_bytes = document_.file_size - zip_.end();
     read_attachments();
     big_endian_ = is_big_endian();
     document_.root = read_objects("data");
