@@ -20,6 +20,7 @@ enum class Role : std::uint8_t {
   unregistered,  ///< Anything else: a plain attribute of a module, or a loose value in a file.
   optimizer_state,
   bookkeeping,  ///< May live on the host whatever the model does: step counters, RNG state, batch sizes.
+  gradient,     ///< The `grad` of a live parameter.
 };
 
 [[nodiscard]] std::string_view to_string(TensorKind kind);
@@ -37,6 +38,7 @@ struct TensorRow {
   std::optional<std::uint32_t> storage;  ///< Equal for rows that share memory. None for meta and wrappers.
   std::uint64_t storage_nbytes = 0;      ///< Of that storage; of all of them for a tensor made of parts.
   std::optional<Device> belongs_on;      ///< Set for a stray: where the weights that it belongs with are.
+  bool saved = true;                     ///< False for a live tensor that no `state_dict()` includes.
 };
 
 /// Every tensor of a checkpoint or a live object, depth first.

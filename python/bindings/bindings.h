@@ -61,6 +61,7 @@ void bind_devices(nb::module_& module);
 void bind_document(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_inventory(nb::module_& module);
+void bind_live_inventory(nb::module_& module);
 void bind_loading(nb::module_& module);
 void bind_selectors(nb::module_& module);
 void bind_state(nb::module_& module);

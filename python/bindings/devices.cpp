@@ -41,6 +41,8 @@ void bind_devices(nb::module_& module) {
                             rank_device ? std::optional(Device::from_tag(*rank_device)) : std::nullopt};
           },
           nb::arg(), nb::arg().none())
+      .def("has",
+           [](const HostDevices& host, std::string_view tag) { return host.has(Device::from_tag(tag)); })
       .def("fold", [](const HostDevices& host,
                       std::string_view tag) { return host.fold(Device::from_tag(tag)).str(); })
       .def("require",

@@ -12,7 +12,7 @@ nb::tuple fields(const TensorRow& row) {
   for (const std::int64_t size : row.shape) shape.append(size < 0 ? nb::none() : nb::object(nb::int_(size)));
   return nb::make_tuple(row.path, to_string(row.kind), to_string(row.role), to_string(row.dtype),
                         nb::tuple(shape), to_str(row.device.str()), row.nbytes, row.storage,
-                        row.belongs_on ? nb::object(to_str(row.belongs_on->str())) : nb::none());
+                        row.belongs_on ? nb::object(to_str(row.belongs_on->str())) : nb::none(), row.saved);
 }
 
 }  // namespace

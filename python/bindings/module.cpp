@@ -59,9 +59,11 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);   // Objects that are alive at exit are no fault of the user's.
   nb::register_exception_translator(translate);
   module.attr("version") = FERRY_VERSION;
+  module.def("escaped", [](const nb::str& raw) { return escaped(to_bytes(raw)); });
   module.def("parse_size", parse_size);
   bind_devices(module);
   bind_inventory(module);
+  bind_live_inventory(module);
   bind_selectors(module);
   bind_document(module);
   bind_files(module);

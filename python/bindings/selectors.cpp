@@ -1,7 +1,7 @@
 // Selectors and paths, for walks over live objects. A step is a str, an int, or a 1-tuple for `<special>`.
 #include "base/text.h"
 #include "bindings.h"
-#include "graph/selector.h"
+#include "graph/selection.h"
 
 namespace ferry::python {
 namespace {
@@ -36,6 +36,11 @@ void bind_selectors(nb::module_& module) {
         if (state.empty()) return std::nullopt;
         return Match{match.selector, std::move(state)};
       });
+
+  module.def("fail_no_match",
+             [](std::string_view subject, std::string_view selector, const std::vector<std::string>& paths) {
+               fail_no_match(subject, Selector(selector), paths);
+             });
 
   module.def("path_text", [](const nb::list& steps) {
     std::string path;

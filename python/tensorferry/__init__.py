@@ -14,6 +14,12 @@ from tensorferry._placeholder import Placeholder
 if TYPE_CHECKING:
     from tensorferry._background import save_async
     from tensorferry._device_map import DeviceMap
+    from tensorferry._explain.explain import explain
+    from tensorferry._live.audit import audit
+    from tensorferry._live.hooks import Handle, Movable, on_move
+    from tensorferry._live.mover import Move
+    from tensorferry._live.own_movers import register_mover
+    from tensorferry._live.to import to
     from tensorferry._load import load
     from tensorferry._load_into import KeyReport, load_into
     from tensorferry._save import save
@@ -23,6 +29,14 @@ else:
         "KeyReport": "_load_into",
         "load": "_load",
         "load_into": "_load_into",
+        "Handle": "_live.hooks",
+        "Movable": "_live.hooks",
+        "Move": "_live.mover",
+        "audit": "_live.audit",
+        "explain": "_explain.explain",
+        "on_move": "_live.hooks",
+        "register_mover": "_live.own_movers",
+        "to": "_live.to",
         "save": "_save",
         "save_async": "_background",
     }
@@ -49,15 +63,23 @@ __all__ = [
     "DeviceError",
     "DeviceMap",
     "Error",
+    "Handle",
     "Inventory",
     "KeyReport",
+    "Movable",
+    "Move",
     "Placeholder",
     "TensorRow",
     "UnsafeFileError",
     "__version__",
+    "audit",
+    "explain",
     "inspect",
     "load",
     "load_into",
+    "on_move",
+    "register_mover",
     "save",
     "save_async",
+    "to",
 ]

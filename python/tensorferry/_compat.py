@@ -1,11 +1,16 @@
 """Every use of a name that PyTorch keeps private, or that differs between its versions."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _torch: Any = torch
+
+DispatchMode: Any = TorchDispatchMode
+subclasses_disabled: Callable[[], AbstractContextManager[None]] = _torch._C.DisableTorchFunctionSubclass
 
 STORAGE_IDENTITY = "_cdata"
 """The attribute that is equal for two objects of one untyped storage."""
@@ -82,3 +87,78 @@ def intercepts_loading(module: torch.nn.Module) -> bool:
 def convert_tensors(module: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """What `Module.to` does, with a conversion of one's own."""
     module._apply(convert)
+
+
+def overrides_apply(module: torch.nn.Module) -> bool:
+    """True if the module's class has an `_apply` of its own, which `Movable` does not count as."""
+    owners = [cls for cls in type(module).__mro__ if "_apply" in vars(cls)]
+    return any(cls is not torch.nn.Module and cls.__module__ != "tensorferry" for cls in owners)
+
+
+def wrap_apply(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    _torch.nn.Module._apply = wrap(_torch.nn.Module._apply)
+
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def module_tables(module: torch.nn.Module) -> list[Any]:
+    """Its parameters, buffers and submodules by name."""
+    return [vars(module)[name] for name in MODULE_TABLES]
+
+
+def is_initialised(module: object) -> bool:
+    """False before `Module.__init__` has run."""
+    return "_modules" in vars(module)
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    return vars(module).get("_non_persistent_buffers_set", set())  # type: ignore[no-any-return]
+
+
+def is_recomputed(module: torch.nn.Module, name: object) -> bool:
+    """True for an attribute that pruning, weight_norm or spectral_norm computes before each call."""
+    hooks = module._forward_pre_hooks.values()
+    return any(getattr(hook, "name", getattr(hook, "_tensor_name", None)) == name for hook in hooks)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """True for a subclass that computes by its own rules, and so may have no data of its own."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(_torch._C._has_storage(tensor))
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def can_assign_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    """Whether `tensor.data = data` works. It does not between meta and a real device."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return bool(_torch._has_compatible_shallow_copy_type(tensor.data, data))
+    plain = not is_wrapper(tensor) and tensor.layout in (torch.strided, torch.sparse_coo)
+    return plain and bool(_torch._has_compatible_shallow_copy_type(tensor, data))
+
+
+def exchange_contents(tensor: Any, other: Any) -> None:
+    """Like `torch.utils.swap_tensors`, but `tensor` keeps its class, attributes and hooks, and may have views."""
+    hooks, later_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    _torch._C._swap_tensor_impl(tensor, other)
+    if is_wrapper(tensor):  # Its data is in its attributes.
+        for name in vars(other).keys() & vars(tensor).keys():
+            vars(tensor)[name], vars(other)[name] = vars(other)[name], vars(tensor)[name]
+    if hooks is not None:  # Assigning registers them with the new contents.
+        tensor._backward_hooks = hooks
+    if later_hooks is not None:
+        tensor._post_accumulate_grad_hooks = later_hooks

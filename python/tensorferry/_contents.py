@@ -22,7 +22,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _BY_NAME = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
-def _key_step(key: object, position: int) -> Step:
+def key_step(key: object, position: int) -> Step:
     if key is None or isinstance(key, bool):
         return (str(key),)
     return key if type(key) is str or type(key) is int else (f"value {position}",)
@@ -42,7 +42,7 @@ def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
             item for part in (state if isinstance(state, tuple) else [state]) for item in (part or {}).items()
         ]
     if isinstance(obj, dict):
-        yield from ((_key_step(key, i), value) for i, (key, value) in enumerate(dict.items(obj)))
+        yield from ((key_step(key, i), value) for i, (key, value) in enumerate(dict.items(obj)))
     elif isinstance(obj, tuple) and type(obj) is not tuple:
         yield ("args",), tuple(obj)
     elif isinstance(obj, list | tuple | set | frozenset | deque):

@@ -29,9 +29,12 @@ def accelerator_type() -> str:
     return next(iter(_backends()), "cuda")
 
 
+def all_accelerators() -> list[str]:
+    return [f"{name}:{i}" for name, module in _backends().items() for i in range(module.device_count())]
+
+
 def describe() -> _core.Host:
-    backends = _backends()
-    accelerators = [f"{name}:{i}" for name, module in backends.items() for i in range(module.device_count())]
+    backends, accelerators = _backends(), all_accelerators()
     rank_device = None
     if accelerators and torch.distributed.is_available() and torch.distributed.is_initialized():
         name = device_type(accelerators[0])

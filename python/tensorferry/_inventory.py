@@ -1,5 +1,6 @@
 """What is where, as Python objects. The engine makes the rows and renders them."""
 
+import html
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ class TensorRow:
     kind: str
     """dense, sparse, quantized, nested, meta, wrapper or storage."""
     role: str
+    """parameter, buffer, unregistered, optimizer_state, gradient or bookkeeping. In a file it is inferred."""
     dtype: str
     """PyTorch's name without `torch.`."""
     shape: tuple[int | None, ...]
@@ -27,6 +29,8 @@ class TensorRow:
     """Equal for rows that share memory."""
     belongs_on: str | None
     """Set for a stray: where the weights that it belongs with are."""
+    saved: bool
+    """False for a live tensor that no `state_dict()` includes."""
 
 
 class Inventory:
@@ -37,7 +41,7 @@ class Inventory:
 
     @property
     def format(self) -> str:
-        """As `ferry ls --json` prints it."""
+        """As `ferry ls --json` prints it. Empty for live objects."""
         return self._native.format
 
     @cached_property
@@ -61,6 +65,9 @@ class Inventory:
 
     def __repr__(self) -> str:
         return self._native.to_text().rstrip("\n")
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre; overflow-x: auto">{html.escape(repr(self))}</pre>'
 
 
 def inspect(f: File) -> Inventory:

@@ -69,8 +69,7 @@ def left_on_meta(module: nn.Module) -> list[str]:
     for prefix, owner in module.named_modules():
         own = _compat.own_tensors(owner)
         for name, value in (vars(owner) | own).items():
-            # Pruning and the older weight_norm and spectral_norm compute such an attribute before each call.
-            derived = name not in own and (f"{name}_v" in own or f"{name}_orig" in own)
+            derived = name not in own and _compat.is_recomputed(owner, name)
             if isinstance(value, torch.Tensor) and value.is_meta and not derived:
                 names.append(f"{prefix}.{name}".lstrip("."))
     return names

@@ -29,6 +29,7 @@ std::string notes_on(const TensorRow& row, const TensorRow& first_user) {
   std::string notes;
   const auto add = [&notes](std::string_view note) { notes.append(notes.empty() ? "" : "; ").append(note); };
   if (row.belongs_on) add("stray, belongs on " + escaped(row.belongs_on->str()));
+  if (!row.saved) add(row.role == Role::unregistered ? "missed by .to(), not saved" : "not saved");
   if (row.kind != TensorKind::dense && row.kind != TensorKind::meta) add(to_string(row.kind));
   if (&first_user != &row) {
     const bool tied =
@@ -102,7 +103,7 @@ std::string_view to_string(TensorKind kind) {
 
 std::string_view to_string(Role role) {
   constexpr auto kNames = std::to_array<std::string_view>(
-      {"parameter", "buffer", "unregistered", "optimizer_state", "bookkeeping"});
+      {"parameter", "buffer", "unregistered", "optimizer_state", "bookkeeping", "gradient"});
   return kNames.at(static_cast<std::size_t>(role));
 }
 

@@ -38,6 +38,10 @@ class StrayRule {
     judge_weights();
     spread_settled_weights();
     judge_the_rest();
+    for (const auto& [row, parameter] : tree_.companions) {
+      const Device& home = rows_[parameter].device;
+      rows_[row].belongs_on = rows_[row].device == home ? std::nullopt : std::optional(home);
+    }
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "tensorferry/inventory.h"
@@ -23,6 +24,9 @@ struct ScopeTree {
   std::vector<Scope> scopes{Scope{0, true}};  ///< A parent precedes its children.
   std::vector<ScopeId> of_row;                ///< A row with kNoScope is left out of the rule.
 
+  /// Pairs of a row and the parameter's row that it belongs with, where that is known exactly.
+  std::vector<std::pair<std::size_t, std::size_t>> companions;
+
   ScopeId add(ScopeId parent, bool is_model) {
     scopes.push_back({parent, is_model});
     return static_cast<ScopeId>(scopes.size() - 1);
@@ -34,7 +38,7 @@ struct ScopeTree {
 ///
 /// - A weight belongs on its module's home. That must be its model's home, unless both are accelerators:
 ///   models are split over those on purpose.
-/// - Optimizer state may be wherever any weights belong.
+/// - Optimizer state may be wherever any weights belong. A companion belongs where its parameter is.
 /// - Bookkeeping may be anywhere.
 /// - Anything else may be wherever the weights of the nearest enclosing scope that has some belong.
 void mark_strays(std::span<TensorRow> rows, const ScopeTree& tree);

@@ -1,0 +1,1 @@
+"""Names the tensor behind an "Expected all tensors to be on the same device"."""

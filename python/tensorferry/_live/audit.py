@@ -1,0 +1,143 @@
+"""`ferry.audit`: the engine's inventory, filled from a walk."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensorferry import _compat, _core
+from tensorferry._arguments import collector_paused
+from tensorferry._inventory import Inventory
+from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping
+from tensorferry._live.conversion import storage_id, views_a_storage
+from tensorferry._live.plan import is_recomputed
+from tensorferry._live.walk import Link, Node, Place, Walk
+
+
+def audit(*objs: object) -> Inventory:
+    """Lists every tensor that the objects hold, with its path, device and role.
+
+    `Module.to` misses the rows whose role is "unregistered". `assert not ferry.audit(model).strays` checks
+    that everything is with the weights it belongs with. The first module's paths have no prefix. Those of the
+    other objects start with "optimizer" or the name of their class.
+    """
+    with collector_paused():
+        return inventory_of(Walk(named_roots((None, obj) for obj in objs)))[0]
+
+
+def named_roots(objs: Iterable[tuple[str | None, object]]) -> list[tuple[str | None, object]]:
+    """Modules first, so that parameters go by their registered names. A name given is used where one is needed."""
+    ordered = sorted(objs, key=lambda pair: not isinstance(pair[1], nn.Module))
+    roots: list[tuple[str | None, object]] = [(None, obj) for _, obj in ordered[:1]]
+    taken = set(dir(ordered[0][1])) if ordered and isinstance(ordered[0][1], nn.Module) else set()
+    for given, obj in ordered[1:]:
+        name = stem = given or ("optimizer" if isinstance(obj, torch.optim.Optimizer) else type(obj).__name__)
+        number = 1
+        while name in taken:
+            name = f"{stem}{(number := number + 1)}"
+        taken.add(name)
+        roots.append((name, obj))
+    return roots
+
+
+def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
+    """With the place of each row."""
+    books = find_bookkeeping(walk)
+    modules = [node for node in walk.nodes if issubclass(type(node.obj), nn.Module)]
+    scopes: dict[Node | None, int] = {None: 0} | {node: index + 1 for index, node in enumerate(modules)}
+    places = [place for place in walk.places if _is_listed(place)]
+    first_rows = {place.node: row for row, place in reversed(list(enumerate(places)))}
+    storages: dict[int, int] = {}
+    rows = []
+    for place in places:
+        node, holder = place.node, place.holder
+        role = _role(place, books)
+        owner = (
+            holder
+            if place.link is Link.GRADIENT
+            else books.parameter_of.get(node)
+            if role == "optimizer_state"
+            else None
+        )
+        module = holder if holder in scopes else holder.module if holder else None
+        scope = None if is_recomputed(node) else scopes[module]
+        follows = first_rows.get(owner) if owner else None
+        rows.append(
+            (place.path, role, _is_saved(place, books), scope, follows, *_describe(node.obj, storages))
+        )
+    tree = [(scopes[node.module], node.module is None) for node in modules]
+    return Inventory(_core.live_inventory(rows, tree)), places
+
+
+def _is_listed(place: Place) -> bool:
+    """Optimizers and RNNs refer to parameters that have their rows already."""
+    if not issubclass(type(place.node.obj), torch.Tensor):
+        return False
+    return place.is_registered or not isinstance(place.node.obj, nn.Parameter) or place is place.node.best
+
+
+def _role(place: Place, books: Bookkeeping) -> str:
+    node = place.node
+    if place.is_registered:
+        return "parameter" if place.link is Link.PARAMETER else "buffer"
+    if node in books.on_host:
+        return "bookkeeping"
+    if node in books.parameter_of or node in books.uncast:
+        return "optimizer_state"
+    if place.link is Link.GRADIENT:
+        return "gradient"
+    return "parameter" if isinstance(node.obj, nn.Parameter) and node.module is None else "unregistered"
+
+
+def _is_saved(place: Place, books: Bookkeeping) -> bool:
+    """Whether the state dict of the model or optimizer has it."""
+    if place.is_registered and place.holder is not None:
+        return place.name not in _compat.unsaved_buffers(place.holder.obj)
+    return place.node in books.parameter_of or place.node in books.uncast
+
+
+def _describe(tensor: Any, storages: dict[int, int]) -> tuple[Any, ...]:
+    """Kind, dtype, shape, device, bytes, storage and the storage's bytes."""
+    if nn.parameter.is_lazy(tensor):
+        tensor = tensor.data
+    shape = [int(size) if isinstance(size, int) else -1 for size in _shape(tensor)]
+    nbytes = sum(part.numel() * part.itemsize for part in _parts(tensor))
+    storage, held = None, 0 if tensor.is_meta else nbytes
+    if views_a_storage(tensor) and not tensor.is_meta:
+        storage, held = (
+            storages.setdefault(storage_id(tensor), len(storages)),
+            tensor.untyped_storage().nbytes(),
+        )
+    return (
+        _kind(tensor),
+        str(tensor.dtype).removeprefix("torch."),
+        shape,
+        str(tensor.device),
+        nbytes,
+        storage,
+        held,
+    )
+
+
+def _kind(tensor: torch.Tensor) -> str:
+    kinds = {
+        "meta": tensor.is_meta,
+        "nested": tensor.is_nested,
+        "wrapper": _compat.is_wrapper(tensor),
+        "quantized": tensor.is_quantized,
+        "sparse": "sparse" in str(tensor.layout),
+    }
+    return next((kind for kind, holds in kinds.items() if holds), "dense")
+
+
+def _shape(tensor: torch.Tensor) -> list[Any]:
+    if tensor.is_nested and tensor.layout == torch.strided:
+        return [tensor.size(0), *[None] * (tensor.dim() - 1)]
+    return list(tensor.shape)
+
+
+def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if _kind(tensor) == "sparse":
+        return _compat.sparse_parts(tensor)
+    return [tensor.values()] if tensor.is_nested else [tensor]

@@ -1,0 +1,176 @@
+"""How each kind of Python object holds others, and how to put something else in their place.
+
+Nothing here runs an object's own code: no properties, `__getattr__`, `__setattr__` or `__iter__`.
+"""
+
+import collections
+import contextlib
+import functools
+import gc
+import sys
+import types
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+
+from tensorferry._contents import Step, key_step
+
+Put: TypeAlias = Callable[[Any], None]
+Child: TypeAlias = tuple[Step, Any, Put | None]
+"""Without a Put, the holder has to be rebuilt or refilled."""
+Swap: TypeAlias = Callable[[Any], Any]
+
+
+def instance_dict(obj: object) -> dict[Any, Any]:
+    try:
+        found = object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def slots_of(cls: type) -> list[types.MemberDescriptorType]:
+    bases = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    return [
+        member
+        for base in bases
+        for member in vars(base).values()
+        if type(member) is types.MemberDescriptorType
+    ]
+
+
+def attributes(obj: object, slots: list[types.MemberDescriptorType]) -> Iterator[Child]:
+    fields = instance_dict(obj)
+    if fields is not obj:  # A dict with attribute access can be its own `__dict__`.
+        for name, value in list(dict.items(fields)):
+            yield str(name), value, partial(dict.__setitem__, fields, name)
+    for slot in slots:
+        with contextlib.suppress(AttributeError):
+            yield slot.__name__, slot.__get__(obj), partial(slot.__set__, obj)
+
+
+def _dict_items(obj: dict[Any, Any]) -> Iterator[Child]:
+    for position, (key, value) in enumerate(list(_dict_base(obj).items(obj))):
+        if type(key) is not str:
+            yield (f"key {position}",), key, None
+        yield key_step(key, position), value, _put_by_position(obj, key, position)
+
+
+def _put_by_position(obj: dict[Any, Any], key: object, position: int) -> Put:
+    """A key that is a tensor may itself have been replaced by the time its value is."""
+
+    def put(value: object) -> None:
+        present = key if dict.__contains__(obj, key) else list(_dict_base(obj).keys(obj))[position]
+        dict.__setitem__(obj, present, value)
+
+    return put
+
+
+def _dict_base(obj: object) -> Any:
+    return collections.OrderedDict if isinstance(obj, collections.OrderedDict) else dict
+
+
+def _sequence_items(base: Any, obj: object) -> Iterator[Child]:
+    for index, value in enumerate(list(base.__iter__(obj))):
+        yield index, value, partial(base.__setitem__, obj, index)
+
+
+def _fixed_items(base: Any, obj: object) -> Iterator[Child]:
+    fields = getattr(type(obj), "_fields", ())
+    for index, value in enumerate(list(base.__iter__(obj))):
+        yield fields[index] if index < len(fields) else index, value, None
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[Child]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            yield name, cell.cell_contents, partial(setattr, cell, "cell_contents")
+    for name in ("__defaults__", "__kwdefaults__"):
+        yield name, getattr(function, name), partial(setattr, function, name)
+
+
+def _partial_parts(obj: Any) -> Iterator[Child]:
+    def put(index: int, value: object) -> None:
+        state = [obj.func, obj.args, obj.keywords, instance_dict(obj)]
+        state[index] = value
+        obj.__setstate__(tuple(state))
+
+    yield from (("func", obj.func, partial(put, 0)), ("args", obj.args, partial(put, 1)))
+    yield "keywords", obj.keywords, partial(put, 2)
+
+
+def _method_parts(method: types.MethodType) -> Iterator[Child]:
+    yield from (("__self__", method.__self__, None), ("__func__", method.__func__, None))
+
+
+def _proxy_items(proxy: object) -> Iterator[Child]:
+    for mapping in gc.get_referents(proxy):
+        if isinstance(mapping, dict) and "__module__" not in mapping:  # Not a class's attributes.
+            yield from _dict_items(mapping)
+
+
+def _array_items(array: Any) -> Iterator[Child]:
+    def put(index: int, value: object) -> None:
+        array[sys.modules["numpy"].unravel_index(index, array.shape)] = value
+
+    if array.dtype == object:
+        for index, value in enumerate(array.flat):
+            yield index, value, partial(put, index)
+
+
+_ITEMS: list[tuple[type, Callable[[Any], Iterator[Child]]]] = [
+    (dict, _dict_items),
+    *((base, partial(_sequence_items, base)) for base in (list, collections.deque)),
+    *((base, partial(_fixed_items, base)) for base in (tuple, set, frozenset)),
+    (types.FunctionType, _function_parts),
+    (functools.partial, _partial_parts),
+    (types.MethodType, _method_parts),
+    (types.MappingProxyType, _proxy_items),
+]
+
+
+def item_lister(cls: type) -> Callable[[Any], Iterator[Child]] | None:
+    """What lists the things that instances hold other than as attributes."""
+    if (numpy := sys.modules.get("numpy")) is not None and issubclass(cls, numpy.ndarray):
+        return _array_items
+    return next((lister for base, lister in _ITEMS if issubclass(cls, base)), None)
+
+
+def is_immutable(obj: object) -> bool:
+    return issubclass(type(obj), tuple | frozenset | types.MethodType)
+
+
+def rebuilt(obj: Any, swap: Swap) -> Any:
+    """An immutable holder like `obj`, of what `swap` gives for each thing in it."""
+    if isinstance(obj, types.MethodType):
+        return types.MethodType(swap(obj.__func__), swap(obj.__self__))
+    base: Any = tuple if isinstance(obj, tuple) else frozenset
+    items = [swap(item) for item in base.__iter__(obj)]
+    try:
+        new = base.__new__(type(obj), items)
+    except TypeError:  # A struct sequence, such as torch.return_types.max.
+        return type(obj)(items)
+    if fields := instance_dict(obj):
+        object.__setattr__(new, "__dict__", fields)
+    return new
+
+
+def refill(obj: Any, swap: Swap) -> Callable[[], None]:
+    """Swaps a set's members, a dict's keys or a tensor's attributes in place. Returns what undoes that."""
+    if isinstance(obj, set):
+        members = list(set.__iter__(obj))
+        _fill(set, obj, [swap(member) for member in members])
+        return partial(_fill, set, obj, members)
+    target = instance_dict(obj) if isinstance(obj, torch.Tensor) else obj
+    base = _dict_base(target)
+    pairs = list(base.items(target))
+    _fill(base, target, [(swap(key), value) if target is obj else (key, swap(value)) for key, value in pairs])
+    return partial(_fill, base, target, pairs)
+
+
+def _fill(base: Any, obj: object, contents: list[Any]) -> None:
+    base.clear(obj)
+    for item in contents:
+        set.add(obj, item) if base is set else base.__setitem__(obj, *item)  # type: ignore[arg-type]

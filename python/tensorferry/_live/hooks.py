@@ -1,0 +1,153 @@
+"""`Movable` and `on_move`: a module's part in the `.to()` of an ordinary parent.
+
+A parent reaches its children only through `_apply`. A Movable overrides it. For the modules of others, one
+wrapper of `nn.Module._apply` is installed when the first hook is added or unpickled, and looks for hooks in the
+instance. Anything callable stored on the instance itself would break `copy.copy` or `copy.deepcopy`.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeAlias, TypeVar
+
+import torch
+from torch import nn
+
+from tensorferry import _compat
+from tensorferry._live import placement
+from tensorferry._live.conversion import Request
+from tensorferry._live.follow import Convert, follow_apply
+from tensorferry._live.mover import Move
+
+M = TypeVar("M", bound=nn.Module)
+Hook: TypeAlias = Callable[[Any, Move], object]
+
+
+def _remember_defaults(module: object) -> None:
+    here = torch.empty(
+        0
+    )  # Unlike torch.get_default_device, this sees `with torch.device(...)` in every version.
+    placement.remember(module, Request(here.device, here.dtype))
+
+
+class Movable:
+    """A base for modules whose plain attributes and distributions follow `.to()`, `.cuda()` and `.half()`.
+
+    It goes before `nn.Module` among the bases: `class Fred(ferry.Movable, nn.Module)`.
+    """
+
+    __module__ = "tensorferry"
+    __jit_unused_properties__ = ["device", "dtype"]  # noqa: RUF012
+    _ferry_movable = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.__mro__
+        if nn.Module in order and order.index(nn.Module) < order.index(Movable):
+            raise TypeError(
+                f"Movable has no effect after nn.Module. Write class {cls.__name__}(ferry.Movable, nn.Module)."
+            )
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if not issubclass(cls, nn.Module):
+            raise TypeError(
+                f"{cls.__name__} is a Movable, so it has to be an nn.Module too. For other types see register_mover."
+            )
+        module = super().__new__(cls)
+        _remember_defaults(module)
+        return module
+
+    @property
+    def device(self) -> torch.device:
+        """That of its first parameter or buffer. Without any, where it was built or last moved."""
+        return placement.device_of(self)
+
+    @device.setter
+    def device(self, device: torch.device | str | int | None) -> None:
+        # Many modules store the device that they were given.
+        placement.remember(self, Request(None if device is None else torch.device(device)))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its floats, found in the same way."""
+        return placement.dtype_of(self)
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype | None) -> None:
+        placement.remember(self, Request(dtype=dtype))
+
+    def on_move(self, move: Move) -> None:
+        """Called once after each move, when all that the module holds has been moved."""
+
+    def _apply(self, fn: Convert, *args: Any, **kwargs: Any) -> Any:
+        return follow_apply(self, fn, functools.partial(super()._apply, fn, *args, **kwargs))  # type: ignore[misc, arg-type]
+
+
+class _Hooks(list[Hook]):
+    def __init__(self, hooks: Iterable[Hook] = ()) -> None:
+        super().__init__(hooks)
+        _install()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hooks, (), None, iter(self)  # Through __init__, so that a new process installs the wrapper.
+
+
+@functools.cache
+def _install() -> None:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def apply(self: nn.Module, fn: Convert, *args: Any, **kwargs: Any) -> Any:
+            if placement.HOOKS not in self.__dict__ or isinstance(self, Movable):
+                return original(self, fn, *args, **kwargs)
+            return follow_apply(self, fn, functools.partial(original, self, fn, *args, **kwargs))
+
+        return apply
+
+    _compat.wrap_apply(wrap)
+
+
+class Handle:
+    """Takes back what made it, on `remove()` or at the end of a `with` block."""
+
+    __module__ = "tensorferry"
+
+    def __init__(self, remove: Callable[[], None]) -> None:
+        self._remove: Callable[[], None] | None = remove
+
+    def remove(self) -> None:
+        remove, self._remove = self._remove, None
+        if remove is not None:
+            remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def on_move(module: M, hook: Callable[[M, Move], object]) -> Handle:
+    """Treats a module that you do not own as a Movable, with `hook(module, move)` for its `on_move`.
+
+    Copies of the module have the hook too. To pickle the module, the hook has to be picklable.
+    """
+    if not isinstance(module, nn.Module) or not callable(hook):
+        raise TypeError("on_move takes a module and then a function of (module, move).")
+    if not placement.listens(module):
+        _remember_defaults(module)
+    # A new list each time, since a shallow copy of the module shares the old one.
+    vars(module)[placement.HOOKS] = _Hooks([*vars(module).get(placement.HOOKS, ()), hook])
+    return Handle(functools.partial(_remove_hook, weakref.ref(module), hook))
+
+
+def _remove_hook(reference: weakref.ref[nn.Module], hook: Hook) -> None:
+    if (module := reference()) is None:
+        return
+    fields = vars(module)
+    hooks = fields[placement.HOOKS] = _Hooks(fields.get(placement.HOOKS, ()))
+    if hook in hooks:
+        hooks.remove(hook)
+    if not hooks:
+        del fields[placement.HOOKS]
+        if not isinstance(module, Movable):
+            del fields[placement.DEVICE], fields[placement.DTYPE]

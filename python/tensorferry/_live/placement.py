@@ -1,0 +1,46 @@
+"""Where a module is, which for one without tensors has to be remembered."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensorferry._live.conversion import Request
+
+DEVICE, DTYPE, HOOKS = "_ferry_device", "_ferry_dtype", "_ferry_hooks"
+"""The attributes of a Movable or hooked module. Pickled modules hold them, so their names are fixed."""
+
+
+def listens(obj: object) -> bool:
+    """True for a Movable, and for a module that has hooks."""
+    return issubclass(type(obj), nn.Module) and DEVICE in vars(obj)
+
+
+def remember(module: object, request: Request) -> None:
+    if request.device is not None:
+        vars(module)[DEVICE] = request.device
+    if request.dtype is not None:
+        vars(module)[DTYPE] = request.dtype
+
+
+def device_of(module: Any) -> torch.device:
+    device: torch.device = getattr(module, DEVICE)
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        return tensor.device  # type: ignore[no-any-return]
+    return device
+
+
+def dtype_of(module: Any) -> torch.dtype:
+    dtype: torch.dtype = getattr(module, DTYPE)
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        if tensor.dtype.is_floating_point:
+            return tensor.dtype  # type: ignore[no-any-return]
+    return dtype
+
+
+def call_hooks(module: nn.Module, move: object) -> None:
+    if getattr(type(module), "_ferry_movable", False):
+        module.on_move(move)  # type: ignore[operator]
+    for hook in list(vars(module).get(HOOKS, ())):
+        hook(module, move)

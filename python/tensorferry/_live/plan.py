@@ -1,0 +1,130 @@
+"""Decides what a move does to each tensor, and says by path what it cannot do rightly."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from tensorferry import _compat
+from tensorferry._errors import Error
+from tensorferry._live.bookkeeping import find_bookkeeping
+from tensorferry._live.conversion import Request, storage_id, views_a_storage
+from tensorferry._live.walk import Link, Node, Walk
+
+_BOUND_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel")
+
+
+@dataclass
+class Plan:
+    requests: dict[Node, Request] = field(default_factory=dict)  # For each tensor that changes.
+    bases: dict[Node, torch.Tensor] = field(
+        default_factory=dict
+    )  # For the views of trainable tensors among them.
+    warnings: list[str] = field(default_factory=list)
+
+
+def listed(nodes: list[Node], most: int = 8) -> str:
+    paths = ", ".join(node.best.path for node in nodes[:most])
+    return paths if len(nodes) <= most else f"{paths} and {len(nodes) - most} more"
+
+
+def is_trainable_leaf(tensor: torch.Tensor) -> bool:
+    """True for what an optimizer elsewhere may hold, and so has to keep its identity."""
+    if isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor):
+        return True
+    return tensor.requires_grad and tensor.is_leaf and trainable_base(tensor) is None
+
+
+def trainable_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The trainable tensor that this is a view of, if the view can be made again."""
+    base = _compat.view_base(tensor) if views_a_storage(tensor) else None
+    if base is None or not (isinstance(base, nn.Parameter) or (base.requires_grad and base.is_leaf)):
+        return None
+    plain = base.dtype == tensor.dtype and not tensor.is_conj() and not tensor.is_neg()
+    return base if plain and views_a_storage(base) and storage_id(base) == storage_id(tensor) else None
+
+
+def make_plan(walk: Walk, request: Request, staying: set[Node]) -> Plan:
+    books = find_bookkeeping(walk)
+    # State, gradients and views belong with their parameter, also when that is told to stay.
+    staying = staying | {node for node, parameter in books.parameter_of.items() if parameter in staying}
+    staying |= {place.node for node in staying for place in node.children if place.link is Link.GRADIENT}
+    plan = Plan()
+    for node in walk.tensors:
+        own = replace(request, dtype=None) if node in books.uncast else request
+        if node in staying or node in books.on_host or not own.changes(node.obj):
+            continue
+        if (base := trainable_base(node.obj)) is not None:
+            if walk.find(base) in staying:
+                continue
+            plan.bases[node] = base
+        plan.requests[node] = own
+    _refuse_bound_wrappers(walk, plan)
+    _warn_of_computed_values(plan)
+    _warn_of_parted_views(walk, plan)
+    return plan
+
+
+def refuse_valueless(plan: Plan) -> None:
+    empty = [
+        node
+        for node, request in plan.requests.items()
+        if node.obj.is_meta and request.device_for(node.obj).type != "meta"
+    ]
+    if empty:
+        raise Error(
+            f"Nothing was moved, because there are no values to move in {listed(empty)}, on meta.\n"
+            "  Fill the module with ferry.load_into or Module.to_empty first, or exempt those paths with skip=."
+        )
+
+
+def _refuse_bound_wrappers(walk: Walk, plan: Plan) -> None:
+    for node in walk.nodes:
+        if not issubclass(type(node.obj), nn.Module):
+            continue
+        names = [base.__name__ for base in type(node.obj).__mro__ if base.__name__ in _BOUND_WRAPPERS]
+        if names and any(walk.find(parameter) in plan.requests for parameter in node.obj.parameters()):
+            raise Error(
+                f"Nothing was moved, because {node.first.path} is a {names[0]}, which would silently stop synchronising gradients.\n"
+                "  Move the module inside it, and then wrap that again."
+            )
+
+
+def _warn_of_computed_values(plan: Plan) -> None:
+    computed = [
+        node
+        for node in plan.requests
+        if node not in plan.bases and node.obj.grad_fn is not None and not is_recomputed(node)
+    ]
+    if computed:
+        plan.warnings.append(
+            f"Values that were computed from parameters cannot be rebuilt, and are now constants: {listed(computed)}. "
+            "Compute them in forward or in an on_move hook, or store them detached."
+        )
+
+
+def is_recomputed(node: Node) -> bool:
+    """True for what weight_norm, spectral_norm and pruning compute afresh before each forward."""
+    holder, name = node.first.holder, node.first.name
+    return (
+        holder is not None and isinstance(holder.obj, nn.Module) and _compat.is_recomputed(holder.obj, name)
+    )
+
+
+def _warn_of_parted_views(walk: Walk, plan: Plan) -> None:
+    sharing: dict[int, list[Node]] = defaultdict(list)
+    for node in walk.tensors:
+        if views_a_storage(node.obj) and node.obj.numel() > 0:
+            sharing[storage_id(node.obj)].append(node)
+
+    def fate(node: Node) -> object:
+        tensor, request = node.obj, plan.requests.get(node, Request())
+        dtype = request.dtype_for(tensor)
+        return request.device_for(tensor), None if dtype == tensor.dtype else (tensor.dtype, dtype)
+
+    for nodes in sharing.values():
+        if len(nodes) > 1 and len(set(map(fate, nodes))) > 1:
+            plan.warnings.append(
+                f"{listed(nodes)} no longer share memory, because they are not all moved alike."
+            )

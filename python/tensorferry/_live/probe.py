@@ -1,0 +1,56 @@
+"""Finds out what the function that `Module._apply` is given would do.
+
+Its effect on a CPU float32 tensor cannot tell `.cpu()`, `.float()`, `share_memory()` and `to_empty()` apart,
+so this watches which calls it makes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tensorferry._live.conversion import Request
+
+_CASTS = ("half", "bfloat16", "float", "double", "type")
+
+
+@dataclass(frozen=True)
+class Intent:
+    request: Request
+    discards_values: bool  # to_empty
+    shares_memory: bool
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[str, list[Any]]] = []
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls.append((getattr(func, "__name__", ""), [*args[1:], *(kwargs or {}).values()]))
+        return func(*args, **kwargs or {})
+
+
+def intent_of(convert: Callable[[torch.Tensor], torch.Tensor]) -> Intent:
+    probe = torch.empty(0, dtype=torch.float32, device="cpu")
+    with _Recorder() as recorder, torch.no_grad():
+        result = convert(probe)
+    names = {name for name, _ in recorder.calls}
+    given = [value for name, values in recorder.calls if name == "to" for value in values]
+    moves = (
+        not result.is_cpu
+        or not names.isdisjoint(("cpu", "empty_like"))
+        or any(isinstance(v, torch.device | str) for v in given)
+    )
+    casts = (
+        result.dtype != probe.dtype
+        or not names.isdisjoint(_CASTS)
+        or any(isinstance(v, torch.dtype) for v in given)
+    )
+    dtype = result.dtype if casts and result.dtype.is_floating_point else None
+    request = Request(
+        result.device if moves else None, dtype, non_blocking=any(value is True for value in given)
+    )
+    return Intent(request, "empty_like" in names, "share_memory_" in names)

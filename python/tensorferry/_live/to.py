@@ -1,0 +1,66 @@
+"""`ferry.to`."""
+
+from typing import TypeVar
+
+import torch
+
+from tensorferry import _host
+from tensorferry._arguments import Selectors, collector_paused, selector_list
+from tensorferry._device_map import Device, device_tag
+from tensorferry._errors import ArgumentError, DeviceError
+from tensorferry._live.conversion import Request
+from tensorferry._live.mover import Mover, walk_for_move
+
+T = TypeVar("T")
+
+
+def to(
+    obj: T,
+    device_or_dtype: Device | torch.dtype | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    skip: Selectors = (),
+    non_blocking: bool = False,
+) -> T:
+    """Moves everything that `obj` holds, and returns it. A move that fails changes nothing.
+
+    Modules, containers and other objects are changed in place, and Parameters keep their identity. Only a
+    bare tensor or tuple, or an object whose own `to` makes a new one, comes back as another object.
+
+    Args:
+        obj: A module, an optimizer, a batch, a distribution, or anything that holds such things.
+        device_or_dtype: Where to, or else the dtype.
+        dtype: A floating point dtype. Only floats are cast.
+        skip: Selectors of what stays as it is, by the paths that `audit` prints.
+        non_blocking: As in `Tensor.to`.
+    """
+    device = device_or_dtype
+    if isinstance(device, torch.dtype):
+        if dtype is not None:
+            raise ArgumentError(
+                f"Both {device} and {dtype} were given as the dtype.\n  Give a device first, or one dtype."
+            )
+        device, dtype = None, device
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ArgumentError(
+            f"{dtype!r} is not a floating point dtype.\n  Only floats are cast, as to torch.bfloat16."
+        )
+    request = Request(None if device is None else _usable(device), dtype, non_blocking)
+    with collector_paused():
+        walk = walk_for_move(obj)
+    staying = walk.select(selector_list(skip), f"this {type(obj).__name__}")
+    if request.device is None and request.dtype is None:
+        return obj
+    with Mover(request) as mover:
+        mover.notify(mover.run(walk, staying))
+        return mover.changes.latest(obj)  # type: ignore[no-any-return]
+
+
+def _usable(device: Device) -> torch.device:
+    """With its index filled in, as a tensor there would report it."""
+    tag = device_tag(device)
+    if _host.is_accelerator(tag) and not _host.describe().has(tag):
+        raise DeviceError(
+            f"Nothing was moved, because this host has no {tag}.\n  It has {', '.join(['cpu', *_host.all_accelerators()])}."
+        )
+    return torch.empty(0, device=tag).device
