@@ -38,6 +38,9 @@ void set_memory_limit(std::optional<std::uint64_t> bytes);
 [[nodiscard]] c10::Allocator* pinned_allocator();
 [[nodiscard]] bool is_pinned(const void* pointer);
 
+/// Call it while handling `error`. Throws it again, as the device's lack of memory if it is the host's.
+[[noreturn]] void rethrow_for(c10::Device device, const c10::Error& error);
+
 /// Makes the memory of a CPU storage a device's, without a copy.
 [[nodiscard]] c10::DataPtr adopt(c10::Storage host, c10::Device device);
 

@@ -59,12 +59,14 @@ void enable(const Options& options) {
 extern "C" {
 
 /// Returns null or the error, which lasts until the thread's next call. A negative `memory` is no limit.
-const char* ferry_sim_enable(int devices, std::int64_t memory) noexcept {
+const char* ferry_sim_enable(int devices, std::int64_t memory, bool* bad_argument) noexcept {
   thread_local std::string message;
   try {
     ferry::sim::enable({devices, memory < 0 ? std::nullopt : std::optional<std::uint64_t>(memory)});
     return nullptr;
   } catch (const std::exception& error) {
+    const auto* const ours = dynamic_cast<const ferry::Error*>(&error);
+    *bad_argument = ours != nullptr && ours->kind() == ferry::ErrorKind::argument;
     return (message = error.what()).c_str();
   }
 }

@@ -18,7 +18,8 @@ bool is_written(const c10::Argument& argument) {
 c10::Device call_device(std::span<const c10::IValue> arguments) {
   std::optional<c10::Device> found;
   for (const c10::IValue& value : arguments) {
-    if (value.isDevice() && value.toDevice().type() == kSim) return existing(value.toDevice());
+    if (value.isDevice())
+      return value.toDevice().type() == kSim ? existing(value.toDevice()) : value.toDevice();
     for_each_tensor(value, [&](const at::Tensor& tensor) {
       if (!found && tensor.device().type() == kSim) found = tensor.device();
     });
@@ -35,6 +36,13 @@ void check_indices(const c10::IValue& indices, const at::Tensor& indexed) {
   });
 }
 
+/// A CPU tensor without dimensions counts as a number, unless the result goes into it or a kernel has to
+/// look things up with it.
+bool is_number(const at::Tensor& tensor, const c10::Argument& argument) {
+  if (!tensor.is_cpu() || tensor.dim() != 0 || is_written(argument)) return false;
+  return argument.name() != "index" && (argument.name() != "target" || tensor.is_floating_point());
+}
+
 void check_devices(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
   std::optional<c10::Device> common;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
@@ -44,8 +52,7 @@ void check_devices(const c10::FunctionSchema& schema, std::span<const c10::IValu
       continue;
     }
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-      // A CPU tensor without dimensions counts as a number, unless the result goes into it.
-      if (tensor.is_cpu() && tensor.dim() == 0 && !is_written(argument)) return;
+      if (is_number(tensor, argument)) return;
       if (!common) common = tensor.device();
       TORCH_CHECK(tensor.device() == common,
                   "Expected all tensors to be on the same device, but found at least two devices, ", *common,
@@ -55,12 +62,9 @@ void check_devices(const c10::FunctionSchema& schema, std::span<const c10::IValu
   }
 }
 
-}  // namespace
-
-void copy_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::Device device) {
   const c10::FunctionSchema& schema = op.schema();
   const std::span<c10::IValue> arguments = std::span(*stack).last(schema.arguments().size());
-  const c10::Device device = call_device(arguments);
 
   HostAliases aliases;
   c10::SmallVector<at::Tensor, 4> written;
@@ -72,16 +76,29 @@ void copy_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (value.isDevice() && value.toDevice().type() == kSim) value = c10::Device(c10::DeviceType::CPU);
     if (value.isGenerator()) value = host_generator(value.toGenerator());
   }
-  {
+  try {
     // Autograd and autocast have had their turn with the real tensors.
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
     op.callBoxed(stack);
+  } catch (const c10::Error& error) {
+    if (device.type() == kSim) rethrow_for(device, error);
+    throw;
   }
   for (const at::Tensor& tensor : written) aliases.write_back(tensor);
   for (c10::IValue& result : std::span(*stack).last(schema.returns().size())) {
     map_tensors(result, [&](const at::Tensor& tensor) { return aliases.to_device(tensor, device); });
   }
+}
+
+}  // namespace
+
+void copy_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  call_on_host(op, stack, call_device(std::span(*stack).last(op.schema().arguments().size())));
+}
+
+void describe_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  call_on_host(op, stack, c10::DeviceType::CPU);
 }
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -11,6 +11,9 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 /// The same for copies, whose arguments may be on different devices.
 void copy_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
+/// The same for queries whose results stay on the CPU.
+void describe_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
 /// Replaces a tensor, or each tensor of a list, by what `convert` makes of it. Leaves other values alone.
 template <typename Convert>
 void map_tensors(c10::IValue& value, const Convert& convert) {

@@ -1,5 +1,6 @@
 #include "host_aliases.h"
 
+#include <ATen/NestedTensorImpl.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <c10/core/CPUAllocator.h>
@@ -31,6 +32,22 @@ at::Tensor dense_twin(const at::Tensor& tensor, c10::Storage storage) {
   if (tensor.is_neg()) impl._set_neg(true);
   if (tensor._is_zerotensor()) twin._set_zero(true);
   return twin;
+}
+
+/// A nested tensor's sizes are on the CPU wherever its values are.
+at::Tensor nested_twin(const at::Tensor& tensor, c10::Storage storage) {
+  const auto& nested = *at::native::get_nested_tensor_impl(tensor);
+  const auto length = static_cast<std::int64_t>(storage.nbytes() / tensor.itemsize());
+  const c10::DispatchKeySet keys = keys_for(c10::kStrided, storage.device());
+  const at::Tensor buffer =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());
+  buffer.unsafeGetTensorImpl()->set_sizes_contiguous({length});
+  return at::detail::make_tensor<at::native::NestedTensorImpl>(
+      buffer, nested.get_nested_sizes(), nested.get_nested_strides(), nested.get_storage_offsets());
+}
+
+at::Tensor strided_twin(const at::Tensor& tensor, c10::Storage storage) {
+  return (tensor.is_nested() ? nested_twin : dense_twin)(tensor, std::move(storage));
 }
 
 /// Gives the sparse tensor `to` the sizes of `from` and what `convert` makes of its parts.
@@ -99,7 +116,7 @@ at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
   at::Tensor host = tensor;
   if (tensor.device().type() == kSim) {
     host = tensor.layout() == c10::kStrided
-               ? dense_twin(tensor, host_storage(tensor.storage()))
+               ? strided_twin(tensor, host_storage(tensor.storage()))
                : sparse_twin(tensor, c10::DeviceType::CPU,
                              [this](const at::Tensor& part) { return to_host(part); });
     // Some kernels save what their backward pass needs only if there will be one.
@@ -110,20 +127,21 @@ at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
 }
 
 at::Tensor HostAliases::to_device(const at::Tensor& result, c10::Device device) {
-  if (!result.defined() || !result.is_cpu()) return result;
+  if (!result.defined() || !result.is_cpu() || device.type() != kSim) return result;
   for (const auto& twins : tensors_) {
     if (twins.host.is_same(result)) return twins.original;
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(!result.is_quantized() && !result.is_nested() && !result.is_mkldnn(),
-                              "sim devices hold no quantized, strided nested or MKL-DNN tensors.");
-  if (result.layout() == c10::kStrided) return dense_twin(result, device_storage(result.storage(), device));
+  TORCH_CHECK_NOT_IMPLEMENTED(!result.is_quantized() && !result.is_mkldnn(),
+                              "sim devices hold no quantized or MKL-DNN tensors.");
+  if (result.layout() == c10::kStrided) return strided_twin(result, device_storage(result.storage(), device));
   return sparse_twin(result, device, [&](const at::Tensor& part) {
     return dense_twin(part, device_storage(part.storage(), device));
   });
 }
 
 void HostAliases::write_back(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.device().type() != kSim) return;
+  // A nested tensor cannot be resized.
+  if (!tensor.defined() || tensor.device().type() != kSim || tensor.is_nested()) return;
   const at::Tensor host = to_host(tensor);
   const c10::Device device = tensor.device();
   if (tensor.layout() != c10::kStrided) {

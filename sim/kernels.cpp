@@ -1,6 +1,7 @@
 // Which kernel serves which operator, and the few that cannot be left to the CPU's.
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/native/SparseTensorUtils.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_reshape_alias_native.h>
@@ -15,6 +16,11 @@
 #include "backend.h"
 #include "fallback.h"
 #include "host_aliases.h"
+
+// PyTorch exports this, but ships no header for it.
+namespace at::native {
+DECLARE_DISPATCH(Tensor (*)(const Tensor&, IntArrayRef), flatten_indices_stub)
+}  // namespace at::native
 
 namespace ferry::sim {
 namespace {
@@ -105,12 +111,30 @@ std::int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, co
   return at::_fused_sdp_choice(query, key, value, mask, dropout, causal, scale, grouped);
 }
 
+at::Tensor flatten_indices(const at::Tensor& indices, at::IntArrayRef size) {
+  HostAliases aliases;
+  return aliases.to_device(at::sparse::flatten_indices(aliases.to_host(indices), size), indices.device());
+}
+
 /// Registrations last as long as their library, so this one is never destroyed.
 torch::Library& library(const char* space, Key key) {
   return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
 torch::CppFunction on_host() { return torch::CppFunction::makeFromBoxedFunction<run_on_host>(); }
+
+torch::CppFunction kernel_for(const std::string& name) {
+  // Copies, and operators that take a nested tensor's sizes, which are on the CPU.
+  for (const char* mixes : {"aten::copy_", "aten::copy_sparse_to_sparse_", "aten::_nested_view_from_buffer",
+                            "aten::_nested_from_padded"}) {
+    if (name == mixes) return torch::CppFunction::makeFromBoxedFunction<copy_on_host>();
+  }
+  for (const char* describes : {"aten::_nested_tensor_size", "aten::_nested_tensor_strides",
+                                "aten::_nested_tensor_storage_offsets"}) {
+    if (name == describes) return torch::CppFunction::makeFromBoxedFunction<describe_on_host>();
+  }
+  return on_host();
+}
 
 /// A fallback loses to an operator's generic decomposition, which is slower than the CPU's kernel and rounds
 /// differently. So every operator that has a kernel for `cpu`, and none of ours, is routed by name.
@@ -122,9 +146,7 @@ void route_cpu_kernels(Key cpu, Key sim) {
     if (!op || name.getNamespace() != "aten" || !op->hasKernelForDispatchKey(cpu) ||
         op->hasKernelForDispatchKey(sim))
       continue;
-    const bool copies = name.name == "aten::copy_" || name.name == "aten::copy_sparse_to_sparse_";
-    aten.impl(c10::toString(name).c_str(),
-              copies ? torch::CppFunction::makeFromBoxedFunction<copy_on_host>() : on_host());
+    aten.impl(c10::toString(name).c_str(), kernel_for(name.name));
   }
   library("_", sim).fallback(on_host());
 }
@@ -164,6 +186,9 @@ void register_kernels() {
   route_cpu_kernels(Key::CPU, Key::PrivateUse1);
   route_cpu_kernels(Key::SparseCPU, Key::SparsePrivateUse1);
   route_cpu_kernels(Key::SparseCsrCPU, Key::SparseCsrPrivateUse1);
+  route_cpu_kernels(Key::NestedTensorCPU, Key::NestedTensorPrivateUse1);
+  // Generic code calls these two by device type, past the dispatcher.
+  at::native::flatten_indices_stub.set_privateuse1_dispatch_ptr(flatten_indices);
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
 }
 

@@ -101,7 +101,12 @@ struct SimAllocator final : AllocatorBase {
   c10::DataPtr allocate(std::size_t size) override {
     const c10::Device device = current_device();
     auto block = std::make_unique<Block>(device, size);
-    void* const data = block->own = c10::alloc_cpu(size);
+    try {
+      block->own = c10::alloc_cpu(size);
+    } catch (const c10::Error& error) {
+      rethrow_for(device, error);
+    }
+    void* const data = block->own;
     return pointer_to(data, std::move(block), device);
   }
 
@@ -161,6 +166,15 @@ c10::Allocator* device_allocator() {
 c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
 
 bool is_pinned(const void* pointer) { return PinnedAllocator::instance().holds(pointer); }
+
+void rethrow_for(c10::Device device, const c10::Error& error) {
+  // PyTorch has no type for this failure.
+  const std::size_t cause = error.msg().find("DefaultCPUAllocator");
+  if (cause == std::string::npos) throw;
+  const std::string capacity = limit == kUnlimited ? "the host's memory" : mebibytes(limit);
+  C10_THROW_ERROR(OutOfMemoryError, c10::str("sim out of memory. ", device, " has a total capacity of ",
+                                             capacity, ". ", error.msg().substr(cause)));
+}
 
 c10::DataPtr adopt(c10::Storage host, c10::Device device) {
   auto block = std::make_unique<Block>(device, host.nbytes());

@@ -35,7 +35,7 @@ def value_bytes(tensor):
 
 
 def _storage_bytes(storage):
-    return torch.empty(0, dtype=torch.uint8).set_(storage).cpu().numpy().tobytes()
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu().numpy().tobytes()
 
 
 class _Pairing:

@@ -38,21 +38,22 @@ def enable(devices: int = 4, memory: int | str | None = None) -> None:
     from tensorferry.sim._runtime import Runtime
 
     global _enabled
-    limit = (
-        _core.parse_size(memory)
-        if isinstance(memory, str)
-        else None
-        if memory is None
-        else operator.index(memory)
-    )
-    if limit is not None and not 0 <= limit < 2**63:
-        raise ArgumentError(
-            f"memory={memory!r} is not a size.\n  Give a number of bytes, or text such as '2GiB'."
-        )
+    limit = _limit(memory)
     with _lock:
         runtime = _enabled or Runtime()
         runtime._enable(operator.index(devices), limit)
         _enabled = runtime
+
+
+def _limit(memory: int | str | None) -> int | None:
+    if memory is None:
+        return None
+    limit = _core.parse_size(memory) if isinstance(memory, str) else memory
+    if not (isinstance(limit, int) and 0 <= limit < 2**63):
+        raise ArgumentError(
+            f"memory={memory!r} is not a size.\n  Give a whole number of bytes, or text such as '2GiB'."
+        )
+    return limit
 
 
 def memory_allocated(device: "torch.device | str | int | None" = None) -> int:

@@ -1,5 +1,6 @@
 """Compiles the backend against the installed PyTorch, once for each version of either."""
 
+import ctypes
 import fcntl
 import hashlib
 import os
@@ -19,6 +20,7 @@ from tensorferry._errors import Error
 
 _SOURCE = Path(_core.__file__).parent / "sim" / "source"
 _TORCH = Path(torch.__file__).parent
+_NOTICE = f"tensorferry: compiling the sim backend for PyTorch {torch.__version__}, once (about 30 seconds)"
 
 # PyTorch's headers take most of the time, so files are compiled in two groups that each read them once.
 # The second runs rarely, and needs no optimising.
@@ -26,6 +28,17 @@ _GROUPS = {
     "-O2": ("fallback", "host_aliases", "kernels", "memory", "devices"),
     "-O0": ("autocast", "autograd", "enable"),
 }
+
+
+def load_library() -> ctypes.CDLL:
+    path = built_library()
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Error(
+            f"sim cannot load its build: {error}.\n  Delete {path} to have it compiled again. "
+            "If that disk allows no programs, set XDG_CACHE_HOME to a folder on another."
+        ) from error
 
 
 def built_library() -> Path:
@@ -40,16 +53,13 @@ def built_library() -> Path:
         with library.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
-                print(
-                    f"tensorferry: compiling the sim backend for PyTorch {torch.__version__}, once. This takes about half a minute.",
-                    file=sys.stderr,
-                    flush=True,
-                )
+                print(_NOTICE, file=sys.stderr, flush=True)
                 with tempfile.TemporaryDirectory(dir=folder) as scratch:
                     _compile(compiler, Path(scratch)).replace(library)
     except OSError as error:
         raise Error(
-            f"sim cannot keep its build in {folder}: {error}.\n  Set XDG_CACHE_HOME to a folder that can be written to."
+            f"sim cannot keep its build in {folder}: {error}.\n"
+            "  Set XDG_CACHE_HOME to a folder that can be written to."
         ) from error
     return library
 
@@ -77,7 +87,8 @@ def _compiler() -> list[str]:
         f"CXX names {named[0]}, which does not exist" if named else "there is no c++, g++ or clang++ on PATH"
     )
     raise Error(
-        f"sim needs a C++20 compiler for its first use, but {cause}.\n  Install g++, or name a compiler in CXX."
+        f"sim needs a C++20 compiler for its first use, but {cause}.\n"
+        "  Install g++, or name a compiler in CXX."
     )
 
 
@@ -113,6 +124,7 @@ def _run(command: list[str]) -> None:
             f"    {line}\n" for line in ([line for line in lines if "error" in line] or lines)[:8]
         )
         raise Error(
-            f"{command[0]} could not compile the sim backend for PyTorch {torch.__version__} (exit status {done.returncode}):\n{shown}"
-            "  It needs C++20, as in g++ 12 or clang 14, and about 2 GB of memory. Name another compiler in CXX."
+            f"{command[0]} could not compile the sim backend for PyTorch {torch.__version__} "
+            f"(exit status {done.returncode}):\n{shown}"
+            "  It needs C++20, as in g++ 12 or clang 14, and 2 GB of memory. Name another compiler in CXX."
         )

@@ -10,7 +10,7 @@ import torch
 
 from tensorferry import _compat
 from tensorferry._errors import ArgumentError, Error
-from tensorferry.sim._build import built_library
+from tensorferry.sim._build import load_library
 
 Device: TypeAlias = torch.device | str | int | None
 
@@ -21,16 +21,23 @@ class Runtime(types.ModuleType):
     def __init__(self) -> None:
         super().__init__("torch.sim", __doc__)
         self._count = 0
-        self._library = ctypes.CDLL(str(built_library()))
-        self._library.ferry_sim_enable.argtypes = [ctypes.c_int, ctypes.c_int64]
+        self._library = load_library()
+        self._library.ferry_sim_enable.argtypes = [
+            ctypes.c_int,
+            ctypes.c_int64,
+            ctypes.POINTER(ctypes.c_bool),
+        ]
         self._library.ferry_sim_enable.restype = ctypes.c_char_p
         self._library.ferry_sim_memory_allocated.restype = ctypes.c_uint64
         self._library.ferry_sim_max_memory_allocated.restype = ctypes.c_uint64
 
     def _enable(self, devices: int, memory: int | None) -> None:
         as_c_int = max(-(2**31), min(devices, 2**31 - 1))
-        if message := self._library.ferry_sim_enable(as_c_int, -1 if memory is None else memory):
-            raise Error(message.decode())
+        bad_argument = ctypes.c_bool()
+        if message := self._library.ferry_sim_enable(
+            as_c_int, -1 if memory is None else memory, bad_argument
+        ):
+            raise (ArgumentError if bad_argument else Error)(message.decode())
         if self._count == 0:
             self._count = devices
             _compat.register_backend("sim", self)
