@@ -14,6 +14,7 @@ from tensorferry._placeholder import Placeholder
 if TYPE_CHECKING:
     from tensorferry._background import save_async
     from tensorferry._device_map import DeviceMap
+    from tensorferry._exclude import exclude, exclude_frozen
     from tensorferry._explain.explain import explain
     from tensorferry._live.audit import audit
     from tensorferry._live.hooks import Handle, Movable, on_move
@@ -37,6 +38,8 @@ else:
         "on_move": "_live.hooks",
         "register_mover": "_live.own_movers",
         "to": "_live.to",
+        "exclude": "_exclude",
+        "exclude_frozen": "_exclude",
         "save": "_save",
         "save_async": "_background",
     }
@@ -73,6 +76,8 @@ __all__ = [
     "UnsafeFileError",
     "__version__",
     "audit",
+    "exclude",
+    "exclude_frozen",
     "explain",
     "inspect",
     "load",

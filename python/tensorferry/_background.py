@@ -8,13 +8,14 @@ import concurrent.futures
 import logging
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from tensorferry import _core, _pending
 from tensorferry._arguments import Selectors
 from tensorferry._capture import capture
 from tensorferry._device_map import MapLocation
-from tensorferry._files import File, check_output, is_path, write_document
+from tensorferry._files import File, anchored, check_output, display_name, write_document
 
 _MOST_SNAPSHOTS = 2
 """One is written while the next waits. Beyond that the caller waits, or a slow disk would fill the memory."""
@@ -41,20 +42,33 @@ def save_async(
     future's `result()`, and also logged to the logger "tensorferry" in case nobody asks.
     """
     check_output(f)
-    if is_path(f) and not os.path.isabs(f):  # The working directory may change meanwhile.
-        f = os.path.join(os.getcwdb(), os.fsencode(f))
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
+    f = anchored(f)
     with _lock:
         concurrent.futures.wait(_pending.unfinished()[: 1 - _MOST_SNAPSHOTS])
         document = capture(obj, drop, map_location)
         buffer = _idle_buffers.pop() if _idle_buffers else _core.SnapshotBuffer()
         buffer.take(document)
-        work = (future, _pending.unfinished(), document, f, buffer)
+
+        def write() -> None:
+            try:
+                write_document(document, f, durable=True)
+            finally:
+                buffer.rest()
+                _idle_buffers[:] = [buffer]
+
+        return after_pending_saves(write, f)
+
+
+def after_pending_saves(work: Callable[[], None], f: File) -> Future[None]:
+    """Runs work on the file `f` in the background, in its turn."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    with _lock:
+        job = (future, _pending.unfinished(), work, f)
         _pending.add(future, f)
-        if _start(threading.Thread(target=_write, args=work, name="tensorferry-save", daemon=False)):
+        if _start(threading.Thread(target=_run, args=job, name="tensorferry-save", daemon=False)):
             return future
-    _write(*work)
+    _run(*job)
     return future
 
 
@@ -69,23 +83,15 @@ def _start(thread: threading.Thread) -> bool:
     return True
 
 
-def _write(
-    future: Future[None],
-    earlier: list[Future[None]],
-    document: _core.Document,
-    f: File,
-    buffer: _core.SnapshotBuffer,
-) -> None:
+def _run(future: Future[None], earlier: list[Future[None]], work: Callable[[], None], f: File) -> None:
     failure = None
     try:
         concurrent.futures.wait(earlier)
-        write_document(document, f, durable=True)
+        work()
     except BaseException as error:
         failure = error
-        name = os.fsdecode(f) if is_path(f) else repr(f)
+        name = os.fsdecode(display_name(f))
         logging.getLogger("tensorferry").error("The background save to %s failed: %s", name, error)
-    buffer.rest()
-    _idle_buffers[:] = [buffer]
     _pending.remove(future)
     if failure is None:
         future.set_result(None)

@@ -162,3 +162,18 @@ def exchange_contents(tensor: Any, other: Any) -> None:
         tensor._backward_hooks = hooks
     if later_hooks is not None:
         tensor._post_accumulate_grad_hooks = later_hooks
+
+
+def add_state_hooks(
+    module: Any, after_saving: Callable[..., None], before_loading: Callable[..., None]
+) -> list[Any]:
+    """The public calls set attributes on the hook, which a bound method does not allow."""
+    return [
+        module._register_state_dict_hook(after_saving),
+        module._register_load_state_dict_pre_hook(before_loading, with_module=True),
+    ]
+
+
+def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module that `torch.compile` has wrapped in this one."""
+    return module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None

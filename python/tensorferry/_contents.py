@@ -87,6 +87,30 @@ def find_dropped(root: object, selectors: list[str]) -> tuple[list[object], set[
     return list(dropped.values()), hidden
 
 
+def sections_selected(root: dict[Any, Any], selectors: list[str]) -> dict[str, set[Any]]:
+    """For each selector, the keys of `root` under which it selects something."""
+    found: dict[str, set[Any]] = {}
+    for selector in selectors:
+        start, found[selector] = _core.Match(selector), set()
+        for position, (key, value) in enumerate(root.items()):
+            if (match := start.step(key_step(key, position))) is not None and _selects_within(value, match):
+                found[selector].add(key)
+    return found
+
+
+def _selects_within(root: object, start: _core.Match) -> bool:
+    seen: dict[int, object] = {}
+    pending = [(root, start)]
+    while pending:
+        obj, match = pending.pop()
+        if match.selected:
+            return True
+        if id(obj) not in seen:
+            seen[id(obj)] = obj
+            pending += [(child, stepped) for step, child in _children(obj) if (stepped := match.step(step))]
+    return False
+
+
 def paths_to(root: object, wanted: object, omitted: list[object]) -> list[str]:
     """The paths that hold an object or, failing that, something made with it: an instance of a class, say."""
     exact: list[list[Step]] = []

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import IO, Any, TypeAlias, TypeGuard
 
-from tensorferry import _core
+from tensorferry import _core, _remote
 from tensorferry._errors import DamagedFileError, Error, warn
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -20,12 +20,35 @@ def is_path(f: File) -> TypeGuard[Path]:
     return isinstance(f, str | bytes | os.PathLike)
 
 
+def anchored(f: File) -> File:
+    """The same file, whatever the working directory becomes."""
+    if (url := _remote.as_url(f)) is not None:
+        if not url.startswith("file://"):
+            return url
+        f = url.removeprefix("file://")
+    return os.path.join(os.getcwdb(), os.fsencode(f)) if is_path(f) and not os.path.isabs(f) else f
+
+
+def _url(f: File) -> tuple[str | None, File]:
+    """A `file://` URL is better served as the path that it is."""
+    f = f if _remote.as_url(f) is None else anchored(f)
+    return _remote.as_url(f), f
+
+
+def display_name(f: File) -> bytes:
+    url, f = _url(f)
+    return _remote.name_of(url) if url else os.fsencode(f) if is_path(f) else _name(f)
+
+
 @contextlib.contextmanager
 def opened(f: File) -> Iterator[_core.Document]:
     """A file object is read from its position on, and left at the end of the checkpoint."""
+    url, f = _url(f)
+    if url:
+        yield _warn_of_the_rest(_remote.open_url(url))
+        return
     if is_path(f):
-        document = _core.open_path(_encoded(f))
-        yield _warn_of_the_rest(document)
+        yield _warn_of_the_rest(_core.open_path(_encoded(f)))
         return
     stream: Any = _binary(f, "read")
     if not _is_seekable(stream):
@@ -53,13 +76,24 @@ def _warn_of_the_rest(document: _core.Document) -> _core.Document:
 
 
 def check_output(f: File) -> None:
-    if is_path(f):
+    url, f = _url(f)
+    if url:
+        _remote.locate(url)
+    elif is_path(f):
         _encoded(f)
     else:
         _binary(f, "write")
 
 
 def write_document(document: _core.Document, f: File, *, durable: bool) -> None:
+    url, f = _url(f)
+    if url:
+        with _remote.uploading(url) as upload:
+            warnings = _core.write(
+                document, _remote.name_of(url), lambda block: _write_all(upload, block), durable
+            )
+        warn(warnings)
+        return
     if is_path(f):
         warn(_core.write(document, _encoded(f), None, durable))
         return

@@ -4,7 +4,8 @@ import concurrent.futures
 import os
 from concurrent.futures import Future
 
-from tensorferry._files import File, is_path
+from tensorferry._files import File, anchored, is_path
+from tensorferry._remote import as_url
 
 _saves: dict[Future[None], object] = {}
 """Each with its target, oldest first. Single operations on a dict need no lock."""
@@ -13,7 +14,8 @@ os.register_at_fork(after_in_child=_saves.clear)  # Their threads stay with the 
 
 
 def _target(f: File) -> object:
-    return os.path.realpath(os.fsencode(f)) if is_path(f) else id(f)
+    f = anchored(f)
+    return as_url(f) or (os.path.realpath(os.fsencode(f)) if is_path(f) else id(f))
 
 
 def add(future: Future[None], f: File) -> None:

@@ -51,7 +51,8 @@ bool names_a_model(std::string_view name) {
 
 bool names_host_state(std::string_view key) {
   return has_word(key, {"rng"}) || key.find(".quant_state.") != std::string_view::npos ||
-         is_among(last_part(key), {"batch_sizes", "_extra_state", "random_state", "random_states"});
+         is_among(last_part(key),
+                  {"batch_sizes", "_extra_state", "random_state", "random_states", "_frozen_fingerprints"});
 }
 
 /// What the containers above a tensor say about it.

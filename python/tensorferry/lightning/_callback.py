@@ -1,0 +1,71 @@
+"""`ExplainDevices`."""
+
+import contextlib
+from typing import Any
+
+from tensorferry._capture import capture
+from tensorferry._errors import warn
+from tensorferry._explain.explain import add_explanation
+from tensorferry._inventory import Inventory
+from tensorferry._live.audit import audit
+from tensorferry.lightning._packages import Callback
+
+_MOST_STRAYS = 10
+
+
+class ExplainDevices(Callback):  # type: ignore[misc]
+    """Warns of stray tensors when fitting starts, and names the tensor in a device mismatch error.
+
+    Args:
+        print_saved: Print the device of every tensor in each checkpoint that is saved.
+    """
+
+    def __init__(self, *, print_saved: bool = False) -> None:
+        super().__init__()
+        self._print_saved = print_saved
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # A callback's own save hook comes before the module's, and is skipped when only weights are saved.
+        if self._print_saved:
+            trainer.strategy.save_checkpoint = _PrintThenSave(trainer.strategy)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        strays = audit(pl_module, *trainer.optimizers).strays
+        if not strays:
+            return
+        lines = [
+            f"{row.path} is on {row.device}, but belongs on {row.belongs_on}" for row in strays[:_MOST_STRAYS]
+        ]
+        lines += [f"and {len(strays) - _MOST_STRAYS} more"] if len(strays) > _MOST_STRAYS else []
+        remedy = "Register them as buffers, or make the module that holds them a ferry.Movable."
+        warn(
+            [
+                "\n  ".join(
+                    [
+                        f"{type(pl_module).__name__} has tensors that did not move with its weights:",
+                        *lines,
+                        remedy,
+                    ]
+                )
+            ]
+        )
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # Now and not later: teardown is about to move the model back to the CPU.
+        add_explanation(exception, [pl_module, *trainer.optimizers])
+
+
+class _PrintThenSave:
+    """Stands in for a strategy's `save_checkpoint`. Unlike a closure, it can be pickled with the trainer."""
+
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+
+    def __call__(self, checkpoint: dict[str, Any], filepath: object, *args: Any, **kwargs: Any) -> None:
+        if self._strategy.is_global_zero:
+            # What cannot be pickled is for the save itself to report, or to drop.
+            inventory = None
+            with contextlib.suppress(Exception):
+                inventory = Inventory(capture(checkpoint, (), None).inventory())
+            print(f"Saving {filepath}:\n{audit(checkpoint) if inventory is None else inventory}", flush=True)
+        type(self._strategy).save_checkpoint(self._strategy, checkpoint, filepath, *args, **kwargs)

@@ -1,0 +1,65 @@
+"""A Trainer on a simulated device."""
+
+import importlib
+from typing import Any, TypeVar
+
+import torch
+
+import tensorferry.sim
+from tensorferry._errors import ArgumentError
+from tensorferry.lightning._packages import PACKAGES, common_base
+
+T = TypeVar("T")
+
+Accelerator = common_base("accelerators", "Accelerator")
+
+
+class SimAccelerator(Accelerator):  # type: ignore[misc, valid-type]
+    def setup_device(self, device: torch.device) -> None:
+        torch.get_device_module("sim").set_device(device)
+
+    def teardown(self) -> None:
+        """There is no cache to empty."""
+
+    def get_device_stats(self, device: torch.device) -> dict[str, int]:
+        return {"allocated_bytes": tensorferry.sim.memory_allocated(device)}
+
+    @staticmethod
+    def parse_devices(devices: Any) -> Any:
+        return devices
+
+    @staticmethod
+    def get_parallel_devices(devices: Any) -> list[torch.device]:
+        return [torch.device("sim", index) for index in range(devices)]
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 1
+
+    @staticmethod
+    def is_available() -> bool:
+        return hasattr(torch, "sim")
+
+    @staticmethod
+    def name() -> str:
+        return "sim"
+
+
+def sim_trainer(trainer_class: type[T], device: str | torch.device = "sim:0", **options: Any) -> T:
+    """`trainer_class(**options)`, set up to run on one sim device. Call `tensorferry.sim.enable` first.
+
+    The class says which of Lightning's two packages is in use: `sim_trainer(L.Trainer, "sim:3")`.
+    """
+    package = next((package for package in PACKAGES if issubclass(trainer_class, package.Trainer)), None)
+    if package is None:
+        raise TypeError(f"sim_trainer takes Lightning's Trainer class first, not {trainer_class!r}.")
+    tensorferry.sim.memory_allocated(device)  # It fails clearly unless sim is enabled and has that device.
+    if given := sorted(options.keys() & {"accelerator", "strategy", "devices"}):
+        raise ArgumentError(
+            f"sim_trainer chooses {' and '.join(given)} itself.\n  Name the device as its second argument."
+        )
+    # With only an accelerator, Lightning would silently train on the CPU.
+    strategies = importlib.import_module(f"{package.__name__}.strategies")
+    strategy = strategies.SingleDeviceStrategy(torch.empty(0, device=device).device)
+    make: Any = trainer_class
+    return make(accelerator=SimAccelerator(), strategy=strategy, devices=1, **options)  # type: ignore[no-any-return]
