@@ -20,14 +20,17 @@ endif
 # A prefix that finds `ferry`, and CMake if it came from PyPI.
 IN_ENV = PATH="$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
 
+# LibTorch as PyTorch's wheel has it. Importing torch to ask would take seconds.
+TORCH_DIR = $$("$(PYTHON)" -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')/share/cmake/Torch
+
 CXX_FILES = $(shell find include src cli python sim tests examples -name '*.h' -o -name '*.cpp')
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 # Plain CMake on the distribution's packages. A folder compiles as one unit, which parses each header once.
 CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON -DCMAKE_UNITY_BUILD=ON
 
-# $(call install_wheel,ON|OFF), with or without the C++ tests: both use one build of the core.
+# $(call install_wheel,ON|OFF[,pip options]), with or without the C++ tests: both use one build of the core.
 install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install --disable-pip-version-check --no-build-isolation \
-  --no-deps --config-settings=build-dir=$(WHEEL_BUILD) --config-settings=cmake.define.FERRY_BUILD_TESTS=$(1) .
+  --no-deps --config-settings=build-dir=$(WHEEL_BUILD) --config-settings=cmake.define.FERRY_BUILD_TESTS=$(1) $(2) .
 
 .PHONY: demo install test lint lint-cpp lint-python format sanitize bench clean
 .PHONY: deps-build deps-test deps-lint googletest
@@ -44,7 +47,7 @@ install: deps-build
 	@$(call install_wheel,OFF)
 
 test: googletest deps-build deps-test
-	@$(call install_wheel,ON)
+	@$(call install_wheel,ON,--config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)")
 	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(ARGS)
 ifndef ARGS
@@ -59,10 +62,12 @@ lint-python: deps-lint deps-test
 	"$(PYTHON)" -m ruff check
 	"$(PYTHON)" -m mypy
 
-lint-cpp: googletest
+lint-cpp: googletest deps-build deps-test
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	$(CONFIGURE_CHECK) -B build/tidy -DCMAKE_BUILD_TYPE=Debug -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	run-clang-tidy -p build/tidy -j $(JOBS) -quiet
+	$(CONFIGURE_CHECK) -B build/tidy -DCMAKE_BUILD_TYPE=Debug -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -DTorch_DIR="$(TORCH_DIR)" -DFERRY_BUILD_PYTHON=ON \
+	  -DPython_EXECUTABLE="$$("$(PYTHON)" -c 'import sys; print(sys.executable)')"
+	run-clang-tidy -p build/tidy -j $(JOBS) -quiet '^(?!.*nanobind)'
 
 format: deps-lint
 	@clang-format -i $(CXX_FILES)

@@ -10,29 +10,45 @@ target_compile_definitions(ferry_tests PRIVATE FERRY_FIXTURES="${PROJECT_SOURCE_
 target_compile_options(ferry_tests PRIVATE -O0)
 add_test(NAME unit COMMAND ferry_tests --gtest_brief=1)
 
-# Installs the library, then builds and runs the example as a project of its own that cannot find fmt.
 set(prefix "${PROJECT_BINARY_DIR}/package/prefix")
 add_test(NAME package_installs
   COMMAND "${CMAKE_COMMAND}" --install . --component development --prefix "${prefix}")
-add_test(NAME package_serves_a_program
-  COMMAND "${CMAKE_CTEST_COMMAND}"
-    --build-and-test "${PROJECT_SOURCE_DIR}/examples/cpp" package/example
-    --build-generator "${CMAKE_GENERATOR}"
-    --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
-    --build-options
-      "-DCMAKE_PREFIX_PATH=${prefix}"
-      "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
-      "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}"
-      "-DZLIB_INCLUDE_DIR=${ZLIB_INCLUDE_DIR}"
-      "-DZLIB_LIBRARY=${ZLIB_LIBRARY_RELEASE}"
-      -DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON
-      -DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON
-    --test-command to_cpu "${PROJECT_SOURCE_DIR}/examples/model.ckpt" on_cpu.ckpt)
 set_tests_properties(package_installs PROPERTIES FIXTURES_SETUP package)
-set_tests_properties(package_serves_a_program PROPERTIES
-  FIXTURES_REQUIRED package
-  PASS_REGULAR_EXPRESSION "tensors from cuda:3 to cpu.*wrote on_cpu.ckpt")
+
+# Builds examples/FOLDER against the installed package, as a project of its own that cannot find fmt, and runs
+# the command that follows `expected`.
+function(ferry_test_example name folder expected)
+  add_test(NAME ${name}
+    COMMAND "${CMAKE_CTEST_COMMAND}"
+      --build-and-test "${PROJECT_SOURCE_DIR}/examples/${folder}" package/${folder}
+      --build-generator "${CMAKE_GENERATOR}"
+      --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
+      --build-noclean
+      --build-options
+        "-DCMAKE_PREFIX_PATH=${prefix}"
+        "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
+        "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}"
+        "-DFERRY_TORCH_CONFIG=${FERRY_TORCH_CONFIG}"
+        "-DZLIB_INCLUDE_DIR=${ZLIB_INCLUDE_DIR}"
+        "-DZLIB_LIBRARY=${ZLIB_LIBRARY_RELEASE}"
+        -DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON
+        -DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON
+      --test-command ${ARGN})
+  set_tests_properties(${name} PROPERTIES FIXTURES_REQUIRED package PASS_REGULAR_EXPRESSION "${expected}")
+endfunction()
+
+ferry_test_example(package_serves_a_program cpp "tensors from cuda:3 to cpu.*wrote on_cpu.ckpt"
+  to_cpu "${PROJECT_SOURCE_DIR}/examples/model.ckpt" on_cpu.ckpt)
 
 # Never built: it gives clang-tidy a compile command for the example.
 add_library(ferry_example OBJECT EXCLUDE_FROM_ALL examples/cpp/to_cpu.cpp)
 target_link_libraries(ferry_example PRIVATE tensorferry::core)
+
+if(TARGET tensorferry::sim)
+  ferry_test_example(package_serves_sim sim
+    "slope 2 on sim:3, which holds 68 bytes.*same device.*sim:3 and cpu.*sim out of memory" train_on_sim)
+  add_library(ferry_sim_example OBJECT EXCLUDE_FROM_ALL examples/sim/train_on_sim.cpp)
+  target_link_libraries(ferry_sim_example PRIVATE tensorferry::sim)
+elseif(Torch_DIR)
+  message(FATAL_ERROR "Torch_DIR is ${Torch_DIR}, which holds no TorchConfig.cmake.")
+endif()

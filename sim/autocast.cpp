@@ -68,9 +68,11 @@ void register_autocast() {
       ->fallback(torch::CppFunction::makeFallthrough());
   torch::Library& aten = *new torch::Library(torch::Library::IMPL, "aten", kAutocastKey, __FILE__, __LINE__);
   add<Policy::lower>(aten, {AT_FORALL_LOWER_PRECISION_FP(FERRY_NAME)});
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma): an overload's name is joined to its operator's.
   add<Policy::full>(aten, {AT_FORALL_FP32(FERRY_NAME)});
   add<Policy::full>(aten, {AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(FERRY_SECOND)});
   add<Policy::full_result>(aten, {AT_FORALL_FP32_SET_OPT_DTYPE(FERRY_NAME)});
+  // NOLINTEND(bugprone-suspicious-missing-comma)
   add<Policy::widest>(aten, {AT_FORALL_PROMOTE(FERRY_NAME)});
   aten.impl("binary_cross_entropy", torch::CppFunction::makeFromBoxedFunction<refuse_cross_entropy>());
 }

@@ -18,7 +18,7 @@ inline constexpr int kMostDevices = 64;
 
 // devices.cpp
 
-void register_devices(int count);
+void register_devices(int devices);
 [[nodiscard]] int device_count();
 [[nodiscard]] c10::Device current_device();
 void set_current_device(int index);

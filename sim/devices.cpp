@@ -1,8 +1,10 @@
 // The devices as PyTorch's runtime sees them: the current one, streams, events and generators.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/GeneratorForPrivateuseone.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <atomic>
@@ -128,11 +130,15 @@ void register_devices(int devices) {
   count = devices;
   // PyTorch keeps these pointers until the process ends.
   auto* const hooks = new Hooks;
-  for (c10::DeviceIndex index = 0; index < devices; ++index) {
-    hooks->defaults.push_back(
-        at::make_generator<SimGenerator>(c10::Device(kSim, index), at::detail::getDefaultCPUGenerator()));
+  for (int index = 0; index < devices; ++index) {
+    const c10::Device device(kSim, static_cast<c10::DeviceIndex>(index));
+    hooks->defaults.push_back(at::make_generator<SimGenerator>(device, at::detail::getDefaultCPUGenerator()));
   }
   at::RegisterPrivateUse1HooksInterface(hooks);
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 7
+  const at::_GeneratorRegister generators(
+      [hooks](c10::DeviceIndex index) { return hooks->getNewGenerator(index); });
+#endif
   const c10::impl::DeviceGuardImplRegistrar registrar(kSim, new Guard);
   c10::SetAllocator(kSim, device_allocator());
   c10::register_privateuse1_backend("sim");

@@ -23,9 +23,9 @@ void map_tensors(c10::IValue& value, const Convert& convert) {
     // The list itself may be the caller's.
     c10::impl::GenericList list = value.toList().copy();
     for (std::size_t i = 0; i < list.size(); ++i) {
-      if (const c10::IValue item = list.get(i); item.isTensor()) list.set(i, convert(item.toTensor()));
+      if (list.get(i).isTensor()) list.set(i, convert(list.get(i).toTensor()));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

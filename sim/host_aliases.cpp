@@ -24,13 +24,13 @@ void copy_geometry(const at::Tensor& from, const at::Tensor& to) {
 }
 
 at::Tensor dense_twin(const at::Tensor& tensor, c10::Storage storage) {
-  const c10::DispatchKeySet keys = keys_for(c10::kStrided, storage.device());
+  c10::DispatchKeySet keys = keys_for(c10::kStrided, storage.device());
+  if (tensor._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
   at::Tensor twin = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());
   copy_geometry(tensor, twin);
   c10::TensorImpl& impl = *twin.unsafeGetTensorImpl();
   if (tensor.is_conj()) impl._set_conj(true);
   if (tensor.is_neg()) impl._set_neg(true);
-  if (tensor._is_zerotensor()) twin._set_zero(true);
   return twin;
 }
 

@@ -166,14 +166,16 @@ void register_kernels() {
   dense.impl("as_strided", at::native::as_strided_tensorimpl);
   dense.impl("view", at::native::view);
   dense.impl("_reshape_alias", at::native::_reshape_alias);
-  // These have one generic kernel, which picks an implementation by device.
-  for (const char* name : {"convolution", "_convolution", "convolution_backward"})
+  // These have one generic kernel, which picks an implementation by device or refuses an unknown one.
+  for (const char* name : {"convolution", "_convolution", "convolution_backward", "mode.values"})
     dense.impl(name, on_host());
 
   for (const Key key : {Key::PrivateUse1, Key::AutogradPrivateUse1}) {
     torch::Library& composite = library("aten", key);
     composite.impl("_thnn_fused_lstm_cell", lstm_cell);
     composite.impl("_thnn_fused_gru_cell", gru_cell);
+    // PyTorch 2.6's own, which torch.load calls, refuses a device that it does not know.
+    composite.impl("_validate_sparse_compressed_tensor_args", on_host());
   }
   for (const Key key :
        {Key::PrivateUse1, Key::SparsePrivateUse1, Key::SparseCsrPrivateUse1, Key::AutogradPrivateUse1}) {

@@ -1,7 +1,9 @@
 // Device memory, with its accounts and its limit, and pinned host memory.
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/version.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstring>
@@ -91,6 +93,13 @@ struct AllocatorBase : c10::DeviceAllocator {
     stats.allocated_bytes[0].peak = static_cast<std::int64_t>(max_memory_allocated(device));
     stats.reserved_bytes = stats.active_bytes = stats.allocated_bytes;
     return stats;
+  }
+
+  /// Free and total bytes. It is virtual only in later versions of PyTorch.
+  std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) {  // NOLINT
+    const auto host = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    const std::uint64_t total = limit == kUnlimited ? host : limit.load();
+    return {total - std::min(total, memory_allocated(device)), total};
   }
 };
 #else

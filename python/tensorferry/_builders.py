@@ -138,6 +138,12 @@ class Builders:
         check = not parts[0].is_meta  # Unchecked indices would let later operations write anywhere.
         try:
             if layout != torch.sparse_coo:
+                if parts[2].device.type == _compat.custom_backend():  # PyTorch 2.6 cannot check there.
+                    copies = (*map(torch.Tensor.cpu, parts[:3]), *parts[3:])
+                    torch.sparse_compressed_tensor(
+                        *copies, layout=layout, check_invariants=True, device="cpu"
+                    )
+                    check = False
                 return torch.sparse_compressed_tensor(
                     *parts, layout=layout, check_invariants=check, device=parts[2].device
                 )
@@ -146,7 +152,7 @@ class Builders:
             return torch.sparse_coo_tensor(
                 indices, values, size, check_invariants=check, is_coalesced=coalesced, device=values.device
             )
-        except NotImplementedError:
+        except (NotImplementedError, torch.OutOfMemoryError):
             raise
         except RuntimeError as error:
             raise self._damaged(f"a sparse tensor is inconsistent: {error}") from error

@@ -145,6 +145,17 @@ def test_sparse_tensors(device, other_device, write, layout):
         assert_same(ferry.load("a.pt", {device: target})["sparse"], sparse.to(target))
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_indices_are_checked_for_a_device(device, layout):
+    if device.type == "cuda":
+        pytest.skip("CUDA checks with an assertion that ends the process's use of the GPU")
+    sparse = torch.eye(3).to_sparse(layout=layout)
+    (sparse.indices() if layout == torch.sparse_coo else sparse.col_indices())[..., -1] = 7
+    torch.save(sparse, "a.pt")
+    with pytest.raises(ferry.DamagedFileError, match="a sparse tensor is inconsistent"):
+        ferry.load("a.pt", device)
+
+
 @savers
 def test_saving_under_other_tags_moves_nothing(device, write):
     state = state_on(device)
@@ -306,6 +317,7 @@ def test_four_devices_save_and_one_loads(sim):
             with pytest.raises(ferry.DeviceError, match="sim:3"):
                 ferry.load(file)
             for state in (ferry.load(file, "auto"), torch.load(file, ferry.DeviceMap("auto"))):
-                print(*{str(value.device) for value in state.values()}, torch.cat(list(state.values())).tolist())
+                joined = torch.cat(list(state.values()))
+                print(joined.device, joined.tolist())
     """
     assert run_python(code).splitlines() == ["sim:0 [0, 0, 1, 1, 2, 2, 3, 3]"] * 4

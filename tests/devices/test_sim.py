@@ -140,6 +140,18 @@ def test_gradients_cross_devices(device, other_device):
     assert [(leaf.grad.device, leaf.grad.tolist()) for leaf in leaves] == [(x.device, [4, 4]) for x in leaves]
 
 
+def test_a_gradient_of_zeros_without_memory(device):
+    values = torch.ones(2, device=device, requires_grad=True)
+    (values.sgn() + values).sum().backward()
+    assert values.grad.tolist() == [1, 1]
+
+
+def test_mode_into_given_tensors(device):
+    out = torch.empty(0, device=device), torch.empty(0, dtype=torch.int64, device=device)
+    torch.mode(torch.tensor([1.0, 2, 2], device=device), out=out)
+    assert out[0].item() == 2
+
+
 def test_autograd_notices_a_change_in_place(device):
     result = torch.ones(2, device=device, requires_grad=True).exp()
     result.add_(1)
@@ -219,7 +231,8 @@ def test_a_generator_belongs_to_its_device(device):
 
 
 def test_a_data_loader_pins_memory(device):
-    (batch,) = torch.utils.data.DataLoader(torch.arange(4), batch_size=4, pin_memory=True)
+    older = {"pin_memory_device": device.type} if torch.__version__ < "2.7" else {}
+    (batch,) = torch.utils.data.DataLoader(torch.arange(4), batch_size=4, pin_memory=True, **older)
     assert batch.is_pinned()
     assert not torch.arange(4).is_pinned()
     assert batch.to(device, non_blocking=True).tolist() == [0, 1, 2, 3]
@@ -275,6 +288,14 @@ def test_the_limit_raises_and_loses_nothing(sim, exceed):
         exceed(held)
     assert sim.memory_allocated(2) == used
     assert torch.equal(held.to("sim:0").cpu(), torch.ones(10 * MIB, dtype=torch.uint8))
+
+
+def test_free_memory_follows_the_limit(sim):
+    if not hasattr(torch.accelerator, "get_memory_info"):
+        pytest.skip("this PyTorch cannot ask")
+    tensorferry.sim.enable(4, memory="2GiB")
+    held = torch.empty(MIB, device="sim:2")
+    assert torch.accelerator.get_memory_info(held.device) == (2**31 - sim.memory_allocated(2), 2**31)
 
 
 @pytest.mark.parametrize("device_name", ["cpu", "sim:4", 4])

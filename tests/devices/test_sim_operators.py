@@ -26,6 +26,8 @@ KNOWN_DIFFERENCES = {
     "torch.ops.aten._flash_attention_forward": "is a kernel for CUDA alone",
     "torch.ops.aten._efficient_attention_forward": "is a kernel for CUDA alone",
 }
+if torch.__version__ < "2.7":
+    KNOWN_DIFFERENCES["torch._scaled_mm"] = "has no CPU kernel yet"
 
 # Their values are whatever the memory held, so all but the values are compared.
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
