@@ -1,232 +1,114 @@
-"""Finds the operand that is on the wrong device, and follows it back to where it came from."""
+"""Decides which operands of the failed operation are on the wrong device."""
 
-import enum
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import torch
 
-from tensorferry._explain.operands import Operand, Reader, tensors_in
+from tensorferry._explain.operands import Operand, Reader, devices_of, without_numbers
+from tensorferry._explain.origins import Follower, Origin, Suspect, named
 from tensorferry._explain.scene import Scene
-from tensorferry._explain.source import Frame, is_library_code
+from tensorferry._explain.source import Frame
 from tensorferry._explain.tracing import Tracer
-from tensorferry._live.conversion import storage_id, views_a_storage
-
-_MOST_STEPS_BACK = 8
-
-
-class Origin(enum.Enum):
-    HELD = enum.auto()  # By a model or an optimizer.
-    INPUT = enum.auto()
-    MADE = enum.auto()
-    SENT = enum.auto()
-    UNKNOWN = enum.auto()
+from tensorferry._explain.wording import named_devices
 
 
 @dataclass(frozen=True)
-class Suspect:
-    origin: Origin
-    operand: Operand
-    through: str | None = None  # The later value that was computed from it, and took part in the operation.
-    guessed: bool = False  # The link between the two was read from the source, not watched.
-
-
-@dataclass
 class Diagnosis:
-    suspects: list[Suspect] = field(default_factory=list)
-    other: Operand | None = None  # An operand that is where the weights are.
-    saw_operands: bool = True
+    suspects: list[Suspect]
+    other: Operand | None = None  # An operand that is on the right device. None if they were not seen.
+
+    @property
+    def is_sure(self) -> bool:
+        return self.other is not None and not any(suspect.guessed for suspect in self.suspects)
 
 
-def diagnose(scene: Scene, error: BaseException, tracer: Tracer | None) -> Diagnosis:
-    written = _written_operands(scene)
-    watched = tracer.operands_of(error) if tracer else []
-    # The source has the names. The tracer knows the very tensors.
-    operands = [next((w for w in written if w.tensor is seen.tensor), seen) for seen in watched] or written
-    operands = (
-        [operand for operand in operands if not operand.is_number]
-        if _devices([o for o in operands if not o.is_number])[1:]
-        else operands
+def diagnose(scene: Scene, message: str, tracer: Tracer | None) -> Diagnosis:
+    written, frame = _written_operands(scene)
+    watched = _watched_operands(message, tracer, written)
+    if not (watched or written):
+        return Diagnosis(_distinct(scene, _candidates(scene, message)))
+    wrong, other = _sides(scene, watched or written)
+    follower = Follower(scene, tracer)
+    suspects = [found for one in wrong for found in follower.suspects(one, None if watched else frame)]
+    # The tracer knows the very tensors, but the source has the better names.
+    other = next((found for found in written if watched and found.device == other.device), other)
+    if frame is None:
+        other = named(scene, other)
+    return Diagnosis(
+        _distinct(scene, suspects), Operand(other.within, other.device) if other.within else other
     )
-    if len(_devices(operands)) < 2:
-        return _from_strays(scene, str(error), operands)
-
-    strays = [operand for operand in operands if (held := scene.held(operand.tensor)) and held[1].belongs_on]
-    devices = _devices(operands)
-    home = scene.home(set(devices)) or next(
-        (device for device in devices if device.type != "cpu"), devices[0]
-    )
-    wrong = strays or [operand for operand in operands if operand.device != home]
-    others = [operand for operand in operands if operand.device != wrong[0].device]
-    follower = _Follower(scene, tracer)
-    suspects = [suspect for operand in wrong for suspect in follower.origins(operand)]
-    return Diagnosis(_distinct(scene, suspects), next((o for o in others if o.device == home), others[0]))
 
 
-def _devices(operands: list[Operand]) -> list[torch.device]:
-    return list(dict.fromkeys(operand.device for operand in operands))
+def _watched_operands(message: str, tracer: Tracer | None, written: list[Operand]) -> list[Operand]:
+    """In the order of the source, and under its names."""
+    watched = without_numbers(tracer.operands_of(message)) if tracer else []
+    if len(devices_of(watched)) < 2:
+        return []
+    ordered: dict[Operand, Operand] = {}
+    for name in (name for name in written if not name.within):
+        if seen := next((seen for seen in watched if seen.shares_memory(name)), None):
+            ordered.setdefault(seen, replace(seen, text=name.text, tensor=name.tensor))
+    return [*ordered.values(), *(seen for seen in watched if seen not in ordered)]
 
 
-def _written_operands(scene: Scene) -> list[Operand]:
-    """Those of the innermost expression. PyTorch often raises from a helper, so then those of its caller."""
-    innermost: list[Operand] = []
+def _written_operands(scene: Scene) -> tuple[list[Operand], Frame | None]:
+    """Those of the innermost expression that has two devices, and its frame if that is the user's.
+
+    PyTorch often raises from a helper, which is why the callers count too.
+    """
     for frame in reversed(scene.frames):
-        if frame.expression is not None:
-            operands = Reader(frame).operands(frame.expression)
-        else:
-            operands = [
-                operand for name, value in frame.variables.items() for operand in tensors_in(value, name, 1)
-            ]
-        if len(_devices(operands)) > 1:
-            return operands
-        innermost = innermost or operands
-        if not is_library_code(frame.code):
+        operands = without_numbers(Reader(frame).operands())
+        if len(devices_of(operands)) > 1:
+            return operands, frame if frame.is_users else None
+        if frame.is_users:
             break
-    return innermost
+    return [], None
 
 
-def _from_strays(scene: Scene, message: str, operands: list[Operand]) -> Diagnosis:
-    """Without the operands, whatever is out of place on a device that the message names is a candidate."""
-    named = [held for held in scene.strays if re.search(rf"\b{re.escape(held[1].device)}\b", message)]
-    suspects = [
-        Suspect(Origin.HELD, Operand(row.path, place.node.obj.device, place.node.obj))
-        for place, row in named or scene.strays
-    ]
+def _sides(scene: Scene, operands: list[Operand]) -> tuple[list[Operand], Operand]:
+    """The operands at fault, and one that is not."""
+    strays = {operand: held for operand in operands if (held := scene.held(operand)) and held.is_stray}
+    for held in strays.values():
+        at_home = [operand for operand in operands if str(operand.device) == held.row.belongs_on]
+        if at_home:
+            return [operand for operand in strays if operand.device != at_home[0].device], at_home[0]
+    home = _home(scene, operands)
+    other = next(operand for operand in operands if operand.device == home)
+    return [operand for operand in operands if operand.device != home], other
+
+
+def _home(scene: Scene, operands: list[Operand]) -> torch.device:
+    """Where the weights are. The CPU is where things get left, so it wins only against an explicit move."""
+    devices = devices_of(operands)
+    if not any(operand.sent for operand in operands if operand.device.type != "cpu"):
+        devices = [device for device in devices if device.type not in ("cpu", "meta")] or devices
+    devices = [device for device in devices if device.type != "meta"]
+    return scene.home(devices) or next((device for device in devices if device.type != "cpu"), devices[0])
+
+
+def _candidates(scene: Scene, message: str) -> list[Suspect]:
+    """Without the operands: what is out of place on a device that the message names, the nearest first."""
+    devices = named_devices(message)
+    strays = [held for held in scene.everything if held.is_stray]
+    strays = [held for held in strays if held.row.device in devices or not devices]
     running = scene.running[-1][1] if scene.running else None
-    nearby = [
-        s
-        for s in suspects
-        if (held := scene.held(s.operand.tensor))
-        and (module := held[0].node.module)
-        and module.obj is running
-    ]
-    if (
-        not suspects
-        and operands
-        and (
-            home := scene.home({torch.device(tag) for tag in re.findall(r"\b(?:cpu|[a-z]+:\d+)\b", message)})
-        )
-    ):
-        follower = _Follower(scene, None)
-        suspects = [
-            suspect for operand in operands if operand.device != home for suspect in follower.origins(operand)
-        ]
-    return Diagnosis(_distinct(scene, nearby or suspects), saw_operands=False)
+    strays.sort(key=lambda held: held.module is not running)
+    suspects = [Suspect(Origin.HELD, held.operand, guessed=True) for held in strays]
+    follower = Follower(scene, None)
+    for given in scene.inputs if scene.weight_devices else ():
+        if given.device not in scene.weight_devices and not given.is_number:
+            suspects += [replace(found, guessed=True) for found in follower.suspects(given, None)]
+    return suspects
 
 
 def _distinct(scene: Scene, suspects: list[Suspect]) -> list[Suspect]:
-    known = [suspect for suspect in suspects if suspect.origin is not Origin.UNKNOWN] or suspects
+    """One for each tensor. Those that are beyond doubt come first, and then those that a model holds."""
+    ordered = sorted(
+        suspects, key=lambda one: (one.origin is Origin.UNKNOWN, one.guessed, one.origin is not Origin.HELD)
+    )
     by_identity: dict[object, Suspect] = {}
-    for suspect in known:
-        operand, held = suspect.operand, scene.held(suspect.operand.tensor)
-        by_identity.setdefault(
-            held[0]
-            if held
-            else id(operand.tensor)
-            if operand.tensor is not None
-            else (operand.text, operand.made),
-            suspect,
-        )
+    for suspect in ordered:
+        operand, held = suspect.operand, scene.held(suspect.operand)
+        identity = held.place.node if held else (operand.text, operand.made, operand.sent)
+        by_identity.setdefault(identity, suspect)
     return list(by_identity.values())
-
-
-def _same_memory(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
-    if a is None or b is None or a is b:
-        return a is not None and a is b
-    return views_a_storage(a) and views_a_storage(b) and a.numel() > 0 and storage_id(a) == storage_id(b)
-
-
-class _Follower:
-    def __init__(self, scene: Scene, tracer: Tracer | None) -> None:
-        self._scene, self._tracer = scene, tracer
-        self._users = [frame for frame in scene.frames if not is_library_code(frame.code)]
-
-    def origins(self, operand: Operand) -> list[Suspect]:
-        if (origin := self._plain_origin(operand)) is not None:
-            return [Suspect(*origin)]
-        name, frame = self._users_name(operand)
-        traced = self._tracer.sources(operand.tensor) if self._tracer and operand.tensor is not None else []
-        sources = traced or (self._read_back(name, frame) if frame else [])
-        suspects = [
-            Suspect(*found, name.text, guessed=not traced)
-            for source in sources
-            if (found := self._plain_origin(source))
-        ]
-        return suspects or [Suspect(Origin.UNKNOWN, name)]
-
-    def _plain_origin(self, operand: Operand) -> tuple[Origin, Operand] | None:
-        if operand.made or operand.sent:
-            return Origin.MADE if operand.made else Origin.SENT, operand
-        if self._scene.held(operand.tensor):
-            return Origin.HELD, operand
-        if (given := self._as_input(operand)) is not None:
-            return Origin.INPUT, given
-        return None
-
-    def _as_input(self, operand: Operand) -> Operand | None:
-        """The operand under the caller's name for it, if it was passed to the outermost module."""
-        if not self._scene.running:
-            return None
-        entry = self._scene.running[0][0]
-        passed = [
-            found for name in entry.parameters for found in tensors_in(entry.variables.get(name), name, 4)
-        ]
-        if not any(_same_memory(found.tensor, operand.tensor) for found in passed):
-            return None
-        # The caller's name, or else that of the parameter in the user's own forward.
-        frames = self._scene.frames
-        callers = [frame for frame in self._users if frames.index(frame) < frames.index(entry)]
-        named = Reader(callers[-1]).operands(callers[-1].expression) if callers else []
-        for frame in self._users[len(callers) :]:
-            named += [
-                found
-                for name in frame.parameters
-                if name != "self"
-                for found in tensors_in(frame.variables.get(name), name)
-            ]
-        return next((found for found in named if _same_memory(found.tensor, operand.tensor)), operand)
-
-    def _users_name(self, operand: Operand) -> tuple[Operand, Frame | None]:
-        """What the operand is called in the outermost of the user's frames that has it, and that frame."""
-        name, where = operand, self._users[-1] if self._users else None
-        for frame in reversed(self._users):
-            written = Reader(frame).operands(frame.expression)
-            same = next((found for found in written if _same_memory(found.tensor, operand.tensor)), None)
-            if same is None:
-                return (
-                    (name, where)
-                    if name is not operand and name.variable not in (where.parameters if where else ())
-                    else (Operand(name.text, operand.device, operand.tensor), frame)
-                )
-            name, where = same, frame
-            if same.variable not in frame.parameters or frame.assignment(same.variable or "", frame.line):
-                break
-        return name, where
-
-    def _read_back(self, operand: Operand, frame: Frame) -> list[Operand]:
-        """Follows variables through the assignments above. A value without a name came from the line itself."""
-        reader = Reader(frame)
-        pending = (
-            [(operand, frame.line)]
-            if operand.variable
-            else [(found, frame.line) for found in reader.operands(frame.expression)]
-        )
-        sources = []
-        for _ in range(_MOST_STEPS_BACK):
-            earlier = []
-            for found, line in pending:
-                if found.device != operand.device:
-                    continue
-                if self._plain_origin(found):
-                    sources.append(found)
-                elif (
-                    found.variable
-                    and (assignment := frame.assignment(found.variable, line))
-                    and assignment.value
-                ):
-                    earlier += [(source, assignment.lineno) for source in reader.sources(assignment.value)]
-                elif found.variable in frame.parameters and (index := self._users.index(frame)) > 0:
-                    caller = self._users[index - 1]
-                    sources += self._read_back(Operand(found.text, found.device), caller)
-            pending = earlier[:20]
-        return sources

@@ -1,53 +1,95 @@
 """`ferry.explain`. All its work happens after an error, unless it is asked to trace."""
 
-import contextlib
+import contextvars
+import functools
 import logging
-import re
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
 
+from tensorferry import _compat
+from tensorferry._errors import ArgumentError
+from tensorferry._explain import wording
 from tensorferry._explain.diagnosis import diagnose
-from tensorferry._explain.note import write_note
+from tensorferry._explain.note import write_gradient_note, write_note
 from tensorferry._explain.scene import Scene
 from tensorferry._explain.source import frames_of
 from tensorferry._explain.tracing import Tracer
 
-# PyTorch has many wordings, which differ by operator, backend and version.
-_MISMATCH = re.compile(
-    r"(on|at|have|be) (the )?same device"
-    r"|not on the expected device"
-    r"|expected (device|it to be on) \S+,? but (got|found)"
-    r"|but expected (it|them) to be on"
-    r"|is on \w+(:\d+)?, but expected"
-    r"|gradient with device"
-    r"|Placeholder storage has not been allocated"
-    r"|Input type \((torch\.\w+\.\w+\) and \w+ type \(torch\.\w+\)|torch\.\w+\) and \w+ type \((torch\.\w+\.\w+|[A-Z]\w+Type)\)|[A-Z]\w+Type\) and \w+ type \(torch\.)",
-    re.IGNORECASE,
-)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_EXPLAINED = "_ferry_explained"
+_tracer: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("tracer", default=None)
 
 
-@contextlib.contextmanager
-def explain(*objs: object, trace: bool = False) -> Iterator[None]:
+class Explaining:
+    """Not a generator, which would put its own frames into the traceback."""
+
+    def __init__(self, objs: tuple[object, ...], trace: bool) -> None:
+        self._objs, self._trace = objs, trace
+        self._started: list[Tracer | None] = []
+
+    def __enter__(self) -> None:
+        tracer = Tracer() if self._trace and _tracer.get() is None else None  # Inner blocks share one.
+        if tracer is not None:
+            tracer.__enter__()
+            _tracer.set(tracer)
+        self._started.append(tracer)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        started, tracer = self._started.pop(), _tracer.get()
+        if started is not None:
+            _tracer.set(None)
+            started.__exit__(kind, error, traceback)
+        if error is not None:
+            add_explanation(error, self._objs, tracer)
+        if started is not None:
+            started.forget()
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def explained(*args: P.args, **kwargs: P.kwargs) -> T:
+            with Explaining(self._objs, self._trace):
+                return function(*args, **kwargs)
+
+        return explained
+
+
+def explain(*objs: object, trace: bool = False) -> Explaining:
     """Adds a note that names the tensor to a device mismatch error. Other exceptions pass untouched.
+
+    Use it in a `with` statement, or as a decorator.
 
     Args:
         objs: The models and optimizers to look in, besides those that were running. By default, all that
             the traceback's frames have.
         trace: Watch every operation, which is slower, so as to follow computed values back to their source.
     """
-    tracer = Tracer() if trace else None
-    try:
-        with tracer or contextlib.nullcontext():
-            yield
-    except RuntimeError as error:
-        add_explanation(error, objs, tracer)
-        raise
+    if len(objs) == 1 and type(objs[0]) is types.FunctionType:
+        raise ArgumentError(
+            f"ferry.explain was given the function {objs[0].__name__}, not a model.\n"
+            "  To decorate a function, write @ferry.explain() with the parentheses."
+        )
+    return Explaining(objs, trace)
 
 
 def add_explanation(error: BaseException, objs: Iterable[object], tracer: Tracer | None = None) -> None:
+    """Notes on a device mismatch which tensor it was, once. Any other error is left as it is."""
     try:
-        if _MISMATCH.search(str(error)) and not getattr(error, "_ferry_explained", False):
-            scene = Scene(frames_of(error.__traceback__), objs)
-            error.add_note(write_note(scene, diagnose(scene, error, tracer), traced=tracer is not None))
-            vars(error)["_ferry_explained"] = True
+        if not isinstance(error, RuntimeError | ValueError) or _EXPLAINED in vars(error):
+            return
+        if wording.is_mismatch(str(error)):
+            with _compat.subclasses_disabled():
+                error.add_note(_note_for(error, objs, tracer or _tracer.get()))
+            vars(error)[_EXPLAINED] = True
     except Exception:  # The user's error matters more than its explanation.
         logging.getLogger("tensorferry").debug("Could not explain a device mismatch.", exc_info=True)
+
+
+def _note_for(error: BaseException, objs: Iterable[object], tracer: Tracer | None) -> str:
+    message = str(error)
+    if gradient := wording.bad_gradient(message):
+        return write_gradient_note(*gradient)
+    scene = Scene(frames_of(error.__traceback__), objs)
+    return write_note(scene, diagnose(scene, message, tracer), traced=tracer is not None)

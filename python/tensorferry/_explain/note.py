@@ -1,139 +1,98 @@
 """Puts a diagnosis into words."""
 
-import torch
+from torch import nn
 
 from tensorferry import _core
-from tensorferry._explain.diagnosis import Diagnosis, Origin, Suspect
+from tensorferry._explain.advice import advise
+from tensorferry._explain.diagnosis import Diagnosis
 from tensorferry._explain.operands import Operand
-from tensorferry._explain.scene import Held, Scene
-from tensorferry._explain.source import describe_line, is_library_code
-from tensorferry._live import placement
-from tensorferry._live.walk import Link
+from tensorferry._explain.origins import Origin, Suspect
+from tensorferry._explain.scene import Scene
 
 _MOST_CANDIDATES = 8
-_TRACE = "ferry.explain(trace=True) follows values back to their source."
+_MOST_COMPANIONS = 3
+_TRACE = "Run it under ferry.explain(trace=True) to follow values back to their source."
 
 
 def write_note(scene: Scene, diagnosis: Diagnosis, *, traced: bool) -> str:
-    suspects, other = diagnosis.suspects, diagnosis.other
-    users = [frame for frame in scene.frames if not is_library_code(frame.code)]
-    where = [f"in {describe_line(users[-1].code, users[-1].line)}"] if users else []
-    more = [] if traced else [_TRACE]
+    suspects = diagnosis.suspects
+    where = [f"in {scene.users[-1].describe()}"] if scene.users else []
     if not suspects:
-        return _joined(
-            "tensorferry could not tell which tensor it is: all that the models hold is with their weights.",
-            where + more,
-        )
+        headline = "tensorferry could not tell which tensor it is."
+        lines = ["It could not see the operands, and found nothing out of place in a model or optimizer."]
+    elif len(suspects) > 1 and (suspects[0].guessed or diagnosis.other is None):
+        headline, lines = _candidates(scene, diagnosis)
+    else:
+        headline, lines = _finding(scene, diagnosis)
+    is_settled = diagnosis.is_sure and suspects[0].origin is not Origin.UNKNOWN
+    return _joined(headline, where + lines + ([] if traced or is_settled else [_TRACE]))
 
-    first = suspects[0]
-    beside = f"; the other operand, {_name(scene, other)}, is on {other.device}" if other else ""
-    advice = _advice(scene, first, other)
-    # Several operands of one operation are all at fault. Several sources of one operand are only candidates.
-    sure = diagnosis.saw_operands and not any(suspect.guessed and len(suspects) > 1 for suspect in suspects)
-    if not sure and len(suspects) > 1:
-        listed = [
-            f"  {_subject(scene, suspect.operand)} is on {suspect.operand.device}"
-            for suspect in suspects[:_MOST_CANDIDATES]
-        ]
-        listed += (
-            [f"  and {len(suspects) - _MOST_CANDIDATES} more"] if len(suspects) > _MOST_CANDIDATES else []
-        )
-        return _joined(
-            f"tensorferry is not sure which tensor it is{beside}. The candidates:",
-            listed + where + advice[-1:] + more,
-        )
 
-    lines = where
-    if first.through:
-        lines.append(f"{first.through} {'seems to come' if first.guessed else 'comes'} from it.")
-    if not sure:
-        lines.append(
-            "tensorferry could not see the operands, so it is not sure, but this is the only tensor out of place."
-        )
-    if rest := [_name(scene, suspect.operand) for suspect in suspects[1:]]:
-        extra = f" and {len(rest) - 3} more" if len(rest) > 3 else ""
-        lines.append(f"Also out of place: {', '.join(rest[:3])}{extra}.")
-    lines += advice + (more if first.origin is Origin.UNKNOWN else [])
-    return _joined(f"{_subject(scene, first.operand)} is on {first.operand.device}{beside}.", lines)
+def write_gradient_note(node: str, index: str, expected: str, found: str) -> str:
+    function = node.removesuffix("Backward")
+    if function == node:  # PyTorch's own have a number at the end.
+        reason = f"That input of the forward pass was on {expected}."
+        remedy = "Do not move a model or its tensors between the forward and the backward pass."
+    else:
+        node = f"{function}.backward"
+        reason = f"Each gradient must be on the device of the matching input of {function}.forward."
+        remedy = f'Return it with .to("{expected}").'
+    return _joined(
+        f"Gradient {index} from {node} is on {found}; its input is on {expected}.", [reason, remedy]
+    )
+
+
+def _finding(scene: Scene, diagnosis: Diagnosis) -> tuple[str, list[str]]:
+    first, *rest = diagnosis.suspects
+    lines = []
+    if first.through and first.origin in (Origin.HELD, Origin.INPUT):
+        comes = "seems to come from it, but tensorferry is not sure" if first.guessed else "comes from it"
+        lines.append(f"The operand, {first.through.text}, {comes}.")
+    elif first.guessed and not first.through:
+        lines.append("tensorferry could not see the operation itself, so it is not sure.")
+    lines += advise(scene, first, diagnosis.other)
+    if names := [_name(scene, suspect.operand) for suspect in rest]:
+        lines.append(f"Also out of place: {', '.join(_first_of(names, _MOST_COMPANIONS))}.")
+    headline = f"{_whereabouts(scene, _shown(first))}{_beside(scene, diagnosis.other)}."
+    return headline, lines
+
+
+def _candidates(scene: Scene, diagnosis: Diagnosis) -> tuple[str, list[str]]:
+    suspects = diagnosis.suspects
+    listed = _first_of([_whereabouts(scene, suspect.operand) for suspect in suspects], _MOST_CANDIDATES)
+    remedy = advise(scene, suspects[0], diagnosis.other)[-1]
+    lines = ["The candidates:", *(f"  {line}" for line in listed), f"If it is the first: {remedy}"]
+    return f"tensorferry is not sure which tensor it is{_beside(scene, diagnosis.other)}.", lines
+
+
+def _shown(suspect: Suspect) -> Operand:
+    """A tensor that was made on an earlier line goes by the name of its variable."""
+    is_new = suspect.origin in (Origin.MADE, Origin.SENT)
+    return suspect.through if is_new and suspect.through else suspect.operand
+
+
+def _first_of(items: list[str], most: int) -> list[str]:
+    return items if len(items) <= most else [*items[:most], f"and {len(items) - most} more"]
 
 
 def _joined(headline: str, lines: list[str]) -> str:
     return "\n  ".join(_core.escaped(line) for line in [headline, *lines])
 
 
+def _beside(scene: Scene, other: Operand | None) -> str:
+    return f"; the other operand, {_name(scene, other)}, is on {other.device}" if other else ""
+
+
 def _name(scene: Scene, operand: Operand) -> str:
-    held = scene.held(operand.tensor)
-    return held[1].path if held else operand.text
+    held = scene.held(operand)
+    return held.row.path if held else operand.text
 
 
-def _subject(scene: Scene, operand: Operand) -> str:
-    held = scene.held(operand.tensor)
-    tensor = held[0].node.obj if held else operand.tensor
-    if tensor is None:
-        return operand.text
+def _whereabouts(scene: Scene, operand: Operand) -> str:
+    held = scene.held(operand)
+    tensor = held.operand.tensor if held else operand.tensor
+    if tensor is None or nn.parameter.is_lazy(tensor):
+        return f"{_name(scene, operand)} is on {operand.device}"
     shape = "nested" if tensor.is_nested else list(tensor.shape)
-    return f"{_name(scene, operand)} ({str(tensor.dtype).removeprefix('torch.')} {shape})"
-
-
-def _advice(scene: Scene, suspect: Suspect, other: Operand | None) -> list[str]:
-    """Why it is there, then what to do."""
-    operand, held = suspect.operand, scene.held(suspect.operand.tensor)
-    home = str(other.device) if other else held[1].belongs_on if held else None
-    target = f'"{home}"' if home else "device"
-    if held:
-        return _held_advice(scene, held, target)
-    if suspect.origin is Origin.INPUT:
-        remedy = f"Move the batch with ferry.to({operand.variable or 'batch'}, {target})"
-        if home == "cpu":  # More likely the model was forgotten.
-            remedy = f'Move the model with ferry.to(model, "{operand.device}")'
-        return ["It was passed to the model, and is not on the device of the weights.", remedy + "."]
-    if suspect.origin is Origin.MADE:
-        like = other.variable if other and other.variable else None
-        made = f" in {operand.made}" if suspect.through else "."
-        return [
-            f"It was made with no device{made}",
-            f"Make it with device={f'{like}.device' if like else target}.",
-        ]
-    if suspect.origin is Origin.SENT:
-        return [f"It was put there in {operand.sent}", f"Send it to {target} instead."]
-    return ["No model or optimizer holds it.", f"Move it with .to({target})."]
-
-
-def _held_advice(scene: Scene, held: Held, target: str) -> list[str]:
-    place, row = held
-    variable = scene.variable_for(place)
-    if row.role in ("optimizer_state", "bookkeeping"):
-        return [
-            "It is optimizer state, which Module.to() does not move.",
-            f"Move it with ferry.to({variable}, {target}).",
-        ]
-    remedy = f"Move the model with ferry.to({variable}, {target})"
-    if row.role == "gradient":
-        return [
-            "It is a gradient that did not follow its parameter.",
-            f"{remedy}, or clear it with zero_grad().",
-        ]
-    if place.is_registered:
-        return [
-            f"It is a registered {row.role}, so it was added, replaced or moved apart after the model was moved.",
-            remedy + ".",
-        ]
-    module = (
-        place.holder if place.holder and isinstance(place.holder.obj, torch.nn.Module) else place.node.module
-    )
-    if module is None:
-        return ["No module holds it.", f"Move it with ferry.to({variable}, {target})."]
-    if place.link in (Link.PARAMETER, Link.BUFFER):
-        return [
-            "Its module is not a registered submodule, so Module.to() left it behind.",
-            f"Hold the module in an nn.ModuleList or nn.ModuleDict, or move it with ferry.to({variable}, {target}).",
-        ]
-    if placement.listens(module.obj):
-        return [
-            "It is a plain attribute that was set after the model was moved.",
-            "Make it with device=self.device.",
-        ]
-    return [
-        "It is a plain attribute, so Module.to() left it behind.",
-        f"{remedy}, or make {type(module.obj).__name__} a ferry.Movable.",
-    ]
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return f"{_name(scene, operand)} ({dtype} {shape}) is on {operand.device}"

@@ -1,41 +1,31 @@
-"""The tensors that an expression used, found without running any of it: no call, and no property."""
+"""The tensors that an expression used, found without running any of it."""
 
 import ast
-import builtins
-import inspect
 import types
-from collections import UserDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
-from tensorferry import _compat
-from tensorferry._explain.source import Frame, describe_line
+from tensorferry._explain.source import Frame, describe_line, shortened
+from tensorferry._explain.values import UNKNOWN, elements, entries, is_a, is_module, value_of, weights_of
 from tensorferry._live.containers import instance_dict
-
-_UNKNOWN = object()
+from tensorferry._live.conversion import storage_id, views_a_storage
 
 _FACTORY_NAMES = """arange as_tensor bartlett_window blackman_window empty eye from_numpy full hamming_window
     hann_window linspace logspace ones rand randint randn randperm tensor tril_indices triu_indices zeros
     Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor ByteTensor"""
-_FACTORIES = [getattr(torch, name) for name in _FACTORY_NAMES.split()]
+_FACTORIES = {id(getattr(torch, name)) for name in _FACTORY_NAMES.split()}
 
 # These say something about a tensor without using its values.
-_DESCRIPTIONS = {
-    "device",
-    "dtype",
-    "shape",
-    "ndim",
-    "size",
-    "dim",
-    "numel",
-    "item",
-    "tolist",
-    "requires_grad",
-}
+_DESCRIPTIONS = {"device", "dtype", "shape", "ndim", "size", "dim", "numel", "item", "tolist"}
+_MEASURES = {id(function) for function in (len, int, float, bool, range)}
+# These take no more than a shape from their argument.
+_SHAPED_LIKE = {"expand_as", "view_as", "reshape_as"}
+
+_LONGEST_NAME = 60
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,32 +35,62 @@ class Operand:
     text: str
     device: torch.device
     tensor: torch.Tensor | None = None
+    variable: str | None = None  # The one that the text starts from.
+    within: str | None = None  # The argument that was computed from it, unless it is the argument.
     made: str | None = None  # Where a factory was called without a device.
     sent: str | None = None  # Where it was put on its device on purpose.
-    variable: str | None = None
+    weight: torch.Tensor | None = None  # Of the layer whose output it is.
+    guessed: bool = False  # It went through code that may have moved it, or not have used it.
 
     @property
     def is_number(self) -> bool:
         """A CPU tensor without dimensions may meet a tensor anywhere."""
-        return self.tensor is not None and self.tensor.is_cpu and self.tensor.dim() == 0
+        return self.tensor is not None and self.device == _CPU and self.tensor.dim() == 0
+
+    def shares_memory(self, other: "Operand") -> bool:
+        a, b = self.tensor, other.tensor
+        if a is None or b is None:
+            return False
+        return a is b or (views_a_storage(a) and views_a_storage(b) and storage_id(a) == storage_id(b))
 
 
-def tensors_in(value: object, text: str, depth: int = 3) -> Iterator[Operand]:
+def devices_of(operands: Iterable[Operand]) -> list[torch.device]:
+    return list(dict.fromkeys(operand.device for operand in operands))
+
+
+def without_numbers(operands: list[Operand]) -> list[Operand]:
+    """Unless the mismatch needs them."""
+    rest = [operand for operand in operands if not operand.is_number]
+    return rest if len(devices_of(rest)) > 1 else operands
+
+
+def tensors_in(value: Any, text: str, depth: int = 4) -> Iterator[Operand]:
     """The tensor, or those in a batch."""
-    if isinstance(value, torch.Tensor):
+    if is_a(value, torch.Tensor):
         yield Operand(text, value.device, value)
-    elif depth > 0 and isinstance(value, dict | UserDict):
-        for key, item in dict.items(value.data if isinstance(value, UserDict) else value):
-            yield from tensors_in(item, f"{text}[{key!r}]" if isinstance(key, str | int) else text, depth - 1)
-    elif depth > 0 and isinstance(value, list | tuple):
-        for index, item in enumerate(value[:10_000]):
-            yield from tensors_in(item, f"{text}[{index}]", depth - 1)
-    elif depth > 0 and (
-        isinstance(value, torch.distributions.Distribution | types.SimpleNamespace)
-        or hasattr(type(value), "__dataclass_fields__")
-    ):
-        for name, item in instance_dict(value).items():
-            yield from tensors_in(item, f"{text}.{name}", depth - 1)
+    elif depth > 0:
+        for suffix, item in _parts(value):
+            yield from tensors_in(item, text + suffix, depth - 1)
+
+
+def _parts(value: Any) -> Iterable[tuple[str, object]]:
+    if (mapping := entries(value)) is not None:
+        items = dict.items(mapping)
+        return ((f"[{key!r}]" if type(key) in (str, int) else "[...]", item) for key, item in items)
+    if (sequence := elements(value)) is not None:
+        return ((f"[{index}]", item) for index, item in enumerate(sequence[:10_000]))
+    is_record = is_a(value, torch.distributions.Distribution | types.SimpleNamespace)
+    if is_record or (hasattr(type(value), "__dataclass_fields__") and not is_module(value)):
+        return ((f".{name}", item) for name, item in instance_dict(value).items())
+    return ()
+
+
+def text_of(node: ast.AST) -> str:
+    return shortened(ast.unparse(node), _LONGEST_NAME)
+
+
+def _guessed(operands: list[Operand]) -> list[Operand]:
+    return [replace(operand, guessed=True) for operand in operands]
 
 
 class Reader:
@@ -79,116 +99,122 @@ class Reader:
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
 
-    def operands(self, node: ast.AST | None) -> list[Operand]:
-        """Those of the operation itself, which for a call are its object and its arguments."""
-        if isinstance(node, ast.Call):
-            receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
-            parts = [part for part in receiver if not isinstance(self._value(part), nn.Module)]
-            parts += [*node.args, *(keyword.value for keyword in node.keywords)]
-            return [operand for part in parts for operand in self.sources(part)]
-        return (
-            [operand for part in ast.iter_child_nodes(node) for operand in self.sources(part)] if node else []
-        )
+    def operands(self) -> list[Operand]:
+        """Those of the operation that the frame stopped at."""
+        if self._frame.expression is None:
+            return _guessed([found for name in self._frame.loaded_names() for found in self.sources(name)])
+        operands = []
+        for part in self._arguments(self._frame.expression):
+            is_plain = self._value(part) is not UNKNOWN
+            operands += [
+                found if is_plain or found.text == text_of(part) else replace(found, within=text_of(part))
+                for found in self.sources(part)
+            ]
+        return operands
 
     def sources(self, node: ast.AST) -> list[Operand]:
         """What decides the device of an expression's value."""
-        value = self._value(node)
-        if value is not _UNKNOWN:
-            variable = node.id if isinstance(node, ast.Name) else None
-            return [replace(operand, variable=variable) for operand in tensors_in(value, ast.unparse(node))]
-        if isinstance(node, ast.Attribute):
-            return [] if node.attr in _DESCRIPTIONS else self.sources(node.value)
-        if isinstance(node, ast.Subscript):
-            return self.sources(node.value) if isinstance(node.ctx, ast.Load) else self.operands(node)
-        if isinstance(node, ast.Call):
-            return self._call_sources(node)
-        if isinstance(node, ast.IfExp):
-            return self.sources(node.body) + self.sources(node.orelse)
-        return [] if isinstance(node, ast.Lambda | ast.comprehension) else self.operands(node)
+        if (value := self._value(node)) is not UNKNOWN:
+            return [replace(found, variable=_variable(node)) for found in tensors_in(value, text_of(node))]
+        match node:
+            case ast.Attribute(_, name) if name in _DESCRIPTIONS:
+                return []
+            case ast.Attribute(owner) | ast.Subscript(owner):
+                found = self.sources(owner)
+                return found if len(found) == 1 else _guessed(found)
+            case ast.Call():
+                return self._call_sources(node)
+            case ast.IfExp(_, body, orelse):
+                return _guessed(self.sources(body) + self.sources(orelse))
+            case ast.ListComp() | ast.GeneratorExp():
+                loops = [loop.iter for loop in node.generators]
+                return _guessed([found for part in (node.elt, *loops) for found in self.sources(part)])
+            case ast.Lambda():
+                return []
+        return self._combined(node)
+
+    def _combined(self, node: ast.AST) -> list[Operand]:
+        """An operation that succeeded. So if some operands were off the CPU, the others did no harm."""
+        found = [operand for part in self._arguments(node) for operand in self.sources(part)]
+        if isinstance(node, ast.List | ast.Tuple | ast.Dict):
+            return found
+        return [operand for operand in found if operand.device != _CPU] or found
+
+    def _arguments(self, node: ast.AST) -> list[ast.AST]:
+        match node:
+            case ast.Call(function, arguments, keywords):
+                receiver = [function.value] if isinstance(function, ast.Attribute) else []
+                unpacked = [part.value if isinstance(part, ast.Starred) else part for part in arguments]
+                parts = [*receiver, *unpacked, *(keyword.value for keyword in keywords)]
+                return [item for part in parts for item in _listed(part)]
+            case ast.Assign([ast.Subscript(target, index), *_], value):
+                # Indices on the CPU are at home anywhere.
+                counts = any(found.device != _CPU for found in self.sources(index))
+                return [target, *([index] if counts else []), value]
+        return list(ast.iter_child_nodes(node))
 
     def _call_sources(self, call: ast.Call) -> list[Operand]:
-        function, text = self._value(call.func), ast.unparse(call)
+        function, text = self._value(call.func), text_of(call)
         method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
-        where = describe_line(self._frame.code, call.lineno)
-        named = [keyword.value for keyword in call.keywords if keyword.arg == "device"]
-        if method in _DESCRIPTIONS or function in (len, int, float, range):
+        if method in _DESCRIPTIONS or id(function) in _MEASURES:
             return []
-        if method in ("cpu", "cuda") and function is _UNKNOWN:
-            return [Operand(text, torch.device(method), sent=where)]
-        if named or method in ("to", "type_as"):
-            targets = [self._device(part) for part in named or call.args]
-            if device := next((target for target in targets if isinstance(target, torch.device)), None):
-                return [Operand(text, device, sent=where)]
-            if _UNKNOWN in targets:
-                return []
-        if any(function is factory for factory in _FACTORIES):
-            return [Operand(text, torch.empty(0).device, made=where)]
-        if isinstance(function, nn.Module) and (weight := next(function.parameters(), None)) is not None:
-            return [Operand(text, weight.device)]
-        return self.operands(call)
+        if method in _SHAPED_LIKE or method.startswith("new_"):
+            plain = not any(keyword.arg == "device" for keyword in call.keywords)
+            if plain and isinstance(call.func, ast.Attribute):
+                return self.sources(call.func.value)
+        where = describe_line(self._frame.code, call.lineno)
+        if (target := self._target(call, method)) is not None:
+            return [] if target is UNKNOWN else [Operand(text, target, sent=where)]
+        if id(function) in _FACTORIES:
+            return self._factory_sources(call, method, where)
+        if is_module(function) and (weights := weights_of(function)):
+            return [Operand(text, weights[-1].device, weight=weights[-1])]
+        is_torchs = hasattr(torch.Tensor, method) or hasattr(torch, method)
+        is_torchs = is_torchs or hasattr(torch.nn.functional, method)
+        return self._combined(call) if is_torchs else _guessed(self._combined(call))
 
-    def _device(self, node: ast.expr) -> object:
-        """The device that an argument of `to` names, None if it is something else, or _UNKNOWN."""
-        describes = isinstance(node, ast.Attribute) and isinstance(self._value(node.value), torch.Tensor)
-        if isinstance(node, ast.Attribute) and describes and node.attr == "dtype":
-            return None
-        value = self._value(node.value if isinstance(node, ast.Attribute) and describes else node)
-        if isinstance(value, torch.Tensor):
+    def _factory_sources(self, call: ast.Call, name: str, where: str) -> list[Operand]:
+        if any(keyword.arg is None for keyword in call.keywords):  # `**options` may have a device.
+            return []
+        copied = self.sources(call.args[0]) if name in ("tensor", "as_tensor") and call.args else []
+        return copied or [Operand(text_of(call), torch.get_default_device(), made=where)]
+
+    def _target(self, call: ast.Call, method: str) -> Any:
+        """The device that the call puts its result on: None if it names none, or UNKNOWN."""
+        if method == "cpu":
+            return _CPU
+        if method == "cuda":
+            index = self._value(call.args[0]) if call.args else None
+            if index is None and torch.cuda.is_available():
+                index = torch.cuda.current_device()
+            return torch.device("cuda", index) if type(index) is int else UNKNOWN
+        named = [keyword.value for keyword in call.keywords if keyword.arg == "device"]
+        given = named or (call.args[:1] if method in ("to", "type_as") else [])
+        return self._device(given[0]) if given else None
+
+    def _device(self, node: ast.expr) -> Any:
+        value = self._value(node)
+        if isinstance(node, ast.Attribute) and value is UNKNOWN:
+            if node.attr == "dtype":
+                return None
+            owner = self._value(node.value)
+            value = owner if node.attr == "device" and is_a(owner, torch.Tensor) else UNKNOWN
+        if is_a(value, torch.Tensor):
             return value.device
-        return (
-            torch.device(value)
-            if isinstance(value, str | torch.device)
-            else value
-            if value is _UNKNOWN
-            else None
-        )
+        if type(value) in (str, torch.device):
+            device = torch.device(value)
+            return device if device.index is not None or device.type in ("cpu", "meta") else UNKNOWN
+        return None if value is None or type(value) is torch.dtype else UNKNOWN
 
     def _value(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.Constant):
-            return node.value
-        if (
-            isinstance(node, ast.UnaryOp)
-            and isinstance(node.op, ast.USub)
-            and type(number := self._value(node.operand)) is int
-        ):
-            return -number
-        if isinstance(node, ast.Name):
-            scopes = (self._frame.variables, self._frame.frame.f_globals, vars(builtins))
-            return next((scope[node.id] for scope in scopes if node.id in scope), _UNKNOWN)
-        if isinstance(node, ast.Attribute):
-            return _attribute(self._value(node.value), node.attr)
-        if isinstance(node, ast.Subscript):
-            return _item(self._value(node.value), self._value(node.slice))
-        return _UNKNOWN
+        return value_of(node, self._frame)
 
 
-def _attribute(obj: Any, name: str) -> Any:
-    if obj is _UNKNOWN:
-        return _UNKNOWN
-    if isinstance(obj, nn.Module):
-        for table in _compat.module_tables(obj):
-            if name in table:
-                return table[name]
-    if isinstance(obj, torch.Tensor) and name == "grad" and obj.is_leaf:
-        return obj.grad
-    if isinstance(obj, tuple) and name in getattr(type(obj), "_fields", ()):
-        return getattr(obj, name)
-    found = inspect.getattr_static(obj, name, _UNKNOWN)
-    if type(found) is types.MemberDescriptorType:
-        return getattr(obj, name, _UNKNOWN)
-    is_own = name in instance_dict(obj)
-    return found if is_own or not hasattr(type(found), "__get__") else _UNKNOWN
+def _listed(node: ast.expr) -> list[ast.expr]:
+    return node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
 
 
-def _item(obj: Any, key: Any) -> Any:
-    if type(key) not in (int, str):
-        return _UNKNOWN
-    if isinstance(obj, dict | UserDict):
-        return dict.get(obj.data if isinstance(obj, UserDict) else obj, key, _UNKNOWN)
-    if type(obj) in (list, tuple, deque) or isinstance(obj, nn.ModuleList | nn.Sequential | nn.ParameterList):
-        return obj[key] if type(key) is int and -len(obj) <= key < len(obj) else _UNKNOWN
-    return (
-        _attribute(obj, key)
-        if isinstance(obj, nn.ModuleDict | nn.ParameterDict) and isinstance(key, str)
-        else _UNKNOWN
-    )
+def _variable(node: ast.AST) -> str | None:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None

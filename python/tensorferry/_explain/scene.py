@@ -2,97 +2,156 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
 
-from tensorferry._explain.source import Frame, is_library_code
+from tensorferry._explain.operands import Operand, tensors_in
+from tensorferry._explain.source import Frame, callers_of
+from tensorferry._explain.values import is_a, is_module, weights_of
 from tensorferry._inventory import TensorRow
 from tensorferry._live.audit import inventory_of, named_roots
+from tensorferry._live.containers import instance_dict
 from tensorferry._live.conversion import storage_id, views_a_storage
 from tensorferry._live.walk import Place, Walk
 
-Held = tuple[Place, TensorRow]
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """A tensor of a model or an optimizer."""
+
+    place: Place
+    row: TensorRow
+
+    @property
+    def operand(self) -> Operand:
+        tensor = self.place.node.obj
+        return Operand(self.row.path, tensor.device, tensor)
+
+    @property
+    def is_stray(self) -> bool:
+        """Weights on an accelerator were put there, even if most of the model's are still on the CPU."""
+        outvoted = self.row.role == "parameter" and self.row.belongs_on == "cpu"
+        return self.row.belongs_on is not None and not outvoted
+
+    @property
+    def module(self) -> nn.Module | None:
+        holder = self.place.holder
+        node = holder if holder is None or is_module(holder.obj) else holder.module
+        return node.obj if node else None
+
+    @property
+    def root(self) -> object:
+        place = self.place
+        while place.holder is not None:
+            place = place.holder.first
+        return place.node.obj
 
 
 class Scene:
     def __init__(self, frames: list[Frame], given: Iterable[object]) -> None:
-        self.frames = frames
-        self.running = [
-            (frame, obj) for frame in frames if isinstance(obj := frame.variables.get("self"), nn.Module)
-        ]
+        self.frames = _enclosing_calls(frames[0]) + frames if frames else []
+        self.users = [frame for frame in self.frames if frame.is_users]
+        selves = [(frame, frame.variables.get("self")) for frame in self.frames]
+        self.running: list[tuple[Frame, Any]] = [pair for pair in selves if is_module(pair[1])]
         """The modules whose methods were running, outermost first."""
-        self._names = {
-            id(value): name
-            for frame in reversed(frames)
-            if not is_library_code(frame.code)
-            for name, value in frame.variables.items()
-            if name != "self"
-        }
-        self._walk = Walk(named_roots((self._names.get(id(obj)), obj) for obj in self._subjects(list(given))))
+        variables = [pair for frame in self.users for pair in _variables(frame) if _is_subject(pair[1])]
+        self._names = {id(value): name for name, value in reversed(variables)}
+        given = list(given)
+        at_work = [obj for _, obj in selves if _is_subject(obj)]
+        # As in a backward pass, the model may be no more than a variable of the caller's.
+        subjects = _outermost([*given, *at_work, *([] if given else [value for _, value in variables])])
+        self._walk = Walk(named_roots((self._names.get(id(obj)), obj) for obj in subjects))
         inventory, places = inventory_of(self._walk)
-        self._held: dict[int, list[Held]] = {}
+        self.everything = [Held(*pair) for pair in zip(places, inventory.tensors, strict=True)]
+        self._by_id: dict[int, Held] = {}
         self._by_storage: dict[int, Held] = {}
-        for held in zip(places, inventory.tensors, strict=True):
-            tensor = held[0].node.obj
-            self._held.setdefault(id(tensor), []).append(held)
+        for held in sorted(self.everything, key=lambda held: not held.place.is_registered):
+            tensor = held.place.node.obj
+            self._by_id.setdefault(id(tensor), held)
             if views_a_storage(tensor):
                 self._by_storage.setdefault(storage_id(tensor), held)
-        self.strays = [
-            held for held in zip(places, inventory.tensors, strict=True) if held[1].belongs_on is not None
-        ]
 
-    def _subjects(self, given: list[object]) -> list[object]:
-        kinds = (nn.Module, torch.optim.Optimizer)
-        found = [obj for frame in self.frames if isinstance(obj := frame.variables.get("self"), kinds)]
-        if not given:  # As in a backward pass, the model may be no more than a variable of the caller's.
-            users = [frame for frame in self.frames if not is_library_code(frame.code)]
-            found += [
-                value
-                for frame in users
-                for value in frame.variables.values()
-                if issubclass(type(value), kinds)
-            ]
-        subjects = list({id(obj): obj for obj in given + found}.values())
-        for index, obj in enumerate(subjects):  # An outer model takes the place of its submodule.
-            outer = [
-                other
-                for other in subjects
-                if isinstance(other, nn.Module) and any(obj is inner for inner in other.modules())
-            ]
-            subjects[index] = max(outer, key=lambda module: len(list(module.modules())), default=obj)
-        return list({id(obj): obj for obj in subjects}.values())
-
-    def held(self, tensor: torch.Tensor | None) -> Held | None:
+    def held(self, operand: Operand) -> Held | None:
         """The tensor's own place, or that of the tensor which it is a view of."""
+        tensor = operand.tensor
         if tensor is None:
             return None
-        if places := self._held.get(id(tensor)):
-            return next((held for held in places if held[0].is_registered), places[0])
-        return (
-            self._by_storage.get(storage_id(tensor))
-            if views_a_storage(tensor) and tensor.numel() > 0
-            else None
-        )
+        if id(tensor) in self._by_id or not views_a_storage(tensor):
+            return self._by_id.get(id(tensor))
+        return self._by_storage.get(storage_id(tensor))
 
-    def variable_for(self, place: Place) -> str:
-        """What the user calls the object that the place is in."""
-        while place.holder is not None:
-            place = place.holder.first
-        return self._names.get(
-            id(place.node.obj), "optimizer" if isinstance(place.node.obj, torch.optim.Optimizer) else "model"
-        )
+    @cached_property
+    def inputs(self) -> list[Operand]:
+        """What the outermost module was called with."""
+        return passed_to(self.running[0][0]) if self.running else []
 
-    def home(self, among: set[torch.device]) -> torch.device | None:
-        """Which of these devices the weights that were at work are on."""
+    @cached_property
+    def weight_devices(self) -> set[torch.device]:
+        """Where weights rightly are."""
+        weights = [held for held in self.everything if held.row.role == "parameter" and not held.is_stray]
+        return {held.operand.device for held in weights}
+
+    def variable_for(self, obj: object) -> str:
+        """What the user calls a model or an optimizer."""
+        return self._names.get(id(obj), "optimizer" if is_a(obj, torch.optim.Optimizer) else "model")
+
+    def module_name(self, module: nn.Module) -> str:
+        node = self._walk.find(module)
+        return node.first.path if node and node.first.holder else type(module).__name__
+
+    def home(self, among: list[torch.device]) -> torch.device | None:
+        """Which of these devices has most of the weights that were at work."""
         modules = [module for _, module in reversed(self.running)]
-        modules += [place.node.obj for place in self._walk.roots if isinstance(place.node.obj, nn.Module)]
+        modules += [place.node.obj for place in self._walk.roots if is_module(place.node.obj)]
         for module in modules:
-            weights: Counter[torch.device] = Counter()
-            for parameter in module.parameters():
-                held = self.held(parameter)
-                device = torch.device(held[1].belongs_on) if held and held[1].belongs_on else parameter.device
-                weights[device] += held[1].nbytes + 1 if held else 1
-            if device := next((device for device, _ in weights.most_common() if device in among), None):  # type: ignore[assignment]
-                return device
+            counts = Counter(weight.device for weight in weights_of(module) if weight.device in among)
+            if counts:
+                return counts.most_common(1)[0][0]
         return None
+
+    def caller_of(self, frame: Frame) -> Frame | None:
+        """The nearest of the user's frames above it."""
+        above = self.frames[: self.frames.index(frame)]
+        return next((caller for caller in reversed(above) if caller.is_users), None)
+
+
+def passed_to(frame: Frame) -> list[Operand]:
+    return [found for name in frame.parameters for found in tensors_in(frame.variables.get(name), name, 5)]
+
+
+def _is_subject(value: object) -> bool:
+    return is_module(value) or is_a(value, torch.optim.Optimizer)
+
+
+def _enclosing_calls(frame: Frame) -> list[Frame]:
+    """If the error was caught inside a module, the frames from the call of the outermost module down."""
+    callers = callers_of(frame)
+    for index, caller in enumerate(callers):
+        if caller.code.co_varnames[:1] == ("self",) and is_module(caller.variables.get("self")):
+            return callers[max(index - 1, 0) :]
+    return []
+
+
+def _variables(frame: Frame) -> list[tuple[str, object]]:
+    """Its own, the globals that it uses, and the attributes of a `self` such as a trainer."""
+    scope = frame.frame.f_globals
+    found = [(name, value) for name, value in frame.variables.items() if name != "self"]
+    found += [(name, scope[name]) for name in frame.code.co_names if name in scope]
+    if not _is_subject(owner := frame.variables.get("self")):
+        found += [(f"self.{name}", value) for name, value in instance_dict(owner).items()]
+    return found
+
+
+def _outermost(objs: list[object]) -> list[object]:
+    """Without those that another one holds, so that each tensor has the path that `audit` gives it."""
+    walks: list[Walk] = []
+    for obj in objs:
+        if not any(walk.find(obj) for walk in walks):
+            new = Walk([(None, obj)])
+            kept = [new if new.find(walk.roots[0].node.obj) else walk for walk in walks]
+            walks = list(dict.fromkeys([*kept, new]))
+    return [walk.roots[0].node.obj for walk in walks]

@@ -1,27 +1,52 @@
 """The frames of a traceback, with the expression that each was evaluating."""
 
 import ast
+import dis
+import inspect
 import itertools
 import linecache
 import os
+import sys
 import types
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
+_OURS = os.path.dirname(__file__) + os.sep
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_MODE_WRAPPERS = (os.sep + "_compile.py", os.sep + "eval_frame.py")  # They keep the compiler out of a mode.
+_LONGEST_QUOTE = 100
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def is_library_code(code: types.CodeType) -> bool:
     """True for PyTorch's and ours. The user's line is the innermost one outside those."""
-    return code.co_filename.startswith(_LIBRARIES) or code.co_filename.endswith("contextlib.py")
+    if code.co_name == "__torch_function__":  # Whoever wrote it, it stands in for an operation of PyTorch's.
+        return True
+    return code.co_filename.startswith(_LIBRARIES) or code.co_filename.endswith(os.sep + "contextlib.py")
 
 
-def describe_line(code: types.CodeType, line: int) -> str:
-    text = linecache.getline(code.co_filename, line).strip()
-    name = code.co_qualname.rpartition("<locals>.")[2]
-    return f"{name}, {os.path.basename(code.co_filename)}:{line}" + (f": {text}" if text else "")
+def shortened(text: str, most: int = _LONGEST_QUOTE) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def describe_line(code: types.CodeType, line: int, text: str | None = None) -> str:
+    text = text or linecache.getline(code.co_filename, line).strip()
+    place = f"{os.path.basename(code.co_filename)}:{line}"
+    if code.co_name != "<module>":
+        function = code.co_qualname.rpartition("<locals>.")[2]
+        place = f"{function}, {place}"
+    return f"{place}: {shortened(text)}" if text else place
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A statement that gives a variable a value."""
+
+    line: int
+    value: ast.expr | None  # None if the statement does not spell it out, as in a loop.
 
 
 @dataclass(eq=False)
@@ -34,75 +59,155 @@ class Frame:
     def code(self) -> types.CodeType:
         return self.frame.f_code
 
+    @property
+    def is_users(self) -> bool:
+        return not is_library_code(self.code)
+
     @cached_property
     def variables(self) -> dict[str, object]:
-        return dict(self.frame.f_locals)
+        snapshot = self.frame.f_locals
+        variables = dict(snapshot)
+        # Before Python 3.13 the frame keeps this snapshot, and so a model that its function later deletes.
+        # A fourth reference would be the function's own, from `locals()`.
+        is_copy = self.code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict
+        if is_copy and sys.getrefcount(snapshot) <= 3:
+            for name in (*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars):
+                snapshot.pop(name, None)
+        return variables
+
+    @cached_property
+    def starred(self) -> tuple[str, ...]:
+        """The names of `*args` and `**kwargs`."""
+        arguments = inspect.getargs(self.code)
+        return tuple(name for name in (arguments.varargs, arguments.varkw) if name)
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:
-        code = self.code
-        starred = sum(bool(code.co_flags & flag) for flag in (0x04, 0x08))  # *args and **kwargs
-        return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+        return (*inspect.getargs(self.code).args, *self.starred)
+
+    def describe(self) -> str:
+        """Where it is, and its line. An expression of several lines is quoted whole."""
+        node = self.expression
+        is_split = node is not None and node.lineno != node.end_lineno
+        return describe_line(self.code, self.line, ast.unparse(node) if node and is_split else None)
 
     @cached_property
-    def _tree(self) -> ast.AST | None:
+    def _tree(self) -> ast.AST:
         try:
             return ast.parse("".join(linecache.getlines(self.code.co_filename, self.frame.f_globals)))
         except (SyntaxError, ValueError):
-            return None
+            return ast.Module([], [])
 
     @cached_property
-    def expression(self) -> ast.AST | None:
-        """The operation that raised, or the call that did. None without the source."""
-        first, last, start, end = next(
-            itertools.islice(self.code.co_positions(), self.instruction // 2, None)
-        )
-        if self._tree is None or None in (first, last, start, end):
-            return None
-        found = None
-        for node in ast.walk(self._tree):
-            # A method call on a later line than its object is recorded from the method's name on.
-            is_operation = isinstance(node, ast.expr | ast.AugAssign | ast.Assign)
-            if (
-                is_operation
-                and (node.end_lineno, node.end_col_offset) == (last, end)
-                and (node.lineno, node.col_offset) <= (first, start)
-            ):  # type: ignore[attr-defined, operator]
-                found = node
-        if isinstance(found, ast.Subscript) and isinstance(found.ctx, ast.Store):
-            assignments = (
-                node
-                for node in ast.walk(self._tree)
-                if isinstance(node, ast.Assign) and found in node.targets
-            )
-            return next(assignments, found)
-        return found
+    def _span(self) -> tuple[tuple[int, int], tuple[int, int]] | None:
+        return _span(next(itertools.islice(self.code.co_positions(), self.instruction // 2, None)))
 
-    def assignment(self, name: str, before: int) -> ast.Assign | ast.AnnAssign | None:
-        """The last statement of the function above line `before` that gives the variable a value."""
-        found = None
-        for node in ast.walk(self._tree) if self._tree else ():
-            if (
-                not isinstance(node, ast.Assign | ast.AnnAssign)
-                or not self.code.co_firstlineno <= node.lineno < before
-            ):
+    @cached_property
+    def expression(self) -> ast.expr | ast.stmt | None:
+        """The operation that raised, or the call that did. None without the source."""
+        if self._span is None:
+            return None
+        start, end = self._span
+        found: ast.expr | ast.stmt | None = None
+        for node in ast.walk(self._tree):  # Outer ones come first.
+            # A method call on a later line than its object is recorded from the method's name on.
+            if isinstance(node, ast.expr | ast.AugAssign) and (node.end_lineno, node.end_col_offset) == end:
+                found = node if (node.lineno, node.col_offset) <= start else found
+        assignments = (node for node in ast.walk(self._tree) if isinstance(node, ast.Assign))
+        return next((node for node in assignments if found in node.targets), found)
+
+    def loaded_names(self) -> list[ast.expr]:
+        """For code without source: the variables and attributes that the operation's bytecode loads."""
+        names: list[ast.expr] = []
+        for step in dis.get_instructions(self.code):
+            if step.offset > self.instruction or not self._is_within(step):
                 continue
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names = [
-                part.id
-                for target in targets
-                for part in ast.walk(target)
-                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
-            ]
-            if name in names and (found is None or node.lineno > found.lineno):
-                found = node
-        return found
+            if step.opname == "LOAD_ATTR" and names:
+                names[-1] = ast.Attribute(names[-1], step.argval, ast.Load())
+            elif step.opname.startswith(("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")):
+                loaded = step.argval if isinstance(step.argval, tuple) else [step.argval]
+                names += [ast.Name(name, ast.Load()) for name in loaded]
+        return names
+
+    def _is_within(self, step: dis.Instruction) -> bool:
+        span = _span(tuple(step.positions)) if step.positions else None
+        if span is None or self._span is None:
+            return step.positions is not None and step.positions.lineno == self.line
+        return self._span[0] <= span[0] and span[1] <= self._span[1]
+
+    def bindings(self, name: str, before: int) -> list[Binding]:
+        """Those of the variable in this function that end above the line, from the top down."""
+        found = [
+            Binding(node.lineno, value)
+            for node in self._statements
+            for target, value in _bound(node)
+            if target == name and _last_line(node) < before
+        ]
+        return sorted(found, key=lambda binding: binding.line)
+
+    @cached_property
+    def _statements(self) -> list[ast.stmt]:
+        scope = self._tree
+        for node in ast.walk(self._tree):
+            if isinstance(node, _SCOPES) and node.lineno <= self.line <= (node.end_lineno or 0):
+                scope = node
+        statements, pending = [], list(ast.iter_child_nodes(scope))
+        while pending:
+            if not isinstance(node := pending.pop(), (*_SCOPES, ast.expr)):
+                statements += [node] if isinstance(node, ast.stmt) else []
+                pending += ast.iter_child_nodes(node)
+        return statements
+
+
+def _span(position: tuple[int | None, ...]) -> tuple[tuple[int, int], tuple[int, int]] | None:
+    first, last, start, end = position
+    if first is None or last is None or start is None or end is None:
+        return None
+    return (first, start), (last, end)
+
+
+def _last_line(statement: ast.stmt) -> int:
+    return statement.lineno if isinstance(statement, ast.For) else statement.end_lineno or statement.lineno
+
+
+def _bound(statement: ast.stmt) -> Iterator[tuple[str, ast.expr | None]]:
+    if isinstance(statement, ast.Assign):
+        for target in statement.targets:
+            yield from _paired(target, statement.value)
+    elif isinstance(statement, ast.AnnAssign) and statement.value:
+        yield from _paired(statement.target, statement.value)
+    elif isinstance(statement, ast.For):
+        yield from _paired(statement.target, None)
+
+
+def _paired(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, ast.expr | None]]:
+    if isinstance(target, ast.Name):
+        yield target.id, value
+    elif isinstance(target, ast.Tuple | ast.List):
+        parts = value.elts if isinstance(value, ast.Tuple) else []
+        for index, part in enumerate(target.elts):
+            yield from _paired(part, parts[index] if len(parts) == len(target.elts) else value)
 
 
 def frames_of(traceback: types.TracebackType | None) -> list[Frame]:
-    """Outermost first."""
-    frames = []
+    """Outermost first, and as they would be without the tracer."""
+    frames: list[Frame] = []
     while traceback is not None:
-        frames.append(Frame(traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno))
+        frame = Frame(traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno)
+        if frame.code.co_name == "__torch_dispatch__" and frame.code.co_filename.startswith(_OURS):
+            while frames and frames[-1].code.co_filename.endswith(_MODE_WRAPPERS):
+                frames.pop()
+            break
+        frames.append(frame)
         traceback = traceback.tb_next
     return frames
+
+
+def callers_of(frame: Frame) -> list[Frame]:
+    """The frames above the one that caught an error, which its traceback lacks. Outermost first."""
+    callers = []
+    caller = frame.frame.f_back
+    while caller is not None:
+        callers.append(Frame(caller, caller.f_lasti, caller.f_lineno))
+        caller = caller.f_back
+    return callers[::-1]
