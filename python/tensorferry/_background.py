@@ -5,6 +5,8 @@ Python finishes them at exit, and none exists while nothing is being saved, so f
 """
 
 import concurrent.futures
+import contextlib
+import importlib
 import logging
 import os
 import threading
@@ -15,7 +17,7 @@ from tensorferry import _core, _pending
 from tensorferry._arguments import Selectors
 from tensorferry._capture import capture
 from tensorferry._device_map import MapLocation
-from tensorferry._files import File, anchored, check_output, display_name, write_document
+from tensorferry._files import File, Resolved, anchored, check_output, display_name, write_document
 
 _MOST_SNAPSHOTS = 2
 """One is written while the next waits. Beyond that the caller waits, or a slow disk would fill the memory."""
@@ -30,7 +32,18 @@ def _after_fork() -> None:
     _idle_buffers.clear()
 
 
+def _finish_before_thread_pools_close() -> None:
+    """At exit Python closes all thread pools before it waits for threads, and an S3 or HTTP client needs one.
+
+    Only this private hook runs earlier. It calls the latest first, so the pools' module is imported before.
+    """
+    importlib.import_module("concurrent.futures.thread")
+    threading._register_atexit(lambda: concurrent.futures.wait(_pending.unfinished()))  # type: ignore[attr-defined]
+
+
 os.register_at_fork(after_in_child=_after_fork)
+with contextlib.suppress(RuntimeError):  # Raised if this module is first imported during exit.
+    _finish_before_thread_pools_close()
 
 
 def save_async(
@@ -42,7 +55,7 @@ def save_async(
     future's `result()`, and also logged to the logger "tensorferry" in case nobody asks.
     """
     check_output(f)
-    f = anchored(f)
+    target = anchored(f)
     with _lock:
         concurrent.futures.wait(_pending.unfinished()[: 1 - _MOST_SNAPSHOTS])
         document = capture(obj, drop, map_location)
@@ -51,15 +64,15 @@ def save_async(
 
         def write() -> None:
             try:
-                write_document(document, f, durable=True)
+                write_document(document, target, durable=True)
             finally:
                 buffer.rest()
                 _idle_buffers[:] = [buffer]
 
-        return after_pending_saves(write, f)
+        return after_pending_saves(write, target)
 
 
-def after_pending_saves(work: Callable[[], None], f: File) -> Future[None]:
+def after_pending_saves(work: Callable[[], None], f: Resolved) -> Future[None]:
     """Runs work on the file `f` in the background, in its turn."""
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
@@ -83,7 +96,7 @@ def _start(thread: threading.Thread) -> bool:
     return True
 
 
-def _run(future: Future[None], earlier: list[Future[None]], work: Callable[[], None], f: File) -> None:
+def _run(future: Future[None], earlier: list[Future[None]], work: Callable[[], None], f: Resolved) -> None:
     failure = None
     try:
         concurrent.futures.wait(earlier)

@@ -1,51 +1,55 @@
-"""Paths and file objects, as the engine reads and writes them."""
+"""Paths, URLs and file objects, as the engine reads and writes them."""
 
 import contextlib
 import errno
 import io
 import os
+import shutil
 import stat
 import threading
 from collections.abc import Iterator
 from typing import IO, Any, TypeAlias, TypeGuard
 
-from tensorferry import _core, _remote
+from tensorferry import _core
 from tensorferry._errors import DamagedFileError, Error, warn
+from tensorferry._remote import RemoteFile, url_text
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 File: TypeAlias = Path | IO[bytes] | io.IOBase
+Resolved: TypeAlias = File | RemoteFile
 
 
-def is_path(f: File) -> TypeGuard[Path]:
+def is_path(f: Resolved) -> TypeGuard[Path]:
     return isinstance(f, str | bytes | os.PathLike)
 
 
-def anchored(f: File) -> File:
+def resolved(f: Resolved) -> Resolved:
+    """A URL becomes a `RemoteFile`, except `file://`, which is better served as the path that it is."""
+    if (url := url_text(f)) is None:
+        return f
+    if url.startswith("file://"):
+        return url.removeprefix("file://")
+    return RemoteFile(url, dict(getattr(f, "storage_options", {})))
+
+
+def anchored(f: Resolved) -> Resolved:
     """The same file, whatever the working directory becomes."""
-    if (url := _remote.as_url(f)) is not None:
-        if not url.startswith("file://"):
-            return url
-        f = url.removeprefix("file://")
+    f = resolved(f)
     return os.path.join(os.getcwdb(), os.fsencode(f)) if is_path(f) and not os.path.isabs(f) else f
 
 
-def _url(f: File) -> tuple[str | None, File]:
-    """A `file://` URL is better served as the path that it is."""
-    f = f if _remote.as_url(f) is None else anchored(f)
-    return _remote.as_url(f), f
-
-
-def display_name(f: File) -> bytes:
-    url, f = _url(f)
-    return _remote.name_of(url) if url else os.fsencode(f) if is_path(f) else _name(f)
+def display_name(f: Resolved) -> bytes:
+    f = resolved(f)
+    return os.fsencode(f) if is_path(f) else _name(f)
 
 
 @contextlib.contextmanager
-def opened(f: File) -> Iterator[_core.Document]:
+def opened(file: File) -> Iterator[_core.Document]:
     """A file object is read from its position on, and left at the end of the checkpoint."""
-    url, f = _url(f)
-    if url:
-        yield _warn_of_the_rest(_remote.open_url(url))
+    f = resolved(file)
+    if isinstance(f, RemoteFile):
+        with f.opened() as document:
+            yield _warn_of_the_rest(document)
         return
     if is_path(f):
         yield _warn_of_the_rest(_core.open_path(_encoded(f)))
@@ -75,23 +79,19 @@ def _warn_of_the_rest(document: _core.Document) -> _core.Document:
     return document
 
 
-def check_output(f: File) -> None:
-    url, f = _url(f)
-    if url:
-        _remote.locate(url)
-    elif is_path(f):
+def check_output(file: File) -> None:
+    f = resolved(file)
+    if is_path(f):
         _encoded(f)
-    else:
+    elif not isinstance(f, RemoteFile):
         _binary(f, "write")
 
 
-def write_document(document: _core.Document, f: File, *, durable: bool) -> None:
-    url, f = _url(f)
-    if url:
-        with _remote.uploading(url) as upload:
-            warnings = _core.write(
-                document, _remote.name_of(url), lambda block: _write_all(upload, block), durable
-            )
+def write_document(document: _core.Document, f: Resolved, *, durable: bool) -> None:
+    f = resolved(f)
+    if isinstance(f, RemoteFile):
+        with f.uploading() as write:
+            warnings = _core.write(document, _name(f), write, durable)
         warn(warnings)
         return
     if is_path(f):
@@ -103,6 +103,27 @@ def write_document(document: _core.Document, f: File, *, durable: bool) -> None:
         stream.flush()
     if durable and (descriptor := _regular_file(stream)) is not None:
         os.fsync(descriptor)
+
+
+def make_folder_for(path: Path) -> None:
+    f = resolved(path)
+    if isinstance(f, RemoteFile):
+        f.make_folder()
+    elif is_path(f):
+        os.makedirs(os.path.dirname(f) or ".", exist_ok=True)
+
+
+def remove(f: Resolved) -> None:
+    """Of a file, a link or a folder. It need not exist."""
+    f = resolved(f)
+    if isinstance(f, RemoteFile):
+        f.remove()
+    elif is_path(f):
+        with contextlib.suppress(FileNotFoundError):
+            if stat.S_ISDIR(os.lstat(f).st_mode):
+                shutil.rmtree(f)
+            else:
+                os.remove(f)
 
 
 def _encoded(path: Path) -> bytes:

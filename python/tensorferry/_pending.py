@@ -4,8 +4,8 @@ import concurrent.futures
 import os
 from concurrent.futures import Future
 
-from tensorferry._files import File, anchored, is_path
-from tensorferry._remote import as_url
+from tensorferry._files import Resolved, anchored, is_path
+from tensorferry._remote import RemoteFile
 
 _saves: dict[Future[None], object] = {}
 """Each with its target, oldest first. Single operations on a dict need no lock."""
@@ -13,12 +13,14 @@ _saves: dict[Future[None], object] = {}
 os.register_at_fork(after_in_child=_saves.clear)  # Their threads stay with the parent.
 
 
-def _target(f: File) -> object:
+def _target(f: Resolved) -> object:
     f = anchored(f)
-    return as_url(f) or (os.path.realpath(os.fsencode(f)) if is_path(f) else id(f))
+    if isinstance(f, RemoteFile):
+        return f.identity
+    return os.path.realpath(os.fsencode(f)) if is_path(f) else id(f)
 
 
-def add(future: Future[None], f: File) -> None:
+def add(future: Future[None], f: Resolved) -> None:
     _saves[future] = _target(f)
 
 
@@ -30,7 +32,7 @@ def unfinished() -> list[Future[None]]:
     return [future for future in _saves.copy() if not future.done()]
 
 
-def wait_for(f: File) -> None:
+def wait_for(f: Resolved) -> None:
     if _saves:
         target = _target(f)
         concurrent.futures.wait([future for future, other in _saves.copy().items() if other == target])

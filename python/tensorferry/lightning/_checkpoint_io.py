@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from tensorferry import _pending, _remote
+from tensorferry import _files, _pending
 from tensorferry._arguments import Selectors, selector_list
 from tensorferry._background import after_pending_saves, save_async
 from tensorferry._contents import sections_selected
@@ -24,6 +24,8 @@ _NEEDED_TO_RESUME = {
     "loops": "a resumed run silently starts its epoch and step counts again",
     **dict.fromkeys(("optimizer_states", "lr_schedulers", "pytorch-lightning_version"), "resuming fails"),
     **dict.fromkeys(("epoch", "global_step", "callbacks", "MixedPrecision"), "a resumed run can differ"),
+    **dict.fromkeys(("current_model_state", "averaging_state"), "a resumed run loses its weight average"),
+    "hyper_parameters": "load_from_checkpoint has to be given them again",
 }
 
 
@@ -51,18 +53,13 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: object = None) -> None:
         if storage_options is not None:
-            raise TypeError(
-                "FerryIO takes no storage_options. Configure the file system through fsspec or the environment."
-            )
+            raise TypeError("FerryIO takes no storage_options. Set them in fsspec's configuration instead.")
+        path = _expanded(path)
         self._raise_failures()
         drop = self._applicable_selectors(checkpoint)
-        if (url := _remote.as_url(path)) is None:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        else:
-            system, name = _remote.locate(url)
-            system.makedirs(os.path.dirname(name), exist_ok=True)
+        _files.make_folder_for(path)
         if self._background:
-            _let_callbacks_see_pending_files()
+            _adapt_model_checkpoint()
             self._futures.append(save_async(checkpoint, path, drop=drop))
         else:
             save(checkpoint, path, drop=drop)
@@ -70,16 +67,17 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
     def load_checkpoint(
         self, path: Path, map_location: MapLocation = None, weights_only: bool | None = None
     ) -> Any:
-        return load(path, self._map if map_location is None else map_location, weights_only=weights_only)
+        chosen = self._map if map_location is None else map_location
+        return load(_expanded(path), chosen, weights_only=weights_only)
 
     def remove_checkpoint(self, path: Path) -> None:
-        system, name = _remote.locate(_remote.as_url(path) or os.path.abspath(path))
+        target = _files.anchored(path)
         newer = list(self._futures)
 
         def remove() -> None:
             # Lightning removes a checkpoint once a newer one is saved. If that has failed, this one is needed.
-            if all(future.exception() is None for future in newer) and system.lexists(name):
-                system.rm(name, recursive=True)
+            if all(future.exception() is None for future in newer):
+                _files.remove(target)
 
         if newer:
             self._futures.append(after_pending_saves(remove, path))
