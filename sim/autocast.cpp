@@ -67,8 +67,8 @@ void register_autocast() {
   (new torch::Library(torch::Library::IMPL, "_", kAutocastKey, __FILE__, __LINE__))
       ->fallback(torch::CppFunction::makeFallthrough());
   torch::Library& aten = *new torch::Library(torch::Library::IMPL, "aten", kAutocastKey, __FILE__, __LINE__);
-  add<Policy::lower>(aten, {AT_FORALL_LOWER_PRECISION_FP(FERRY_NAME)});
   // NOLINTBEGIN(bugprone-suspicious-missing-comma): an overload's name is joined to its operator's.
+  add<Policy::lower>(aten, {AT_FORALL_LOWER_PRECISION_FP(FERRY_NAME)});
   add<Policy::full>(aten, {AT_FORALL_FP32(FERRY_NAME)});
   add<Policy::full>(aten, {AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(FERRY_SECOND)});
   add<Policy::full_result>(aten, {AT_FORALL_FP32_SET_OPT_DTYPE(FERRY_NAME)});

@@ -139,7 +139,7 @@ class Builders:
         try:
             if layout != torch.sparse_coo:
                 if parts[2].device.type == _compat.custom_backend():  # PyTorch 2.6 cannot check there.
-                    copies = (*map(torch.Tensor.cpu, parts[:3]), *parts[3:])
+                    copies: tuple[Any, ...] = (*map(torch.Tensor.cpu, parts[:3]), *parts[3:])
                     torch.sparse_compressed_tensor(
                         *copies, layout=layout, check_invariants=True, device="cpu"
                     )
