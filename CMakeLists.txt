@@ -39,6 +39,8 @@ target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
 include(cmake/tensorferrySim.cmake)
 ferry_add_sim("${PROJECT_SOURCE_DIR}/sim" "${PROJECT_SOURCE_DIR}/include")
 
+include(cmake/LibTorchLayer.cmake)
+
 if(FERRY_BUILD_PYTHON)
   include(cmake/PythonModule.cmake)
 endif()

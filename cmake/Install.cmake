@@ -17,6 +17,10 @@ install(TARGETS ferry_core EXPORT tensorferryTargets
   INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(DIRECTORY include/tensorferry TYPE INCLUDE COMPONENT development)
 install(EXPORT tensorferryTargets NAMESPACE tensorferry:: DESTINATION "${package_dir}" COMPONENT development)
+if(TARGET ferry_torch)
+  install(TARGETS ferry_torch EXPORT tensorferryTorchTargets ARCHIVE COMPONENT development)
+  install(EXPORT tensorferryTorchTargets NAMESPACE tensorferry:: DESTINATION "${package_dir}" COMPONENT development)
+endif()
 install(DIRECTORY sim DESTINATION "${package_dir}" COMPONENT development)
 install(FILES cmake/tensorferryConfig.cmake cmake/tensorferrySim.cmake "${PROJECT_BINARY_DIR}/tensorferryConfigVersion.cmake"
   DESTINATION "${package_dir}" COMPONENT development)

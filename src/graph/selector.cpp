@@ -169,11 +169,15 @@ bool Selector::names(std::size_t position, const Segment& segment) const {
   return matches(patterns_[position], segment, false);
 }
 
+std::optional<std::string_view> Selector::literal(std::size_t position) const {
+  const Pattern& pattern = patterns_[position];
+  if (pattern.accepts != Pattern::Accepts::any && pattern.accepts != Pattern::Accepts::name)
+    return std::nullopt;
+  return pattern.literals.front();
+}
+
 std::optional<std::string_view> Selector::dotted_prefix() const {
-  if (patterns_.empty()) return std::nullopt;
-  const Pattern& last = patterns_.back();
-  if (last.accepts != Pattern::Accepts::any && last.accepts != Pattern::Accepts::name) return std::nullopt;
-  return last.literals.front();
+  return patterns_.empty() ? std::nullopt : literal(patterns_.size() - 1);
 }
 
 std::size_t find_assignment(std::string_view text) {

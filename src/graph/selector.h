@@ -37,6 +37,8 @@ class Selector {
   [[nodiscard]] bool has_wildcards() const;
   /// True if pattern `position` names the whole of `segment`.
   [[nodiscard]] bool names(std::size_t position, const Segment& segment) const;
+  /// The text of pattern `position`, if that could be a string key.
+  [[nodiscard]] std::optional<std::string_view> literal(std::size_t position) const;
   /// The text of the last pattern, if it could be the leading part of dotted keys.
   [[nodiscard]] std::optional<std::string_view> dotted_prefix() const;
 

@@ -1,6 +1,7 @@
 // The devices that this process can use: the `auto` map, and the error for one that it lacks.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -21,8 +22,11 @@ struct HostDevices {
   [[nodiscard]] Device fold(const Device& saved) const;
 };
 
+/// That in which a remedy is spelled.
+enum class Language : std::uint8_t { python, cpp };
+
 /// Throws ErrorKind::device unless the host has all of `wanted`. `saved` are the devices in `file`.
 void require_devices(const HostDevices& host, std::span<const Device> wanted, std::span<const Device> saved,
-                     std::string_view file);
+                     std::string_view file, Language language = Language::python);
 
 }  // namespace ferry::detail

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <concepts>
+#include <functional>
+#include <map>
+#include <optional>
+#include <ranges>
+#include <string>
+#include <tuple>
+#include <utility>
+
+#include "tensorferry/torch/fwd.h"
+
+namespace ferry {
+
+/// Finds the tensors in a member: a tensor, or an optional, pointer, pair, tuple, range or map of such
+/// things. A type of your own takes part by listing its fields:
+///
+///     struct Normal {
+///       at::Tensor loc, scale;
+///       void tensors(const ferry::TensorVisitor& visit) { visit("loc", loc); visit("scale", scale); }
+///     };
+class TensorVisitor {
+ public:
+  using Callback = std::function<void(const std::string& path, at::Tensor& tensor)>;
+
+  TensorVisitor(const Callback& callback, std::string path) : callback_(callback), path_(std::move(path)) {}
+
+  template <typename T>
+  void operator()(const std::string& name, T& member) const {
+    TensorVisitor(callback_, join(path_, name)).enter(member);
+  }
+
+  /// Visits `member` under this visitor's own path.
+  template <typename T>
+  void enter(T& member) const {
+    if constexpr (std::same_as<T, at::Tensor>) {
+      if (member.defined()) callback_(path_, member);
+    } else if constexpr (requires { member.tensors(*this); }) {
+      member.tensors(*this);
+    } else if constexpr (requires { typename T::mapped_type; }) {
+      for (auto& [key, value] : member) (*this)(c10::str(key), value);
+    } else if constexpr (std::ranges::range<T>) {
+      std::size_t index = 0;
+      for (auto& item : member) (*this)(std::to_string(index++), item);
+    } else if constexpr (requires { std::tuple_size<T>::value; }) {
+      std::size_t index = 0;
+      std::apply([&](auto&... items) { (visit_part(index++, items), ...); }, member);
+    } else {
+      static_assert(
+          requires { *member; }, "give this type a method tensors(const ferry::TensorVisitor&)");
+      if (member) enter(*member);
+    }
+  }
+
+ private:
+  /// A pair may hold a score or a name beside its tensor.
+  template <typename T>
+  void visit_part(std::size_t index, T& part) const {
+    if constexpr (!std::is_arithmetic_v<T> && !std::is_convertible_v<T&, std::string>)
+      (*this)(std::to_string(index), part);
+  }
+
+  static std::string join(const std::string& path, const std::string& name);
+
+  const Callback& callback_;
+  std::string path_;
+};
+
+/// What to move to. A field that is left out stays as it is.
+struct MoveOptions {
+  std::optional<c10::Device> device{};
+  std::optional<c10::ScalarType> dtype{};        ///< A floating point type. Only floats are cast.
+  torch::optim::Optimizer* optimizer = nullptr;  ///< SGD, Adam, AdamW or RMSprop, whose state moves too.
+  bool non_blocking = false;
+};
+
+/// A move that has happened.
+class Move {
+ public:
+  Move(c10::Device now_on, c10::ScalarType now_as, MoveOptions asked)
+      : device(now_on), dtype(now_as), asked_(asked) {}
+
+  /// Converts a tensor as the module's were.
+  [[nodiscard]] at::Tensor operator()(const at::Tensor& tensor) const;
+
+  c10::Device device;     ///< Where the module is now.
+  c10::ScalarType dtype;  ///< The type of its floats now.
+
+ private:
+  MoveOptions asked_;
+};
+
+/// A base for modules with members that are neither parameters nor buffers. Those that it tracks follow
+/// every move, also through an ordinary parent's `to()`, and are never saved.
+class Movable : public virtual torch::nn::Module {
+ public:
+  void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
+  void to(torch::Dtype dtype, bool non_blocking = false) override;
+  void to(torch::Device device, bool non_blocking = false) override;
+
+  /// That of its first parameter or buffer. Without any, where it was last moved, at first the CPU.
+  [[nodiscard]] c10::Device device() const;
+  /// That of its floats, found in the same way.
+  [[nodiscard]] c10::ScalarType dtype() const;
+
+ protected:
+  /// Called after each move, when the module's tensors, its tracked members and its children have moved.
+  virtual void on_move(const Move& /*move*/) {}
+
+  /// `track("best_images", &Decoder::best_images)`. A pointer to a member stays right in a copy of the
+  /// module.
+  template <typename Self, typename T>
+  void track(const std::string& name, T Self::*member) {
+    tracked_[name] = [member](Movable& self, const TensorVisitor& visitor) {
+      visitor.enter(dynamic_cast<Self&>(self).*member);
+    };
+  }
+
+ private:
+  friend struct MovableAccess;
+
+  std::map<std::string, std::function<void(Movable&, const TensorVisitor&)>> tracked_;
+  c10::Device device_ = c10::kCPU;
+  c10::ScalarType dtype_ = c10::get_default_dtype_as_scalartype();
+};
+
+/// Moves a module with its gradients, its Movables' members and its optimizer, then calls their hooks.
+/// Unlike `Module::to` it leaves integer buffers uncast, and changes nothing if memory runs out. Ties are
+/// kept.
+///
+///     ferry::to(*model, {.device = torch::kCUDA, .optimizer = &optimizer});
+void to(torch::nn::Module& module, const MoveOptions& options);
+
+}  // namespace ferry

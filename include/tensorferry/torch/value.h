@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <concepts>
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tensorferry/error.h"
+
+namespace ferry {
+
+/// A checkpoint or a part of one, browsed by the paths that `ferry ls` prints. It wraps a c10::IValue, so
+/// copies of a dict, a list or a tensor share their contents. A Python object is a dict of its attributes.
+///
+///     ferry::Value checkpoint = ferry::load("model.ckpt", {.map = "cpu"});
+///     at::Tensor weight = checkpoint["state_dict/encoder.0.weight"].tensor();
+class Value {
+ public:
+  /// None.
+  Value() = default;
+
+  /// From a tensor, a number, a string, or anything else that a c10::IValue holds.
+  template <typename T>
+  requires std::constructible_from<c10::IValue, T> Value(T value)
+      : value_(std::move(value)) {}  // NOLINT(google-explicit-constructor)
+
+  [[nodiscard]] static Value dict(std::initializer_list<std::pair<std::string, Value>> items = {});
+  [[nodiscard]] static Value list(const std::vector<Value>& items = {});
+
+  /// What is at `path`. Throws ErrorKind::no_match, with the nearest paths, if nothing is.
+  [[nodiscard]] Value operator[](std::string_view path) const;
+  [[nodiscard]] bool contains(std::string_view path) const;
+
+  /// Replaces what is at `path`, or adds its last key to the dict that the rest of it names.
+  void set(std::string_view path, const Value& value);
+  /// Removes what is at `path`, if anything is. An item of a list leaves None.
+  void erase(std::string_view path);
+
+  /// The paths of a dict's or a list's items, relative to it. Empty for anything else.
+  [[nodiscard]] std::vector<std::string> keys() const;
+
+  // Each throws ErrorKind::mismatch for a value of another type. A tensor of one element serves as a number.
+  [[nodiscard]] at::Tensor tensor() const;
+  [[nodiscard]] std::int64_t integer() const;
+  [[nodiscard]] double real() const;
+  [[nodiscard]] bool boolean() const;
+  [[nodiscard]] std::string string() const;
+
+  [[nodiscard]] const c10::IValue& ivalue() const { return value_; }
+
+ private:
+  c10::IValue value_;
+};
+
+}  // namespace ferry

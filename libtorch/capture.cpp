@@ -1,0 +1,164 @@
+#include "capture.h"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "base/fail.h"
+#include "bridge.h"
+#include "codec/pickle_text.h"
+#include "graph/outline.h"
+#include "graph/values.h"
+#include "value_items.h"
+
+namespace ferry::detail {
+namespace {
+
+/// One buffer serves all of a save's storages, since copies from one device would queue up anyway.
+struct Staging {
+  static constexpr std::int64_t kBytes = 4 << 20;
+  std::mutex mutex;
+  at::Tensor buffer;
+};
+
+class DeviceSource final : public Source {
+ public:
+  DeviceSource(const c10::Storage& storage, std::shared_ptr<Staging> staging)
+      : Source({}, storage.nbytes(), Access::bulk), storage_(storage), staging_(std::move(staging)) {}
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    const std::scoped_lock lock(staging_->mutex);
+    if (!staging_->buffer.defined()) staging_->buffer = staging_buffer(Staging::kBytes, storage_.device());
+    const at::Tensor bytes = as_bytes(storage_);
+    for (std::int64_t done = 0; done < std::ssize(out); done += Staging::kBytes) {
+      const std::int64_t size = std::min(Staging::kBytes, std::ssize(out) - done);
+      const at::Tensor part = staging_->buffer.narrow(0, 0, size)
+                                  .copy_(bytes.narrow(0, static_cast<std::int64_t>(offset) + done, size));
+      std::memcpy(out.data() + done, part.data_ptr(), part.nbytes());
+    }
+  }
+
+ private:
+  c10::Storage storage_;
+  std::shared_ptr<Staging> staging_;
+};
+
+class Capturer {
+ public:
+  Capturer(std::string subject, bool for_saving) : for_saving_(for_saving) {
+    result_.document.name = std::move(subject);
+  }
+
+  Captured run(const c10::IValue& root) {
+    result_.document.root = add(root);
+    while (!unfilled_.empty()) {
+      const auto [node, value] = unfilled_.back();
+      unfilled_.pop_back();
+      std::vector<NodeId> items;
+      for (const ValueItem& item : items_of(value)) {
+        if (value.isGenericDict()) items.push_back(add(item.key));
+        items.push_back(add(item.value));
+      }
+      graph().replace(node, graph().add_container(graph().kind(node), items));
+    }
+    if (for_saving_) check_and_wait();
+    return std::move(result_);
+  }
+
+ private:
+  Graph& graph() { return result_.document.graph; }
+
+  NodeId add(const c10::IValue& value) {
+    if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) return Graph::kNone;
+    if (value.isBool()) return value.toBool() ? Graph::kTrue : Graph::kFalse;
+    if (value.isInt()) return graph().add_integer(value.toInt());
+    if (value.isDouble()) return graph().add_real(value.toDouble());
+    if (value.isDevice()) return add_device(graph(), from_torch(value.toDevice()));
+    if (value.isString())
+      return graph().add_bytes(is_pickle_utf8(value.toStringRef()) ? Kind::string : Kind::bytes,
+                               value.toStringRef());
+    if (!value.isTensor() && !value.isGenericDict() && !value.isList() && !value.isTuple())
+      return refuse(graph().add_integer(0), value.tagKind());
+    const auto [known, added] = nodes_.try_emplace(value.internalToPointer(), kNoNode);
+    if (!added) return known->second;
+    if (value.isTensor()) return known->second = add_tensor(value.toTensor());
+    const NodeId node = graph().add_container(value.isList()    ? Kind::list
+                                              : value.isTuple() ? Kind::tuple
+                                                                : Kind::dict);
+    unfilled_.emplace_back(node, value);
+    return known->second = node;
+  }
+
+  NodeId refuse(NodeId node, std::string what) {
+    refused_.emplace(node, std::move(what));
+    return node;
+  }
+
+  NodeId add_tensor(const at::Tensor& tensor) {
+    const bool dense = tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
+                       tensor.has_storage();
+    Tensor described{.kind = !dense             ? TensorKind::sparse
+                             : tensor.is_meta() ? TensorKind::meta
+                                                : TensorKind::dense,
+                     .dtype = from_torch(tensor.scalar_type()),
+                     .requires_grad = tensor.requires_grad(),
+                     .conjugate = tensor.is_conj(),
+                     .negative = tensor.is_neg(),
+                     .shape = tensor.is_nested() ? Dims() : graph().keep(tensor.sizes().vec())};
+    if (dense) described.strides = graph().keep(tensor.strides().vec());
+    if (described.kind == TensorKind::dense) {
+      described.offset = tensor.storage_offset();
+      described.storage = add_storage(tensor.storage());
+    }
+    const NodeId node = graph().add_tensor(described);
+    result_.tensors.emplace(node, tensor);
+    return dense ? node : refuse(node, "tensor that is not dense");
+  }
+
+  StorageId add_storage(const c10::Storage& storage) {
+    const auto [known, added] = storages_.try_emplace(storage.unsafeGetStorageImpl(), kNoStorage);
+    if (!added) return known->second;
+    const std::span bytes(static_cast<const std::byte*>(storage.data()), storage.nbytes());
+    const c10::Device device = storage.device();
+    if (!device.is_cpu() && std::ranges::find(devices_, device) == devices_.end()) devices_.push_back(device);
+    const SourcePtr source = device.is_cpu() ? memory_source({}, bytes, nullptr)
+                                             : std::make_shared<DeviceSource>(storage, staging_);
+    return known->second = result_.document.add_storage(
+               {.blob = {.source = source, .stored_size = bytes.size()}, .device = from_torch(device)});
+  }
+
+  void check_and_wait() const {
+    const Outline outline(result_.document);
+    for (EntryId id = 0; id < outline.size(); ++id) {
+      const auto found = refused_.find(outline[id].node);
+      if (found == refused_.end()) continue;
+      fail(ErrorKind::unsupported,
+           c10::str(outline.path(id), " is a ", found->second, ", which cannot be saved from C++."),
+           "Save dense tensors, numbers, strings, lists and dicts.");
+    }
+    // The I/O threads copy on streams of their own.
+    for (const c10::Device device : devices_) {
+      const auto* backend = c10::impl::getDeviceGuardImpl(device.type());
+      backend->synchronizeStream(backend->getStream(device));
+    }
+  }
+
+  bool for_saving_;
+  Captured result_;
+  std::unordered_map<const void*, NodeId> nodes_;
+  std::unordered_map<const void*, StorageId> storages_;
+  std::unordered_map<NodeId, std::string> refused_;
+  std::vector<std::pair<NodeId, c10::IValue>> unfilled_;
+  std::vector<c10::Device> devices_;
+  std::shared_ptr<Staging> staging_ = std::make_shared<Staging>();
+};
+
+}  // namespace
+
+Captured capture(const Value& value, std::string subject, bool for_saving) {
+  return Capturer(std::move(subject), for_saving).run(value.ivalue());
+}
+
+}  // namespace ferry::detail

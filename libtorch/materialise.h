@@ -1,0 +1,14 @@
+// Builds a document's values for LibTorch. No class is ever run: an object becomes a dict of its parts.
+#pragma once
+
+#include <vector>
+
+#include "graph/document.h"
+#include "tensorferry/torch/value.h"
+
+namespace ferry::detail {
+
+/// `saved` are the file's devices, for messages.
+[[nodiscard]] Value materialise(const Document& document, const std::vector<Device>& saved);
+
+}  // namespace ferry::detail

@@ -1,0 +1,57 @@
+#include "module_tree.h"
+
+#include "graph/path.h"
+
+namespace ferry {
+namespace {
+
+std::string key_path(const std::string& key) {
+  std::string path;
+  detail::append_segment(path, detail::Segment::name(key));
+  return path;
+}
+
+}  // namespace
+
+std::string TensorVisitor::join(const std::string& path, const std::string& name) {
+  return path + '/' + key_path(name);
+}
+
+void MovableAccess::visit_tracked(Movable& module, const std::string& prefix,
+                                  const TensorVisitor::Callback& callback) {
+  for (const auto& [name, visit] : module.tracked_)
+    visit(module, TensorVisitor(callback, key_path(prefix + name)));
+}
+
+namespace detail {
+
+std::vector<TreeModule> module_tree(torch::nn::Module& root) {
+  std::vector<TreeModule> tree;
+  std::vector<TreeModule> pending{{&root, "", 0}};
+  while (!pending.empty()) {
+    const TreeModule& next = tree.emplace_back(std::move(pending.back()));
+    pending.pop_back();
+    const auto children = next.module->named_children().items();
+    for (auto child = children.rbegin(); child != children.rend(); ++child) {
+      if (child->value())
+        pending.push_back({child->value().get(), next.prefix + child->key() + '.', tree.size() - 1});
+    }
+  }
+  return tree;
+}
+
+void for_each_own_tensor(const TreeModule& owner,
+                         const std::function<void(const std::string&, Role, at::Tensor&)>& visit) {
+  for (auto& item : owner.module->named_parameters(false))
+    visit(key_path(owner.prefix + item.key()), Role::parameter, item.value());
+  for (auto& item : owner.module->named_buffers(false))
+    visit(key_path(owner.prefix + item.key()), Role::buffer, item.value());
+  if (auto* movable = dynamic_cast<Movable*>(owner.module)) {
+    MovableAccess::visit_tracked(*movable, owner.prefix, [&](const std::string& path, at::Tensor& tensor) {
+      visit(path, Role::unregistered, tensor);
+    });
+  }
+}
+
+}  // namespace detail
+}  // namespace ferry
