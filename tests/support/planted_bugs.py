@@ -320,6 +320,27 @@ def derived_on_earlier_lines(device):
     run(device, step, scale=torch.ones(4))
 
 
+@bug("out (float32 [2, 4])", "out = torch.zeros(2, 4)")
+def written_into(device):
+    def step(self, x):
+        out = torch.zeros(2, 4)
+        out[torch.tensor([0, 1])] = x
+
+    run(device, step)
+
+
+@bug("teacher/weight", "ferry.to(teacher, ", sure=False)
+def second_model(device):
+    teacher, student = nn.Linear(4, 4), nn.Linear(4, 4).to(device)
+    wanted = teacher(torch.ones(4))
+    F.mse_loss(student(torch.ones(4, device=device)), wanted)
+
+
+@bug("scale", "no move can help")
+def never_loaded(device):
+    run(device, lambda self, x: x * self.scale, scale=torch.ones(4, device="meta"))
+
+
 class Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale):

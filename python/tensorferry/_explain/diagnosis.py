@@ -78,12 +78,9 @@ def _sides(scene: Scene, operands: list[Operand]) -> tuple[list[Operand], Operan
 
 
 def _home(scene: Scene, operands: list[Operand]) -> torch.device:
-    """Where the weights are. The CPU is where things get left, so it wins only against an explicit move."""
-    devices = devices_of(operands)
-    if not any(operand.sent for operand in operands if operand.device.type != "cpu"):
-        devices = [device for device in devices if device.type not in ("cpu", "meta")] or devices
-    devices = [device for device in devices if device.type != "meta"]
-    return scene.home(devices) or next((device for device in devices if device.type != "cpu"), devices[0])
+    """The accelerator that has the weights. The CPU is where things get left behind."""
+    accelerators = [device for device in devices_of(operands) if device.type not in ("cpu", "meta")]
+    return scene.home(accelerators) or next(iter(accelerators), torch.device("cpu"))
 
 
 def _candidates(scene: Scene, message: str) -> list[Suspect]:

@@ -51,7 +51,9 @@ def _finding(scene: Scene, diagnosis: Diagnosis) -> tuple[str, list[str]]:
     elif first.guessed and not first.through:
         lines.append("tensorferry could not see the operation itself, so it is not sure.")
     lines += advise(scene, first, diagnosis.other)
-    if names := [_name(scene, suspect.operand) for suspect in rest]:
+    # What was made on the way to an operand has no name to go by.
+    names = [_name(scene, suspect.operand) for suspect in rest if _shown(suspect) is suspect.operand]
+    if names:
         lines.append(f"Also out of place: {', '.join(_first_of(names, _MOST_COMPANIONS))}.")
     headline = f"{_whereabouts(scene, _shown(first))}{_beside(scene, diagnosis.other)}."
     return headline, lines

@@ -168,7 +168,8 @@ class Reader:
         if id(function) in _FACTORIES:
             return self._factory_sources(call, method, where)
         if is_module(function) and (weights := weights_of(function)):
-            return [Operand(text, weights[-1].device, weight=weights[-1])]
+            first = next(weight for weight in weights if weight.device == weights[-1].device)
+            return [Operand(text, first.device, weight=first)]
         is_torchs = hasattr(torch.Tensor, method) or hasattr(torch, method)
         is_torchs = is_torchs or hasattr(torch.nn.functional, method)
         return self._combined(call) if is_torchs else _guessed(self._combined(call))

@@ -64,7 +64,7 @@ class Scene:
         at_work = [obj for _, obj in selves if _is_subject(obj)]
         # As in a backward pass, the model may be no more than a variable of the caller's.
         subjects = _outermost([*given, *at_work, *([] if given else [value for _, value in variables])])
-        self._walk = Walk(named_roots((self._names.get(id(obj)), obj) for obj in subjects))
+        self._walk = Walk(self._roots(subjects))
         inventory, places = inventory_of(self._walk)
         self.everything = [Held(*pair) for pair in zip(places, inventory.tensors, strict=True)]
         self._by_id: dict[int, Held] = {}
@@ -74,6 +74,12 @@ class Scene:
             self._by_id.setdefault(id(tensor), held)
             if views_a_storage(tensor):
                 self._by_storage.setdefault(storage_id(tensor), held)
+
+    def _roots(self, subjects: list[object]) -> list[tuple[str | None, object]]:
+        roots = named_roots((self._names.get(id(obj)), obj) for obj in subjects)
+        if not self.running and sum(map(is_module, subjects)) > 1:  # Nothing makes one of them "the" model.
+            roots[0] = (self._names.get(id(roots[0][1])), roots[0][1])
+        return roots
 
     def held(self, operand: Operand) -> Held | None:
         """The tensor's own place, or that of the tensor which it is a view of."""

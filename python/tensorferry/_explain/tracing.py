@@ -30,7 +30,7 @@ class Tracer(_compat.DispatchMode):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self._pasts: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._pasts: Any = WeakIdKeyDictionary()
         self._failed: list[Operand] = []
         self._failure = ""
 
