@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tensorferry._explain.explain import explain
     from tensorferry._live.audit import audit
     from tensorferry._live.hooks import Handle, Movable, on_move
-    from tensorferry._live.mover import Move
+    from tensorferry._live.move import Move
     from tensorferry._live.own_movers import register_mover
     from tensorferry._live.to import to
     from tensorferry._load import load
@@ -32,7 +32,7 @@ else:
         "load_into": "_load_into",
         "Handle": "_live.hooks",
         "Movable": "_live.hooks",
-        "Move": "_live.mover",
+        "Move": "_live.move",
         "audit": "_live.audit",
         "explain": "_explain.explain",
         "on_move": "_live.hooks",

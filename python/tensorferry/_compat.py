@@ -81,7 +81,14 @@ def intercepts_loading(module: torch.nn.Module) -> bool:
         torch.nn.Module._load_from_state_dict,
         torch.nn.modules.batchnorm._NormBase._load_from_state_dict,
     )
-    return bool(module._load_state_dict_pre_hooks) or type(module)._load_from_state_dict not in plain
+    origins = {getattr(hook, "__module__", None) for hook in hooks_before_loading(module)}
+    # Exclusions go by keys alone, and load_into asks them itself.
+    return bool(origins - {"tensorferry._exclude"}) or type(module)._load_from_state_dict not in plain
+
+
+def hooks_before_loading(module: torch.nn.Module) -> list[object]:
+    """The module's own load pre-hooks, as they were registered."""
+    return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
 
 
 def convert_tensors(module: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -148,11 +155,14 @@ def can_assign_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     if torch.nn.parameter.is_lazy(tensor):
         return bool(_torch._has_compatible_shallow_copy_type(tensor.data, data))
     plain = not is_wrapper(tensor) and tensor.layout in (torch.strided, torch.sparse_coo)
-    return plain and bool(_torch._has_compatible_shallow_copy_type(tensor, data))
+    # An inference tensor would become a normal one without a version counter, which autograd rejects.
+    return (
+        plain and not tensor.is_inference() and bool(_torch._has_compatible_shallow_copy_type(tensor, data))
+    )
 
 
 def exchange_contents(tensor: Any, other: Any) -> None:
-    """Like `torch.utils.swap_tensors`, but `tensor` keeps its class, attributes and hooks, and may have views."""
+    """Like `swap_tensors`, but `tensor` keeps its class, attributes and hooks, and may have views."""
     hooks, later_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     _torch._C._swap_tensor_impl(tensor, other)
     if is_wrapper(tensor):  # Its data is in its attributes.

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tensorferry import _compat
+from tensorferry._live.conversion import storage_id, view_of
 
 
 class Homes:
@@ -77,7 +78,7 @@ def left_on_meta(module: nn.Module) -> list[str]:
 
 def _empty_like(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor]:
     """Views of one storage are again views of one storage."""
-    keys = [_storage_identity(tensor) for tensor in tensors]
+    keys = [storage_id(tensor) if is_plain(tensor) else None for tensor in tensors]
     users = Counter(keys)
     storages: dict[Any, torch.UntypedStorage] = {}
     made = []
@@ -88,11 +89,6 @@ def _empty_like(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor]:
             if key not in storages:
                 size = old.untyped_storage().nbytes()
                 storages[key] = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
-            data = torch.empty(0, dtype=old.dtype, device=device)
-            data.set_(storages[key], old.storage_offset(), old.shape, old.stride())
+            data = view_of(storages[key], old.dtype, int(old.storage_offset()), like=old)
         made.append(with_data(old, data))
     return made
-
-
-def _storage_identity(tensor: torch.Tensor) -> object:
-    return getattr(tensor.untyped_storage(), _compat.STORAGE_IDENTITY) if is_plain(tensor) else None

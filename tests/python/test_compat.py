@@ -8,6 +8,8 @@ import warnings
 
 import pytest
 import torch
+from torch.nn.utils import prune
+from torch.testing._internal.two_tensor import TwoTensor
 
 import tensorferry as ferry
 from support import assert_same, save
@@ -15,7 +17,7 @@ from tensorferry import _compat
 
 
 def test_every_name_has_a_test():
-    borrowed = {"Any", "Callable", "torch"}
+    borrowed = {"AbstractContextManager", "Any", "Callable", "TorchDispatchMode", "torch"}
     names = {name for name in vars(_compat) if not name.startswith("_")} - borrowed
     assert {name for name in names if f"test_{name.lower()}" not in globals()} == set()
 
@@ -144,3 +146,132 @@ def test_convert_tensors():
     module = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
     _compat.convert_tensors(module, torch.Tensor.double)
     assert {tensor.dtype for tensor in module.state_dict().values()} == {torch.float64}
+
+
+def test_dispatchmode():
+    class Recorder(_compat.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen, tensor = [], torch.ones(1)
+    with Recorder():
+        tensor.neg()
+    assert seen == [torch.ops.aten.neg.default]
+
+
+def test_subclasses_disabled():
+    tensor = torch.ones(1).as_subclass(type("Image", (torch.Tensor,), {}))
+    with _compat.subclasses_disabled():
+        assert type(-tensor) is torch.Tensor
+    assert type(-tensor) is type(tensor)
+
+
+def test_overrides_apply():
+    movable = type("Fred", (ferry.Movable, torch.nn.Module), {})()
+    modules = [torch.nn.Linear(1, 1), movable, torch.nn.GRU(1, 1)]
+    assert [_compat.overrides_apply(module) for module in modules] == [False, False, True]
+
+
+def test_wrap_apply(monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "_apply", torch.nn.Module._apply)  # So that it is restored.
+    seen, parent = [], torch.nn.Sequential(torch.nn.ReLU())
+    _compat.wrap_apply(lambda original: lambda module, fn: seen.append(module) or original(module, fn))
+    assert seen == [parent.half(), parent[0]]
+
+
+def test_module_tables():
+    module = torch.nn.BatchNorm1d(1)
+    module.child = torch.nn.ReLU()
+    tables = _compat.module_tables(module)
+    assert [next(iter(table)) for table in tables] == ["weight", "running_mean", "child"]
+    assert tables == [getattr(module, name) for name in _compat.MODULE_TABLES]
+
+
+def test_is_initialised():
+    assert _compat.is_initialised(torch.nn.Module())
+    assert not _compat.is_initialised(object.__new__(torch.nn.Module))
+
+
+def test_unsaved_buffers():
+    module = torch.nn.BatchNorm1d(1)
+    module.register_buffer("scratch", torch.ones(1), persistent=False)
+    assert _compat.unsaved_buffers(module) == {"scratch"}
+
+
+def test_is_recomputed():
+    pruned = prune.identity(torch.nn.Linear(2, 2), "weight")
+    for module in (pruned, torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2))):
+        assert [_compat.is_recomputed(module, name) for name in ("weight", "bias")] == [True, False]
+
+
+def test_is_wrapper():
+    plain = torch.ones(1)
+    tensors = [plain, torch.nn.Parameter(plain), TwoTensor(plain, plain)]
+    assert [_compat.is_wrapper(tensor) for tensor in tensors] == [False, False, True]
+
+
+def test_has_storage():
+    assert _compat.has_storage(torch.ones(1))
+    assert not _compat.has_storage(torch.ones(1).to_sparse())
+
+
+def test_view_base():
+    base = torch.ones(2, 2)
+    assert _compat.view_base(base[1][1:]) is base
+    assert _compat.view_base(base) is None
+
+
+def test_sparse_parts():
+    dense = torch.tensor([[0.0, 5.0], [0.0, 0.0]])
+    tensors = [dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_csc()]
+    assert [[part.tolist() for part in _compat.sparse_parts(tensor)] for tensor in tensors] == [
+        [[[0], [1]], [5]],
+        [[0, 1, 1], [1], [5]],
+        [[0, 0, 1], [0], [5]],
+    ]
+
+
+def test_can_assign_data():
+    for parameter in (torch.nn.Parameter(torch.ones(1)), torch.nn.UninitializedParameter()):
+        assert _compat.can_assign_data(parameter, torch.ones(1).double())
+        assert not _compat.can_assign_data(parameter, torch.ones(1, device="meta"))
+    with torch.inference_mode():
+        assert not _compat.can_assign_data(torch.ones(1), torch.ones(1))
+
+
+def test_exchange_contents():
+    parameter, seen = torch.nn.Parameter(torch.ones(2)), []
+    parameter.register_hook(lambda grad: seen.append("before"))
+    parameter.register_post_accumulate_grad_hook(lambda _: seen.append("after"))
+    parameter.view_of_it, other = parameter[1:], torch.zeros(3, requires_grad=True)
+    _compat.exchange_contents(parameter, other)
+    parameter.sum().backward()
+    assert (type(parameter), parameter.tolist(), other.tolist()) == (torch.nn.Parameter, [0, 0, 0], [1, 1])
+    assert (seen, parameter.view_of_it.tolist()) == (["before", "after"], [1])
+
+
+def test_add_state_hooks():
+    calls, module = [], torch.nn.PReLU()
+    handles = _compat.add_state_hooks(
+        module, *[lambda *args: calls.append((args[0], list(args[1]), args[2]))] * 2
+    )
+    parent = torch.nn.Sequential(module)
+    parent.load_state_dict(parent.state_dict())
+    for handle in handles:
+        handle.remove()
+    parent.load_state_dict(parent.state_dict())
+    assert calls == [(module, ["0.weight"], "0.")] * 2
+
+
+def test_hooks_before_loading():
+    module = torch.nn.Module()
+    module.register_load_state_dict_pre_hook(print)
+    module.register_load_state_dict_post_hook(repr)
+    assert _compat.hooks_before_loading(module) == [print]
+
+
+def test_compiled_module():
+    module = torch.nn.PReLU()
+    assert _compat.compiled_module(torch.compile(module, backend="eager")) is module
+    assert _compat.compiled_module(torch.nn.ModuleDict({"_orig_mod": module})) is None

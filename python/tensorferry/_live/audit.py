@@ -9,7 +9,7 @@ from torch import nn
 from tensorferry import _compat, _core
 from tensorferry._arguments import collector_paused
 from tensorferry._inventory import Inventory
-from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping
+from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping, number_optimizer_state
 from tensorferry._live.conversion import storage_id, views_a_storage
 from tensorferry._live.plan import is_recomputed
 from tensorferry._live.walk import Link, Node, Place, Walk
@@ -22,12 +22,12 @@ def audit(*objs: object) -> Inventory:
     that everything is with the weights it belongs with. The first module's paths have no prefix. Those of the
     other objects start with "optimizer" or the name of their class.
     """
-    with collector_paused():
-        return inventory_of(Walk(named_roots((None, obj) for obj in objs)))[0]
+    with collector_paused(), Walk(named_roots((None, obj) for obj in objs)) as walk:
+        return inventory_of(walk)[0]
 
 
 def named_roots(objs: Iterable[tuple[str | None, object]]) -> list[tuple[str | None, object]]:
-    """Modules first, so that parameters go by their registered names. A name given is used where one is needed."""
+    """Modules first, so that parameters go by their registered names. The first object needs no name."""
     ordered = sorted(objs, key=lambda pair: not isinstance(pair[1], nn.Module))
     roots: list[tuple[str | None, object]] = [(None, obj) for _, obj in ordered[:1]]
     taken = set(dir(ordered[0][1])) if ordered and isinstance(ordered[0][1], nn.Module) else set()
@@ -43,31 +43,34 @@ def named_roots(objs: Iterable[tuple[str | None, object]]) -> list[tuple[str | N
 
 def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
     """With the place of each row."""
+    number_optimizer_state(walk)
     books = find_bookkeeping(walk)
-    modules = [node for node in walk.nodes if issubclass(type(node.obj), nn.Module)]
+    modules = [node for node in walk.nodes if node.is_module]
     scopes: dict[Node | None, int] = {None: 0} | {node: index + 1 for index, node in enumerate(modules)}
     places = [place for place in walk.places if _is_listed(place)]
     first_rows = {place.node: row for row, place in reversed(list(enumerate(places)))}
     storages: dict[int, int] = {}
     rows = []
     for place in places:
-        node, holder = place.node, place.holder
-        role = _role(place, books)
-        owner = (
-            holder
-            if place.link is Link.GRADIENT
-            else books.parameter_of.get(node)
-            if role == "optimizer_state"
-            else None
-        )
-        module = holder if holder in scopes else holder.module if holder else None
-        scope = None if is_recomputed(node) else scopes[module]
+        role, saved = _role(place, books), _is_saved(place, books)
+        scope = None if is_recomputed(place.node) else scopes[_module_around(place)]
+        owner = _owner(place, role, books)
         follows = first_rows.get(owner) if owner else None
-        rows.append(
-            (place.path, role, _is_saved(place, books), scope, follows, *_describe(node.obj, storages))
-        )
+        rows.append((place.path, role, saved, scope, follows, *_describe(place.node.obj, storages)))
     tree = [(scopes[node.module], node.module is None) for node in modules]
     return Inventory(_core.live_inventory(rows, tree)), places
+
+
+def _module_around(place: Place) -> Node | None:
+    holder = place.holder
+    return holder if holder is None or holder.is_module else holder.module
+
+
+def _owner(place: Place, role: str, books: Bookkeeping) -> Node | None:
+    """The parameter whose device a gradient or an optimizer's state has to share."""
+    if place.link is Link.GRADIENT:
+        return place.holder
+    return books.parameter_of.get(place.node) if role == "optimizer_state" else None
 
 
 def _is_listed(place: Place) -> bool:
@@ -94,7 +97,7 @@ def _is_saved(place: Place, books: Bookkeeping) -> bool:
     """Whether the state dict of the model or optimizer has it."""
     if place.is_registered and place.holder is not None:
         return place.name not in _compat.unsaved_buffers(place.holder.obj)
-    return place.node in books.parameter_of or place.node in books.uncast
+    return place.node in books.parameter_of or place.node in books.settings
 
 
 def _describe(tensor: Any, storages: dict[int, int]) -> tuple[Any, ...]:
@@ -105,19 +108,10 @@ def _describe(tensor: Any, storages: dict[int, int]) -> tuple[Any, ...]:
     nbytes = sum(part.numel() * part.itemsize for part in _parts(tensor))
     storage, held = None, 0 if tensor.is_meta else nbytes
     if views_a_storage(tensor) and not tensor.is_meta:
-        storage, held = (
-            storages.setdefault(storage_id(tensor), len(storages)),
-            tensor.untyped_storage().nbytes(),
-        )
-    return (
-        _kind(tensor),
-        str(tensor.dtype).removeprefix("torch."),
-        shape,
-        str(tensor.device),
-        nbytes,
-        storage,
-        held,
-    )
+        storage = storages.setdefault(storage_id(tensor), len(storages))
+        held = tensor.untyped_storage().nbytes()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return _kind(tensor), dtype, shape, str(tensor.device), nbytes, storage, held
 
 
 def _kind(tensor: torch.Tensor) -> str:

@@ -33,6 +33,7 @@ _MACHINERY = (
     "torch.fx",
     "torch.jit",
     "torch.utils.hooks",
+    "tensorferry._live",  # Above all the list of hooks: a module does not own what they close over.
 )
 
 

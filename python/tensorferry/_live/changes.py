@@ -19,6 +19,10 @@ class Changes:
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+    def forget(self) -> None:
+        """Lets go of all that was replaced."""
+        self._undo.clear()
         self._successors.clear()
 
     def latest(self, obj: Any) -> Any:
@@ -32,14 +36,7 @@ class Changes:
 
     def guard_attributes(self, obj: object) -> None:
         """For before running an object's own code, which may set any of its attributes."""
-        fields = containers.instance_dict(obj)
-        before = dict(fields)
-
-        def restore() -> None:
-            fields.clear()
-            fields.update(before)
-
-        self._undo.append(restore)
+        self._undo.append(containers.snapshot(obj))
 
     def set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         """Gives a tensor other values and keeps its identity, class, attributes and hooks."""
@@ -74,14 +71,14 @@ class Changes:
             for place in node.places:
                 if place.put is not None:
                     self.assign(place.put, old, self.latest(old))
-                elif (
-                    place.holder
-                    and place.link is not Link.GRADIENT
-                    and not containers.is_immutable(place.holder.obj)
-                ):
+                elif place.holder and _can_be_refilled(place.holder, place.link):
                     refilled[place.holder] = None
         for holder in refilled:
             self._undo.append(containers.refill(self.latest(holder.obj), self.latest))
+
+
+def _can_be_refilled(holder: Node, link: Link) -> bool:
+    return link is not Link.GRADIENT and not containers.is_immutable(holder.obj)
 
 
 def _immutable_holders(nodes: dict[Node, object]) -> list[Node]:

@@ -11,16 +11,22 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 
+from tensorferry import _compat
 from tensorferry._contents import Step, key_step
 
 Put: TypeAlias = Callable[[Any], None]
 Child: TypeAlias = tuple[Step, Any, Put | None]
 """Without a Put, the holder has to be rebuilt or refilled."""
 Swap: TypeAlias = Callable[[Any], Any]
+
+
+def is_module(obj: object) -> bool:
+    # `isinstance` would believe a proxy.
+    return issubclass(type(obj), torch.nn.Module) and _compat.is_initialised(obj)
 
 
 def instance_dict(obj: object) -> dict[Any, Any]:
@@ -46,6 +52,10 @@ def attributes(obj: object, slots: list[types.MemberDescriptorType]) -> Iterator
     if fields is not obj:  # A dict with attribute access can be its own `__dict__`.
         for name, value in list(dict.items(fields)):
             yield str(name), value, partial(dict.__setitem__, fields, name)
+    yield from _slot_values(obj, slots)
+
+
+def _slot_values(obj: object, slots: list[types.MemberDescriptorType]) -> Iterator[Child]:
     for slot in slots:
         with contextlib.suppress(AttributeError):
             yield slot.__name__, slot.__get__(obj), partial(slot.__set__, obj)
@@ -105,10 +115,13 @@ def _method_parts(method: types.MethodType) -> Iterator[Child]:
     yield from (("__self__", method.__self__, None), ("__func__", method.__func__, None))
 
 
+def _proxied(proxy: object) -> dict[Any, Any]:
+    (mapping,) = gc.get_referents(proxy)
+    return mapping if isinstance(mapping, dict) and "__module__" not in mapping else {}  # Not a class's.
+
+
 def _proxy_items(proxy: object) -> Iterator[Child]:
-    for mapping in gc.get_referents(proxy):
-        if isinstance(mapping, dict) and "__module__" not in mapping:  # Not a class's attributes.
-            yield from _dict_items(mapping)
+    return _dict_items(_proxied(proxy))
 
 
 def _array_items(array: Any) -> Iterator[Child]:
@@ -163,14 +176,47 @@ def refill(obj: Any, swap: Swap) -> Callable[[], None]:
         members = list(set.__iter__(obj))
         _fill(set, obj, [swap(member) for member in members])
         return partial(_fill, set, obj, members)
-    target = instance_dict(obj) if isinstance(obj, torch.Tensor) else obj
-    base = _dict_base(target)
-    pairs = list(base.items(target))
-    _fill(base, target, [(swap(key), value) if target is obj else (key, swap(value)) for key, value in pairs])
-    return partial(_fill, base, target, pairs)
+    if isinstance(obj, torch.Tensor):
+        table = instance_dict(obj)
+        contents = [(name, swap(value)) for name, value in table.items()]
+    else:
+        table = _proxied(obj) if isinstance(obj, types.MappingProxyType) else obj
+        contents = [(swap(key), value) for key, value in _dict_base(table).items(table)]
+    undo = _snapshot_of_dict(table)
+    _fill(_dict_base(table), table, contents)
+    return undo
 
 
-def _fill(base: Any, obj: object, contents: list[Any]) -> None:
+def snapshot(obj: object) -> Callable[[], None]:
+    """Returns what gives the object its present attributes and items again."""
+    tables = [instance_dict(obj)]
+    if is_module(obj):
+        tables += _compat.module_tables(cast(torch.nn.Module, obj))
+    steps = [_snapshot_of_dict(table) for table in (obj, *tables) if issubclass(type(table), dict)]
+    if issubclass(type(obj), list):
+        steps.append(partial(_refill_list, obj, list.copy(cast(list[Any], obj))))
+    steps += [partial(put, value) for _, value, put in _slot_values(obj, slots_of(type(obj))) if put]
+
+    def restore() -> None:
+        for step in steps:
+            step()
+
+    return restore
+
+
+def _snapshot_of_dict(table: Any) -> Callable[[], None]:
+    base = _dict_base(table)
+    return partial(_fill, base, table, list(base.items(table)))
+
+
+def _refill_list(obj: Any, items: list[Any]) -> None:
+    list.__setitem__(obj, slice(None), items)
+
+
+def _fill(base: Any, obj: Any, contents: list[Any]) -> None:
     base.clear(obj)
     for item in contents:
-        set.add(obj, item) if base is set else base.__setitem__(obj, *item)  # type: ignore[arg-type]
+        if base is set:
+            base.add(obj, item)
+        else:
+            base.__setitem__(obj, *item)

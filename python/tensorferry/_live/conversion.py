@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import nn
@@ -18,6 +19,14 @@ class Request:
     dtype: torch.dtype | None = None
     non_blocking: bool = False
 
+    @property
+    def is_empty(self) -> bool:
+        return self.device is None and self.dtype is None
+
+    @property
+    def needs_values(self) -> bool:
+        return self.device is not None and self.device.type != "meta"
+
     def device_for(self, tensor: torch.Tensor) -> torch.device:
         return tensor.device if self.device is None else self.device
 
@@ -27,6 +36,11 @@ class Request:
     def changes(self, tensor: torch.Tensor) -> bool:
         return tensor.device != self.device_for(tensor) or tensor.dtype != self.dtype_for(tensor)
 
+    def fate_of(self, tensor: torch.Tensor) -> object:
+        """Equal for views that can go on sharing a storage. A cast parts those of different dtypes."""
+        dtype = self.dtype_for(tensor)
+        return self.device_for(tensor), None if dtype == tensor.dtype else (tensor.dtype, dtype)
+
     def apply(self, tensor: torch.Tensor) -> torch.Tensor:
         device, dtype = self.device_for(tensor), self.dtype_for(tensor)
         if device.type == "cpu" and not tensor.is_cpu and dtype != tensor.dtype:
@@ -34,6 +48,9 @@ class Request:
         if dtype == tensor.dtype:
             return tensor.to(device, non_blocking=self.non_blocking)
         return tensor.to(device, dtype, non_blocking=self.non_blocking)
+
+
+Job: TypeAlias = tuple[torch.Tensor, Request]
 
 
 def views_a_storage(tensor: torch.Tensor) -> bool:
@@ -52,29 +69,34 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(getattr(tensor.untyped_storage(), _compat.STORAGE_IDENTITY))
 
 
-def convert(jobs: Iterable[tuple[torch.Tensor, Request]]) -> dict[int, torch.Tensor]:
-    """By the id of each tensor, its moved values, detached. Call it without grad."""
-    results: dict[int, torch.Tensor] = {}
-    sharing: dict[object, list[tuple[torch.Tensor, Request]]] = defaultdict(list)
+def batches(jobs: Iterable[Job]) -> Iterable[list[Job]]:
+    """The jobs that have to be done together, because their tensors share a storage."""
+    sharing: dict[object, list[Job]] = defaultdict(list)
     for tensor, request in jobs:
-        if views_a_storage(tensor):
-            # Bytes can be moved whatever their dtypes, but only cast as one.
-            dtype = request.dtype_for(tensor)
-            cast = None if dtype == tensor.dtype else (tensor.dtype, dtype)
-            sharing[storage_id(tensor), request.device_for(tensor), cast].append((tensor, request))
-        elif nn.parameter.is_lazy(tensor):
-            results[id(tensor)] = request.apply(tensor.data)
-        else:
-            results[id(tensor)] = request.apply(tensor).detach()
-    for group in sharing.values():
-        with _compat.subclasses_disabled():
-            tensors = [tensor.detach() for tensor, _ in group]
-            moved = _convert_views(tensors, group[0][1])
-        results.update({id(tensor): new for (tensor, _), new in zip(group, moved, strict=True)})
-    return results
+        key = (storage_id(tensor), request.fate_of(tensor)) if views_a_storage(tensor) else id(tensor)
+        sharing[key].append((tensor, request))
+    return sharing.values()
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
+def convert(batch: list[Job]) -> list[torch.Tensor]:
+    """The moved values, detached. Call it without grad."""
+    first, request = batch[0]
+    if nn.parameter.is_lazy(first):
+        return [request.apply(first.data)]
+    if not views_a_storage(first):
+        return [request.apply(first).detach()]
+    with _compat.subclasses_disabled():
+        return _convert_views([tensor.detach() for tensor, _ in batch], request)
+
+
+def view_of(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, like: torch.Tensor
+) -> torch.Tensor:
+    view = torch.empty(0, dtype=dtype, device=storage.device)
+    return view.set_(storage, offset, like.shape, like.stride())
+
+
+def span(tensor: torch.Tensor) -> tuple[int, int]:
     """The bytes of its storage from its first to its last."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
     first = int(tensor.storage_offset())
@@ -83,24 +105,22 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 def _convert_views(tensors: list[torch.Tensor], request: Request) -> list[torch.Tensor]:
     first = tensors[0]
-    spans = [_span(tensor) for tensor in tensors if tensor.numel() > 0]
+    spans = [span(tensor) for tensor in tensors if tensor.numel() > 0]
     if not spans or (len(tensors) == 1 and first.is_contiguous()):
         return [request.apply(tensor) for tensor in tensors]
     # Only the part of the storage that they use is moved.
     widest = max(tensor.itemsize for tensor in tensors)
-    begin, end = min(span[0] for span in spans) // widest * widest, max(span[1] for span in spans)
+    begin, end = min(low for low, _ in spans) // widest * widest, max(high for _, high in spans)
     unit = first.dtype if request.dtype_for(first) != first.dtype else torch.uint8
     flat = torch.empty(0, dtype=unit, device=first.device)
     flat.set_(first.untyped_storage(), begin // unit.itemsize, ((end - begin) // unit.itemsize,), (1,))
     storage = request.apply(flat).untyped_storage()
     moved = []
     for tensor in tensors:
-        offset = tensor.storage_offset() - begin // tensor.itemsize if tensor.numel() > 0 else 0
-        view = torch.empty(0, dtype=request.dtype_for(tensor), device=storage.device)
-        view.set_(storage, offset, tensor.shape, tensor.stride())
-        if bits := {
-            name: True for name, is_set in (("conj", tensor.is_conj()), ("neg", tensor.is_neg())) if is_set
-        }:
-            _compat.set_lazy_bits(view, bits)
+        offset = int(tensor.storage_offset()) - begin // tensor.itemsize if tensor.numel() > 0 else 0
+        view = view_of(storage, request.dtype_for(tensor), offset, like=tensor)
+        bits = {"conj": tensor.is_conj(), "neg": tensor.is_neg()}
+        if any(bits.values()):
+            _compat.set_lazy_bits(view, {name: True for name in bits if bits[name]})
         moved.append(view)
     return moved

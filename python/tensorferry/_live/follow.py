@@ -1,7 +1,10 @@
-"""Moves what `Module._apply` would miss of a Movable or hooked module, and then calls its hooks."""
+"""Moves what `Module._apply` would miss of a Movable or hooked module, and then calls its hooks.
 
-import threading
+The outermost such module does this for all that are inside it.
+"""
+
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,110 +12,148 @@ import torch
 from torch import nn
 
 from tensorferry._errors import warn
+from tensorferry._live.changes import Changes
 from tensorferry._live.conversion import Request, storage_id, views_a_storage
-from tensorferry._live.mover import Mover, Settled, under_way, walk_for_move
-from tensorferry._live.plan import is_recomputed, listed, trainable_base
+from tensorferry._live.emptying import Ties
+from tensorferry._live.move import Settled, seeing_to, under_way
+from tensorferry._live.mover import Mover, walk_for_move
+from tensorferry._live.plan import is_recomputed, listed
 from tensorferry._live.probe import intent_of
 from tensorferry._live.walk import Link, Node, Walk
 
 Convert: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
 
-class _Call(threading.local):
-    """The modules that have heard of the current `.to()`. One with two parents is visited twice."""
+class _Call:
+    """What one `.to()` has done so far. It visits a module once per parent, and siblings may share extras."""
 
-    convert: Callable[[], object] = staticmethod(lambda: None)
-    notified: weakref.WeakValueDictionary[int, nn.Module]
+    def __init__(self, convert: Convert) -> None:
+        self.intent = intent_of(convert)
+        self._finished: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._moved: dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
 
-    def unnotified(self, convert: Convert, modules: list[nn.Module]) -> list[nn.Module]:
-        if self.convert() is not convert:  # Each `.to()` makes a function of its own.
-            self.notified = weakref.WeakValueDictionary()
-            try:
-                self.convert = weakref.ref(convert)
-            except TypeError:
-                self.convert = lambda: None
-        fresh = [module for module in modules if id(module) not in self.notified]
-        self.notified.update({id(module): module for module in fresh})
-        return fresh
+    def has_finished(self, obj: object) -> bool:
+        return id(obj) in self._finished
+
+    def finish(self, modules: list[nn.Module]) -> None:
+        self._finished.update({id(module): module for module in modules})
+
+    def note_successors(self, walk: Walk, changes: Changes) -> None:
+        for node in walk.tensors:
+            if (new := changes.latest(node.obj)) is not node.obj:
+                self._moved[id(node.obj)] = weakref.ref(node.obj), weakref.ref(new)
+
+    def known_successors(self, walk: Walk) -> dict[Node, object]:
+        pairs = {node: self._moved[id(node.obj)] for node in walk.tensors if id(node.obj) in self._moved}
+        return {node: new() for node, (old, new) in pairs.items() if old() is node.obj and new() is not None}
 
 
-_call = _Call()
+_calls: weakref.WeakKeyDictionary[Convert, _Call] = weakref.WeakKeyDictionary()
 
 
-def follow_apply(module: nn.Module, convert: Convert, apply: Callable[[], Any]) -> Any:
-    """`apply` runs the `_apply` that was asked for."""
-    if isinstance(convert, Settled) or id(module) in under_way.get():
+def _call_of(convert: Convert) -> _Call:
+    """Each `.to()` makes a function of its own, which lives as long as the call. Others tell nothing."""
+    if "<locals>" not in getattr(convert, "__qualname__", ""):
+        return _Call(convert)
+    if convert not in _calls:
+        _calls[convert] = _Call(convert)
+    return _calls[convert]
+
+
+def follow_apply(
+    module: nn.Module, original: Callable[..., Any], convert: Convert, *args: Any, **kwargs: Any
+) -> Any:
+    """Stands in for `original(convert, ...)`, the `_apply` that was asked for."""
+
+    def apply() -> Any:
+        return original(convert, *args, **kwargs)
+
+    if isinstance(convert, Settled):
         return apply()
-    intent = intent_of(convert)
-    if intent.shares_memory:
-        for node in walk_for_move(module).tensors:
-            if views_a_storage(node.obj) and node.obj.is_cpu:
-                node.obj.share_memory_()
-    if intent.request.device is None and intent.request.dtype is None:
+    call = _call_of(convert)
+    if call.has_finished(module):  # Emptying it again would lose what its hook has made.
+        return module if call.intent.discards_values else apply()
+    if id(module) in under_way.get():
         return apply()
-
-    walk = walk_for_move(module)
-    own = [node for node in walk.nodes if node.registered]
-    with Mover(intent.request) as mover:
-        if intent.discards_values:
-            result, staying = apply(), _follow_replacements(walk, mover)
-            modules = mover.run(walk, staying, own)
-        else:
-            modules = mover.run(walk, _left_to_apply(walk), own)
-    # Submodules that listen are notified from their own `_apply`, once their tensors are in place too.
-    if not intent.discards_values:
-        result = apply()
-    with Mover(intent.request) as mover:
-        mover.notify(_call.unnotified(convert, modules))
-    if intent.discards_values:
-        _warn_of_empty_extras(module, intent.request)
+    if call.intent.shares_memory:
+        _share_memory(module)
+    if call.intent.request.is_empty:
+        return apply()
+    result = _follow(module, call, apply, recurse=args[0] if args else kwargs.get("recurse", True))
+    _warn_of_empty_extras(module, call.intent.request)
     return result
 
 
-def _is_only_registered(node: Node) -> bool:
-    return all(place.is_registered for place in node.places)
+def _follow(module: nn.Module, call: _Call, apply: Callable[[], Any], *, recurse: bool) -> Any:
+    request = call.intent.request
+    with walk_for_move(module) as walk, Mover(request) as mover:
+        own = [node for node in walk.nodes if node.registered]
+        staying = _out_of_reach(walk, call, recurse=recurse)
+        modules = [node.obj for node in walk.nodes if node.is_module and node not in staying]
+        known = call.known_successors(walk)
+        mover.changes.replace(known)
+        if call.intent.discards_values:
+            ties = Ties(walk)
+            with seeing_to(modules):
+                result = apply()
+            staying |= ties.restore(mover.changes)
+        else:
+            staying |= _left_to_apply(walk)
+        listeners = mover.run(walk, staying, own)
+        call.note_successors(walk, mover.changes)
+    if not call.intent.discards_values:  # The old extras are gone by now, which leaves it more room.
+        with seeing_to(modules):
+            result = apply()
+    call.finish(modules)
+    with Mover(request) as mover:
+        mover.notify(listeners)
+    return result
+
+
+def _out_of_reach(walk: Walk, call: _Call, *, recurse: bool) -> set[Node]:
+    """What this call has seen to already, is not meant for, or has no values for."""
+    tops = [node for node in walk.nodes if call.has_finished(node.obj)]
+    if not recurse:
+        tops += [place.node for place in walk.nodes[0].children if place.link is Link.SUBMODULE]
+    if call.intent.discards_values:  # A module that it merely refers to may be emptied in its own turn.
+        tops += [node for node in walk.nodes if node.is_module and not node.registered and _is_meta(node.obj)]
+    staying: set[Node] = set()
+    for top in tops:
+        if top not in staying:
+            staying.update(top.below())
+    if call.intent.request.needs_values:  # A hook may be about to make them.
+        staying.update(node for node in walk.tensors if node.obj.is_meta)
+    return staying
+
+
+def _is_meta(module: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in module.parameters())
 
 
 def _left_to_apply(walk: Walk) -> set[Node]:
-    """`_apply` moves tensors one at a time, which takes less memory. Only those tied to extras need more."""
-    plain = {node for node in walk.tensors if _is_only_registered(node)}
-    gradients = {place.node for node in plain for place in node.children if place.link is Link.GRADIENT}
-    shared = {
-        storage_id(node.obj)
+    """`_apply` moves tensors one at a time, which takes less memory, but would part them from their ties."""
+    storages = {node: storage_id(node.obj) for node in walk.tensors if views_a_storage(node.obj)}
+    users = Counter(storages.values())
+    return {
+        node
         for node in walk.tensors
-        if node not in plain and node not in gradients and views_a_storage(node.obj)
+        if len(node.places) == 1 and node.first.is_registered
+        if node not in storages or users[storages[node]] == 1
     }
-    return {node for node in plain if not (views_a_storage(node.obj) and storage_id(node.obj) in shared)}
 
 
-def _follow_replacements(walk: Walk, mover: Mover) -> set[Node]:
-    """After `to_empty`, points aliases and views at the new parameters. Returns what is not to be moved."""
-    successors: dict[Node, Any] = {}
-    for node in walk.tensors:
-        if (place := node.best).is_registered and place.holder is not None:
-            successors[node] = getattr(place.holder.obj, str(place.name))
-    for node in walk.tensors:
-        view, base = node.obj, trainable_base(node.obj)
-        if node not in successors and base is not None and (owner := walk.find(base)) in successors:
-            with torch.set_grad_enabled(view.grad_fn is not None):
-                successors[node] = successors[owner].as_strided(
-                    view.shape, view.stride(), view.storage_offset() - base.storage_offset()
-                )
-    mover.changes.replace({node: new for node, new in successors.items() if new is not node.obj})
-    return {node for node in walk.tensors if node in successors or node.obj.is_meta}
+def _share_memory(module: nn.Module) -> None:
+    with walk_for_move(module) as walk:
+        for node in walk.tensors:
+            if views_a_storage(node.obj) and node.obj.is_cpu:
+                node.obj.share_memory_()
 
 
 def _warn_of_empty_extras(module: nn.Module, request: Request) -> None:
-    if request.device is None or request.device.type == "meta":
+    if not request.needs_values:
         return
-    tensors = walk_for_move(module).tensors
-    if empty := [
-        node
-        for node in tensors
-        if node.obj.is_meta and not node.best.is_registered and not is_recomputed(node)
-    ]:
-        warn(
-            [
-                f"{type(module).__name__} has no values for {listed(empty)}, still on meta. Make them again in on_move."
-            ]
-        )
+    with walk_for_move(module) as walk:
+        extras = [node for node in walk.tensors if not node.best.is_registered and not is_recomputed(node)]
+        if empty := [node for node in extras if node.obj.is_meta]:
+            problem = f"{type(module).__name__} has no values for {listed(empty)}, still on meta."
+            warn([f"{problem} Make them again in on_move."])

@@ -1,14 +1,14 @@
 """`Movable` and `on_move`: a module's part in the `.to()` of an ordinary parent.
 
 A parent reaches its children only through `_apply`. A Movable overrides it. For the modules of others, one
-wrapper of `nn.Module._apply` is installed when the first hook is added or unpickled, and looks for hooks in the
-instance. Anything callable stored on the instance itself would break `copy.copy` or `copy.deepcopy`.
+wrapper of `nn.Module._apply` is installed when the first hook is added or unpickled, and looks for hooks in
+the instance. Anything callable stored on the instance itself would break `copy.copy` or `copy.deepcopy`.
 """
 
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar, cast
 
 import torch
 from torch import nn
@@ -17,16 +17,15 @@ from tensorferry import _compat
 from tensorferry._live import placement
 from tensorferry._live.conversion import Request
 from tensorferry._live.follow import Convert, follow_apply
-from tensorferry._live.mover import Move
+from tensorferry._live.move import Move
 
 M = TypeVar("M", bound=nn.Module)
 Hook: TypeAlias = Callable[[Any, Move], object]
 
 
 def _remember_defaults(module: object) -> None:
-    here = torch.empty(
-        0
-    )  # Unlike torch.get_default_device, this sees `with torch.device(...)` in every version.
+    # Unlike torch.get_default_device, this sees `with torch.device(...)` in every version.
+    here = torch.empty(0)
     placement.remember(module, Request(here.device, here.dtype))
 
 
@@ -44,14 +43,17 @@ class Movable:
         super().__init_subclass__(**kwargs)
         order = cls.__mro__
         if nn.Module in order and order.index(nn.Module) < order.index(Movable):
-            raise TypeError(
-                f"Movable has no effect after nn.Module. Write class {cls.__name__}(ferry.Movable, nn.Module)."
-            )
+            remedy = f"Write class {cls.__name__}(ferry.Movable, nn.Module)."
+            raise TypeError(f"Movable has no effect after nn.Module. {remedy}")
+        # TorchScript reads only the first of these lists, and Lightning has one too.
+        lists = [vars(base).get("__jit_unused_properties__", ()) for base in order]
+        cls.__jit_unused_properties__ = sorted(set().union(*lists))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if not issubclass(cls, nn.Module):
             raise TypeError(
-                f"{cls.__name__} is a Movable, so it has to be an nn.Module too. For other types see register_mover."
+                f"{cls.__name__} is a Movable, so it has to be an nn.Module too. "
+                "For other types see register_mover."
             )
         module = super().__new__(cls)
         _remember_defaults(module)
@@ -60,7 +62,7 @@ class Movable:
     @property
     def device(self) -> torch.device:
         """That of its first parameter or buffer. Without any, where it was built or last moved."""
-        return placement.device_of(self)
+        return placement.device_of(cast(nn.Module, self))
 
     @device.setter
     def device(self, device: torch.device | str | int | None) -> None:
@@ -70,7 +72,7 @@ class Movable:
     @property
     def dtype(self) -> torch.dtype:
         """That of its floats, found in the same way."""
-        return placement.dtype_of(self)
+        return placement.dtype_of(cast(nn.Module, self))
 
     @dtype.setter
     def dtype(self, dtype: torch.dtype | None) -> None:
@@ -80,7 +82,8 @@ class Movable:
         """Called once after each move, when all that the module holds has been moved."""
 
     def _apply(self, fn: Convert, *args: Any, **kwargs: Any) -> Any:
-        return follow_apply(self, fn, functools.partial(super()._apply, fn, *args, **kwargs))  # type: ignore[misc, arg-type]
+        original = cast(Any, super())._apply
+        return follow_apply(cast(nn.Module, self), original, fn, *args, **kwargs)
 
 
 class _Hooks(list[Hook]):
@@ -99,7 +102,7 @@ def _install() -> None:
         def apply(self: nn.Module, fn: Convert, *args: Any, **kwargs: Any) -> Any:
             if placement.HOOKS not in self.__dict__ or isinstance(self, Movable):
                 return original(self, fn, *args, **kwargs)
-            return follow_apply(self, fn, functools.partial(original, self, fn, *args, **kwargs))
+            return follow_apply(self, functools.partial(original, self), fn, *args, **kwargs)
 
         return apply
 

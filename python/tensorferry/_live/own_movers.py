@@ -2,23 +2,20 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from tensorferry._live.conversion import Request
-
-if TYPE_CHECKING:
-    from tensorferry._live.mover import Move
+from tensorferry._live.move import Move
 
 T = TypeVar("T")
-Mover: TypeAlias = Callable[[Any, "Move"], Any]
+Mover: TypeAlias = Callable[[Any, Move], Any]
 
 _registered: dict[type, Mover] = {}
 
 
-def register_mover(cls: type[T], mover: Callable[[T, "Move"], T | None]) -> None:
+def register_mover(cls: type[T], mover: Callable[[T, Move], T | None]) -> None:
     """Says how instances of `cls` and its subclasses move. They are then not looked into.
 
     `mover(obj, move)` returns the moved object, or None if it worked in place. `move(x)` converts a part.
@@ -29,33 +26,24 @@ def register_mover(cls: type[T], mover: Callable[[T, "Move"], T | None]) -> None
 
 
 def registered_mover(cls: type) -> Mover | None:
-    return (
-        next((_registered[base] for base in cls.__mro__ if base in _registered), None)
-        if _registered
-        else None
-    )
+    return next((_registered[base] for base in cls.__mro__ if base in _registered), None)
 
 
 def has_own_to(cls: type) -> bool:
-    return not issubclass(cls, torch.nn.Module | torch.Tensor | PackedSequence) and inspect.isfunction(
-        getattr(cls, "to", None)
-    )
+    if issubclass(cls, torch.nn.Module | torch.Tensor | PackedSequence):
+        return False
+    return inspect.isfunction(getattr(cls, "to", None))
 
 
-def call_own_to(obj: Any, request: Request, *, may_cast: bool) -> Any:
-    """Lets an object whose tensors have been moved bring its own records up to date.
-
-    Such methods often cast integers too, or take only a device, so they get the dtype only where it is safe.
-    """
-    parameters = inspect.signature(obj.to).parameters.values()
-    takes_dtype = any(
-        parameter.name == "dtype" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters
-    )
-    arguments = () if request.device is None else (request.device,)
-    keywords = {"dtype": request.dtype} if request.dtype is not None and may_cast and takes_dtype else {}
+def call_own_to(obj: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+    """Lets an object whose tensors have been moved bring its own records up to date, if its `to` fits."""
+    method = type(obj).to
+    signature = inspect.signature(method)
+    takes_dtype = any(p.name == "dtype" or p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    arguments = () if device is None else (device,)
+    keywords = {"dtype": dtype} if dtype is not None and takes_dtype else {}
     try:
-        inspect.signature(obj.to).bind(*arguments, **keywords)
+        signature.bind(obj, *arguments, **keywords)
     except TypeError:
-        return obj
-    result = obj.to(*arguments, **keywords) if arguments or keywords else None
-    return obj if result is None else result
+        return None
+    return method(obj, *arguments, **keywords) if arguments or keywords else None

@@ -24,23 +24,23 @@ def remember(module: object, request: Request) -> None:
         vars(module)[DTYPE] = request.dtype
 
 
-def device_of(module: Any) -> torch.device:
-    device: torch.device = getattr(module, DEVICE)
+def device_of(module: nn.Module) -> torch.device:
     for tensor in itertools.chain(module.parameters(), module.buffers()):
-        return tensor.device  # type: ignore[no-any-return]
-    return device
+        return tensor.device
+    remembered: torch.device = getattr(module, DEVICE)
+    return remembered
 
 
-def dtype_of(module: Any) -> torch.dtype:
-    dtype: torch.dtype = getattr(module, DTYPE)
+def dtype_of(module: nn.Module) -> torch.dtype:
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         if tensor.dtype.is_floating_point:
-            return tensor.dtype  # type: ignore[no-any-return]
-    return dtype
+            return tensor.dtype
+    remembered: torch.dtype = getattr(module, DTYPE)
+    return remembered
 
 
-def call_hooks(module: nn.Module, move: object) -> None:
+def call_hooks(module: Any, move: object) -> None:
     if getattr(type(module), "_ferry_movable", False):
-        module.on_move(move)  # type: ignore[operator]
+        module.on_move(move)
     for hook in list(vars(module).get(HOOKS, ())):
         hook(module, move)

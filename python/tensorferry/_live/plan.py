@@ -11,16 +11,16 @@ from tensorferry._errors import Error
 from tensorferry._live.bookkeeping import find_bookkeeping
 from tensorferry._live.conversion import Request, storage_id, views_a_storage
 from tensorferry._live.walk import Link, Node, Walk
+from tensorferry._module_memory import was_freed
 
 _BOUND_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel")
 
 
 @dataclass
 class Plan:
+    request: Request
     requests: dict[Node, Request] = field(default_factory=dict)  # For each tensor that changes.
-    bases: dict[Node, torch.Tensor] = field(
-        default_factory=dict
-    )  # For the views of trainable tensors among them.
+    bases: dict[Node, torch.Tensor] = field(default_factory=dict)  # For the views of trainable tensors.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -50,7 +50,7 @@ def make_plan(walk: Walk, request: Request, staying: set[Node]) -> Plan:
     # State, gradients and views belong with their parameter, also when that is told to stay.
     staying = staying | {node for node, parameter in books.parameter_of.items() if parameter in staying}
     staying |= {place.node for node in staying for place in node.children if place.link is Link.GRADIENT}
-    plan = Plan()
+    plan = Plan(request)
     for node in walk.tensors:
         own = replace(request, dtype=None) if node in books.uncast else request
         if node in staying or node in books.on_host or not own.changes(node.obj):
@@ -60,33 +60,35 @@ def make_plan(walk: Walk, request: Request, staying: set[Node]) -> Plan:
                 continue
             plan.bases[node] = base
         plan.requests[node] = own
+    _refuse_valueless(plan)
     _refuse_bound_wrappers(walk, plan)
     _warn_of_computed_values(plan)
     _warn_of_parted_views(walk, plan)
     return plan
 
 
-def refuse_valueless(plan: Plan) -> None:
-    empty = [
-        node
-        for node, request in plan.requests.items()
-        if node.obj.is_meta and request.device_for(node.obj).type != "meta"
-    ]
-    if empty:
+def _refuse_valueless(plan: Plan) -> None:
+    if plan.request.needs_values and (empty := [node for node in plan.requests if node.obj.is_meta]):
         raise Error(
             f"Nothing was moved, because there are no values to move in {listed(empty)}, on meta.\n"
-            "  Fill the module with ferry.load_into or Module.to_empty first, or exempt those paths with skip=."
+            "  Fill the module with ferry.load_into or Module.to_empty first, or exempt them with skip=."
+        )
+    if freed := [node for node in plan.requests if views_a_storage(node.obj) and was_freed(node.obj)]:
+        raise Error(
+            f"Nothing was moved, because the memory of {listed(freed)} has been freed, as sharding does.\n"
+            "  Gather the values first, or exempt them with skip=."
         )
 
 
 def _refuse_bound_wrappers(walk: Walk, plan: Plan) -> None:
     for node in walk.nodes:
-        if not issubclass(type(node.obj), nn.Module):
+        if not node.is_module:
             continue
         names = [base.__name__ for base in type(node.obj).__mro__ if base.__name__ in _BOUND_WRAPPERS]
         if names and any(walk.find(parameter) in plan.requests for parameter in node.obj.parameters()):
             raise Error(
-                f"Nothing was moved, because {node.first.path} is a {names[0]}, which would silently stop synchronising gradients.\n"
+                f"Nothing was moved, because {node.first.path} is a {names[0]}, "
+                "which would silently stop synchronising gradients.\n"
                 "  Move the module inside it, and then wrap that again."
             )
 
@@ -99,17 +101,15 @@ def _warn_of_computed_values(plan: Plan) -> None:
     ]
     if computed:
         plan.warnings.append(
-            f"Values that were computed from parameters cannot be rebuilt, and are now constants: {listed(computed)}. "
-            "Compute them in forward or in an on_move hook, or store them detached."
+            "Values that were computed from parameters cannot be rebuilt, and are now constants: "
+            f"{listed(computed)}. Compute them in forward or in an on_move hook, or store them detached."
         )
 
 
 def is_recomputed(node: Node) -> bool:
     """True for what weight_norm, spectral_norm and pruning compute afresh before each forward."""
     holder, name = node.first.holder, node.first.name
-    return (
-        holder is not None and isinstance(holder.obj, nn.Module) and _compat.is_recomputed(holder.obj, name)
-    )
+    return holder is not None and holder.is_module and _compat.is_recomputed(holder.obj, name)
 
 
 def _warn_of_parted_views(walk: Walk, plan: Plan) -> None:
@@ -118,13 +118,8 @@ def _warn_of_parted_views(walk: Walk, plan: Plan) -> None:
         if views_a_storage(node.obj) and node.obj.numel() > 0:
             sharing[storage_id(node.obj)].append(node)
 
-    def fate(node: Node) -> object:
-        tensor, request = node.obj, plan.requests.get(node, Request())
-        dtype = request.dtype_for(tensor)
-        return request.device_for(tensor), None if dtype == tensor.dtype else (tensor.dtype, dtype)
-
     for nodes in sharing.values():
-        if len(nodes) > 1 and len(set(map(fate, nodes))) > 1:
+        if len(nodes) > 1 and len({plan.requests.get(n, Request()).fate_of(n.obj) for n in nodes}) > 1:
             plan.warnings.append(
                 f"{listed(nodes)} no longer share memory, because they are not all moved alike."
             )

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from tensorferry._live.conversion import Request
 
 _CASTS = ("half", "bfloat16", "float", "double", "type")
+_TAKE_TARGETS = ("to", "type", "empty_like")
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,15 @@ def intent_of(convert: Callable[[torch.Tensor], torch.Tensor]) -> Intent:
     with _Recorder() as recorder, torch.no_grad():
         result = convert(probe)
     names = {name for name, _ in recorder.calls}
-    given = [value for name, values in recorder.calls if name == "to" for value in values]
-    moves = (
-        not result.is_cpu
-        or not names.isdisjoint(("cpu", "empty_like"))
-        or any(isinstance(v, torch.device | str) for v in given)
-    )
-    casts = (
-        result.dtype != probe.dtype
-        or not names.isdisjoint(_CASTS)
-        or any(isinstance(v, torch.dtype) for v in given)
-    )
-    dtype = result.dtype if casts and result.dtype.is_floating_point else None
+    given = [value for name, values in recorder.calls if name in _TAKE_TARGETS for value in values]
+    # `type` also takes a tensor class or its name, which says where as well.
+    names_a_device = any(isinstance(value, torch.device | str | type(torch.FloatTensor)) for value in given)
+    names_a_dtype = any(isinstance(value, torch.dtype) for value in given)
+    moves = not result.is_cpu or "cpu" in names or names_a_device
+    casts = result.dtype != probe.dtype or not names.isdisjoint(_CASTS) or names_a_dtype
     request = Request(
-        result.device if moves else None, dtype, non_blocking=any(value is True for value in given)
+        device=result.device if moves else None,
+        dtype=result.dtype if casts and result.dtype.is_floating_point else None,
+        non_blocking=any(value is True for value in given),
     )
-    return Intent(request, "empty_like" in names, "share_memory_" in names)
+    return Intent(request, discards_values="empty_like" in names, shares_memory="share_memory_" in names)

@@ -10,6 +10,7 @@ from tensorferry._device_map import Device, device_tag
 from tensorferry._errors import ArgumentError, DeviceError
 from tensorferry._live.conversion import Request
 from tensorferry._live.mover import Mover, walk_for_move
+from tensorferry._live.selection import select
 
 T = TypeVar("T")
 
@@ -34,7 +35,18 @@ def to(
         skip: Selectors of what stays as it is, by the paths that `audit` prints.
         non_blocking: As in `Tensor.to`.
     """
-    device = device_or_dtype
+    request, selectors = _request(device_or_dtype, dtype, non_blocking), selector_list(skip)
+    with collector_paused():
+        walk = walk_for_move(obj)
+    with walk, Mover(request) as mover:
+        staying = select(walk, selectors, f"this {type(obj).__name__}")
+        if not request.is_empty:
+            mover.notify(mover.run(walk, staying))
+        moved: T = mover.changes.latest(obj)
+        return moved
+
+
+def _request(device: Device | torch.dtype | None, dtype: torch.dtype | None, non_blocking: bool) -> Request:
     if isinstance(device, torch.dtype):
         if dtype is not None:
             raise ArgumentError(
@@ -45,22 +57,13 @@ def to(
         raise ArgumentError(
             f"{dtype!r} is not a floating point dtype.\n  Only floats are cast, as to torch.bfloat16."
         )
-    request = Request(None if device is None else _usable(device), dtype, non_blocking)
-    with collector_paused():
-        walk = walk_for_move(obj)
-    staying = walk.select(selector_list(skip), f"this {type(obj).__name__}")
-    if request.device is None and request.dtype is None:
-        return obj
-    with Mover(request) as mover:
-        mover.notify(mover.run(walk, staying))
-        return mover.changes.latest(obj)  # type: ignore[no-any-return]
+    return Request(None if device is None else _usable(device), dtype, non_blocking)
 
 
 def _usable(device: Device) -> torch.device:
     """With its index filled in, as a tensor there would report it."""
     tag = device_tag(device)
     if _host.is_accelerator(tag) and not _host.describe().has(tag):
-        raise DeviceError(
-            f"Nothing was moved, because this host has no {tag}.\n  It has {', '.join(['cpu', *_host.all_accelerators()])}."
-        )
+        present = ", ".join(["cpu", *_host.all_accelerators()])
+        raise DeviceError(f"Nothing was moved, because this host has no {tag}.\n  It has {present}.")
     return torch.empty(0, device=tag).device

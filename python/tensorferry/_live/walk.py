@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -64,9 +64,8 @@ class Place:
     @property
     def is_registered(self) -> bool:
         """True if `Module.to` on the model finds it here."""
-        return (
-            self.link in (Link.PARAMETER, Link.BUFFER) and self.holder is not None and self.holder.registered
-        )
+        in_table = self.link in (Link.PARAMETER, Link.BUFFER)
+        return in_table and self.holder is not None and self.holder.registered
 
 
 @dataclass(slots=True, eq=False)
@@ -76,6 +75,7 @@ class Node:
     obj: Any
     first: Place
     module: Node | None  # The nearest module above it.
+    is_module: bool
     registered: bool = False  # A model, or a module that a model reaches through its submodules.
     places: list[Place] = field(default_factory=list)
     children: list[Place] = field(default_factory=list)
@@ -103,7 +103,10 @@ class _Kind:
 
 
 class Walk:
-    """`nodes` and `places` are depth first, except that a submodule is always found at its registered path."""
+    """`nodes` and `places` are depth first, except that a submodule is always found at its registered path.
+
+    They refer to each other. A `with` block parts them at its end, so that what they hold is freed at once.
+    """
 
     def __init__(
         self, roots: Iterable[tuple[str | None, object]], opaque: Callable[[type], bool] | None = None
@@ -126,6 +129,17 @@ class Walk:
                 self._expand(place.node)
                 pending += place.node.children[::-1]
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for place in self.places:
+            del place.node
+        for node in self.nodes:
+            node.obj = None
+            node.places.clear()
+            node.children.clear()
+
     def find(self, obj: object) -> Node | None:
         return self._by_id.get(id(obj))
 
@@ -134,11 +148,11 @@ class Walk:
             claimed = self._opaque is not None and self._opaque(cls)
             never, surrounding = boundaries.is_never_entered(cls), boundaries.is_surrounding(cls)
             kind = _Kind(
-                claimed,
-                never and not claimed,
-                surrounding and not claimed,
-                containers.item_lister(cls),
-                containers.slots_of(cls),
+                opaque=claimed,
+                never_entered=never and not claimed,
+                surrounding=surrounding and not claimed,
+                items=containers.item_lister(cls),
+                slots=containers.slots_of(cls),
             )
             self._kinds[cls] = kind
         return kind
@@ -149,13 +163,13 @@ class Walk:
         place = Place(holder, link, name, put)
         node = self._by_id.get(id(obj))
         if node is None:
-            module = holder if holder is None or _is_module(holder.obj) else holder.module
-            node = self._by_id[id(obj)] = Node(obj, place, module)
+            module = holder if holder is None or holder.is_module else holder.module
+            node = self._by_id[id(obj)] = Node(obj, place, module, containers.is_module(obj))
         place.node = node
         node.places.append(place)
         if holder is not None:
             holder.children.append(place)
-        if node.first is place and link is not Link.SUBMODULE and _is_module(obj):
+        if node.first is place and link is not Link.SUBMODULE and node.is_module:
             self._claim_submodules(node)
         return place
 
@@ -166,9 +180,8 @@ class Walk:
             node = pending.pop()
             if self._kind(type(node.obj)).opaque:
                 continue
-            for table, link in zip(
-                _compat.module_tables(node.obj), (Link.PARAMETER, Link.BUFFER, Link.SUBMODULE), strict=True
-            ):
+            links = Link.PARAMETER, Link.BUFFER, Link.SUBMODULE
+            for table, link in zip(_compat.module_tables(node.obj), links, strict=True):
                 for name, child in list(table.items()):
                     if child is not None:
                         self._link(node, link, name, child, partial(table.__setitem__, name))
@@ -189,7 +202,7 @@ class Walk:
         if kind.items is not None:
             self._add(node, Link.ITEM, kind.items(obj))
         attributes = containers.attributes(obj, kind.slots)
-        if _is_module(obj):
+        if node.is_module:
             attributes = (child for child in attributes if child[0] not in _compat.MODULE_TABLES)
         self._add(node, Link.ATTRIBUTE, attributes)
 
@@ -202,56 +215,13 @@ class Walk:
             self._link(node, Link.GRADIENT, "grad", tensor.grad, None)
         # A wrapper subclass keeps its data in its attributes, and moves those itself.
         if not _compat.is_wrapper(tensor):
-            self._add(
-                node,
-                Link.ATTRIBUTE,
-                ((name, value, None) for name, value, _ in containers.attributes(tensor, [])),
-            )
+            attributes = containers.attributes(tensor, [])
+            self._add(node, Link.ATTRIBUTE, ((name, value, None) for name, value, _ in attributes))
 
     def _add(self, node: Node, link: Link, children: Iterable[Child]) -> None:
         for name, value, put in children:
             cls = type(value)
             kind = self._kinds.get(cls) or self._kind(cls)
-            if (
-                kind.never_entered
-                or kind.surrounding
-                or (cls in _PLAIN_CONTAINERS and not value and not containers.instance_dict(value))
-            ):
-                continue
-            self._link(node, link, name, value, put)
-
-    def select(self, selectors: list[str], subject: str) -> set[Node]:
-        """What the selectors select, and all below it. One that matches nothing raises ArgumentError."""
-        selected: set[Node] = set()
-        for selector in selectors:
-            start = _core.Match(selector)
-            states: dict[Node | None, _core.Match | None] = {None: start}
-            tops = []
-            for place in self.places:
-                origin, step = place.segment()
-                state = states[origin]
-                if state is not None and step is not None:
-                    state = state.step(step)
-                if place.node.first is place:
-                    states[place.node] = state
-                if state is not None and state.selected and not _leads_back(place):
-                    tops.append(place.node)
-            if not tops:
-                _core.fail_no_match(subject, selector, [place.path for place in self.places[:100_000]])
-            for top in tops:
-                if top not in selected:
-                    selected.update(top.below())
-        return selected
-
-
-def _is_module(obj: object) -> bool:
-    # `isinstance` would believe a proxy.
-    return issubclass(type(obj), nn.Module) and _compat.is_initialised(obj)
-
-
-def _leads_back(place: Place) -> bool:
-    """True for a reference to something that encloses it."""
-    holder = None if place.node.first is place or not place.node.children else place.holder
-    while holder is not None and holder is not place.node:
-        holder = holder.first.holder
-    return holder is not None
+            is_empty = cls in _PLAIN_CONTAINERS and not value and not containers.instance_dict(value)
+            if not (kind.never_entered or kind.surrounding or is_empty):
+                self._link(node, link, name, value, put)

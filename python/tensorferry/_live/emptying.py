@@ -1,0 +1,60 @@
+"""`to_empty` gives parameters and buffers new memory. Their aliases and views have to follow them there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensorferry._live.changes import Changes
+from tensorferry._live.conversion import span, storage_id, views_a_storage
+from tensorferry._live.walk import Node, Walk
+
+
+@dataclass(frozen=True)
+class _View:
+    owner: Node
+    owner_stride: tuple[int, ...]
+    offset: int  # From the owner's first element.
+
+
+class Ties:
+    """Which extras are views of registered tensors. Make it before `to_empty`, which erases the evidence."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._registered = [node for node in walk.tensors if node.best.is_registered]
+        owners: dict[int, list[Node]] = {}
+        for node in self._registered:
+            if views_a_storage(node.obj):
+                owners.setdefault(storage_id(node.obj), []).append(node)
+        self._views: dict[Node, _View] = {}
+        for node in walk.tensors:
+            view = node.obj
+            if node.best.is_registered or isinstance(view, nn.Parameter) or not views_a_storage(view):
+                continue
+            for owner in owners.get(storage_id(view), ()):
+                if _lies_within(view, owner.obj):
+                    offset = view.storage_offset() - owner.obj.storage_offset()
+                    self._views[node] = _View(owner, owner.obj.stride(), offset)
+
+    def restore(self, changes: Changes) -> set[Node]:
+        """Returns the tensors that need no moving now."""
+        successors: dict[Node, Any] = {
+            node: getattr(holder.obj, str(node.best.name))
+            for node in self._registered
+            if (holder := node.best.holder)
+        }
+        for node, view in self._views.items():
+            old, owner = node.obj, successors[view.owner]
+            if owner.stride() == view.owner_stride:
+                base = owner if old.requires_grad else owner.detach()
+                with torch.enable_grad():
+                    new = base.as_strided(old.shape, old.stride(), owner.storage_offset() + view.offset)
+                successors[node] = new
+        changes.replace({node: new for node, new in successors.items() if new is not node.obj})
+        return set(successors)
+
+
+def _lies_within(view: torch.Tensor, owner: torch.Tensor) -> bool:
+    (begin, end), (owner_begin, owner_end) = span(view), span(owner)
+    return view.dtype == owner.dtype and owner_begin <= begin and end <= owner_end

@@ -1,0 +1,60 @@
+"""Carries out a plan. Every new value is made before any tensor is touched."""
+
+from functools import partial
+
+import torch
+
+from tensorferry import _compat
+from tensorferry._live.changes import Changes
+from tensorferry._live.conversion import Job, batches, convert, storage_id
+from tensorferry._live.plan import Plan, is_trainable_leaf
+from tensorferry._live.walk import Walk
+
+
+def move_tensors(walk: Walk, plan: Plan, changes: Changes) -> None:
+    jobs = [(node.obj, request) for node, request in plan.requests.items()]
+    jobs += [(tensor, plan.request) for tensor in _bases_outside(walk, plan)]
+    leaves = {id(tensor): (tensor, tensor.grad) for tensor, _ in jobs if is_trainable_leaf(tensor)}
+    values: dict[int, torch.Tensor] = {}
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            for batch in batches(jobs):
+                values.update(_converted(walk, batch))
+            for identity, (leaf, _) in leaves.items():
+                changes.set_data(leaf, values[identity])
+            others = [node for node in plan.requests if id(node.obj) not in leaves]
+            changes.replace({n: _successor(n.obj, values[id(n.obj)], plan.bases.get(n)) for n in others})
+            for leaf, grad in leaves.values():
+                if grad is not None:  # It has to be with its parameter, whatever the plan says of it.
+                    moved = plan.request.apply(changes.latest(grad))
+                    changes.assign(partial(setattr, leaf, "grad"), None, moved)
+    finally:
+        values.clear()  # The traceback of a lack of memory must not hold on to the half that fitted.
+
+
+def _bases_outside(walk: Walk, plan: Plan) -> list[torch.Tensor]:
+    """A view holds its base, so that moves too, even if nothing else here leads to it."""
+    return list({id(base): base for base in plan.bases.values() if walk.find(base) is None}.values())
+
+
+def _converted(walk: Walk, batch: list[Job]) -> dict[int, torch.Tensor]:
+    try:
+        return {id(tensor): new for (tensor, _), new in zip(batch, convert(batch), strict=True)}
+    except Exception as error:
+        node = walk.find(batch[0][0])
+        error.add_note(f"tensorferry could not move {node.best.path if node else 'the base of a view'}.")
+        raise
+
+
+def _successor(old: torch.Tensor, values: torch.Tensor, base: torch.Tensor | None) -> torch.Tensor:
+    """The tensor that takes the place of one without an identity to keep. `base` has been moved already."""
+    if _compat.is_wrapper(old):
+        return values
+    new = values
+    with torch.set_grad_enabled(old.grad_fn is not None):
+        if base is not None and storage_id(base) == storage_id(values):
+            new = base.as_strided(values.shape, values.stride(), values.storage_offset())
+        if type(new) is torch.Tensor and type(old) is not torch.Tensor:
+            new = new.as_subclass(type(old))
+    vars(new).update(vars(old) | vars(new))
+    return new

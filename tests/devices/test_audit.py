@@ -1,0 +1,129 @@
+"""`ferry.audit`: which tensors a model holds, which `Module.to` misses, and which are out of place."""
+
+import html
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import tensorferry as ferry
+
+
+@pytest.fixture
+def model():
+    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+    model[1].register_buffer("scratch", torch.ones(2), persistent=False)
+    model[0].masks = [torch.ones(5, dtype=torch.bool)]
+    model.helpers = [nn.Linear(1, 1, bias=False)]
+    return model
+
+
+def stepped(model):
+    optimizer = torch.optim.Adam(model[0].parameters(), lr=torch.tensor(0.1), foreach=False)
+    model[0](torch.ones(3, device=model[0].weight.device)).sum().backward()
+    optimizer.step()
+    return optimizer
+
+
+def strays(*objs):
+    return {row.path: torch.device(row.belongs_on) for row in ferry.audit(*objs).strays}
+
+
+def test_roles_sizes_and_what_is_saved(model):
+    rows = {row.path: row for row in ferry.audit(stepped(model), model)}
+    expected = {
+        "0.weight": ("parameter", True),
+        "0.weight/grad": ("gradient", False),
+        "0.masks/0": ("unregistered", False),
+        "1.running_mean": ("buffer", True),
+        "1.scratch": ("buffer", False),
+        "helpers/0/weight": ("unregistered", False),
+        "optimizer/state/1/exp_avg": ("optimizer_state", True),
+        "optimizer/state/1/step": ("bookkeeping", True),
+        "optimizer/param_groups/0/lr": ("bookkeeping", True),
+    }
+    assert {path: (rows[path].role, rows[path].saved) for path in expected} == expected
+    weight = rows["0.weight"]
+    assert (weight.device, weight.dtype, weight.shape, weight.nbytes) == ("cpu", "float32", (2, 3), 24)
+
+
+def test_pytorch_agrees_on_what_is_saved_and_what_is_missed(model, device):
+    model.tied = model[0].weight
+    rows = ferry.audit(model)
+    assert {row.path for row in rows if row.saved} == set(model.state_dict())
+    assert not rows.strays
+    unregistered = {row.path for row in rows if row.role == "unregistered"}
+    assert strays(model.to(device)) == dict.fromkeys(unregistered, device)
+    assert not strays(ferry.to(model, device))
+
+
+def test_optimizer_state_that_was_left_behind(model, device):
+    optimizer = stepped(model)
+    ferry.to(model, device)
+    names = [f"optimizer/state/{index}/{name}" for index in "01" for name in ("exp_avg", "exp_avg_sq")]
+    assert strays(model, optimizer) == dict.fromkeys(names, device)
+    assert not strays(model, ferry.to(optimizer, device))
+
+
+def test_a_model_split_over_accelerators_has_no_strays_but_real_ones(device, other_device):
+    model = nn.Sequential(nn.Linear(2, 2, device=device), nn.Linear(2, 2, device=other_device))
+    model[1].mask = torch.ones(2, device=other_device)
+    assert not strays(model)
+    model[0].mask = torch.ones(2, device=other_device)
+    model.append(nn.Linear(1, 1, bias=False))
+    assert strays(model).keys() == {"0.mask", "2.weight"}
+    assert strays(model)["0.mask"] == device
+
+
+def test_a_second_model_has_a_home_and_a_name_of_its_own(device):
+    rows = ferry.audit(nn.Linear(1, 1, False, device), nn.Linear(1, 1, False), nn.Linear(1, 1, False))
+    assert [row.path for row in rows] == ["weight", "Linear/weight", "Linear2/weight"]
+    assert not rows.strays
+
+
+def test_every_kind_of_tensor_has_a_row():
+    whole = torch.ones(4)
+    tensors = [
+        torch.eye(2).to_sparse_csr(),
+        torch.quantize_per_tensor(whole, 1, 0, torch.qint8),
+        torch.nested.nested_tensor([whole, whole[1:]]),
+        torch.nested.nested_tensor([whole, whole[1:]], layout=torch.jagged),
+        torch.ones(2, device="meta"),
+        nn.UninitializedParameter(),
+        whole,
+        whole[1:],
+    ]
+    rows = ferry.audit(tensors).tensors
+    assert [row.kind for row in rows] == ["sparse", "quantized", "nested", "nested", "meta", *["dense"] * 3]
+    assert rows[2].shape == rows[3].shape == (2, None)
+    assert (rows[-1].storage, rows[-1].nbytes) == (rows[-2].storage, 12)
+    assert len(ferry.audit()) == len(ferry.audit(nn.ReLU())) == 0
+
+
+def test_it_runs_none_of_the_objects_code():
+    class Touchy:
+        def __getattr__(self, name):
+            pytest.fail(f"{name} was asked for")
+
+        boom = property(lambda self: pytest.fail("a property ran"))
+
+    touchy = Touchy()
+    touchy.tensor = torch.ones(1)
+    assert [row.path for row in ferry.audit([touchy])] == ["0/tensor"]
+
+
+@pytest.mark.parametrize("name", ["\x1b[2Jx", "a\nb", "\u202eevil", "\udc80", "<script>alert(1)</script>"])
+def test_names_are_escaped(name):
+    inventory = ferry.audit({name: torch.ones(1)})
+    text, markup = repr(inventory), inventory._repr_html_()
+    assert all(line.isprintable() for line in text.split("\n"))
+    assert text.count("\n") == repr(ferry.audit({"a": torch.ones(1)})).count("\n")
+    assert markup.count("<") == 2
+    assert text in html.unescape(markup)
+    assert len(json.loads(inventory.to_json())["tensors"]) == 1
+
+
+def test_the_table_shows_path_device_and_role(model, device):
+    lines = str(ferry.audit(model.to(device))).splitlines()
+    assert any({"0.masks/0", "cpu", "bool", "unregistered"} <= set(line.split()) for line in lines)
