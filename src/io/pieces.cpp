@@ -65,9 +65,7 @@ bool read_together(const Run& run, std::span<Piece> pieces, Buffer& buffer, cons
   }
   std::uint64_t done = 0;
   for (const WantedRange& extent : run.extents) {
-    Piece& piece = pieces[extent.index];
-    deliver(piece, bytes.subspan(extent.offset - run.offset, extent.size),
-            destination(piece, 0, extent.size, hooks));
+    deliver_whole(pieces[extent.index], bytes.subspan(extent.offset - run.offset, extent.size), hooks);
     done += extent.size;
   }
   hooks.advance(done);
@@ -75,6 +73,10 @@ bool read_together(const Run& run, std::span<Piece> pieces, Buffer& buffer, cons
 }
 
 }  // namespace
+
+void deliver_whole(Piece& piece, std::span<const std::byte> stored, const PieceHooks& hooks) {
+  deliver(piece, stored, destination(piece, 0, stored.size(), hooks));
+}
 
 void read_pieces(const Run& run, std::span<Piece> pieces, Buffer& buffer, const PieceHooks& hooks) {
   if (run.extents.size() > 1 && read_together(run, pieces, buffer, hooks)) return;

@@ -38,6 +38,9 @@ struct PieceHooks {
   std::function<void(std::uint64_t)> advance{};         ///< Told of stored bytes as they are done.
 };
 
+/// Carries out a piece whose stored bytes are all at hand.
+void deliver_whole(Piece& piece, std::span<const std::byte> stored, const PieceHooks& hooks);
+
 /// Carries out the pieces that the indices of the run's extents name.
 void read_pieces(const Run& run, std::span<Piece> pieces, Buffer& buffer, const PieceHooks& hooks);
 
