@@ -11,7 +11,8 @@ from torch.nn.parameter import is_lazy
 
 from tensorferry import _compat, _core, _host, _pending, _staging
 from tensorferry._device_map import Device, device_tag
-from tensorferry._errors import ArgumentError, DeviceError, Error, warn
+from tensorferry._errors import ArgumentError, DamagedFileError, DeviceError, Error, warn
+from tensorferry._exclude import LeftOut, find_left_out, has_exclusions, state_with_frozen
 from tensorferry._files import File, opened
 from tensorferry._materialise import Options, materialise
 from tensorferry._module_memory import Homes, is_plain, left_on_meta, was_freed
@@ -90,7 +91,13 @@ class _Loading:
     def __init__(self, module: nn.Module, document: _core.Document, strict: bool, lead: str) -> None:
         self._module, self._document, self._homes = module, document, Homes(module)
         self._strict = strict
-        self.expected = module.state_dict(keep_vars=True)
+        self._left_out = _left_out(module, document, lead)
+        if strict and self._left_out.unexpected:
+            raise Error(
+                f"{document.name} has fingerprints of {', '.join(self._left_out.unexpected)}, "
+                "which the module lacks.\n  Pass strict=False if that is intended."
+            )
+        self.expected = {k: v for k, v in state_with_frozen(module).items() if k not in self._left_out.keys}
         self._custom = _prefixes(module, _compat.customises_loading)
         # Such code may move, change or discard the values under its prefix, so it has to get real copies.
         self._intercepted = _prefixes(module, _compat.intercepts_loading)
@@ -114,7 +121,7 @@ class _Loading:
             slots.append(
                 (key, list(value.shape) if fixed else None, id(value) if own else 0, _is_counter(key))
             )
-        return slots
+        return slots + [(key, None, 0, True) for key in self._left_out.keys]
 
     def _prepare_adapted(self) -> bool:
         """False unless the module's own loading code makes a file fit whose keys or shapes do not."""
@@ -133,7 +140,7 @@ class _Loading:
         self.report = KeyReport(self._state.missing, self._state.unexpected)
         self._streams, built = [], []
         self._counters = []  # Those that the file lacks.
-        offers = zip(self.expected.items(), self._state.offers(), strict=True)
+        offers = zip(self.expected.items(), self._state.offers()[: len(self.expected)], strict=True)
         for index, ((key, value), offer) in enumerate(offers):
             if offer and self._takes_bytes(key, value):
                 self._streams.append(_Stream(index, key, value, getattr(torch, offer)))
@@ -215,6 +222,7 @@ class _Loading:
             stream.tensor.copy_(contiguous)
         if self._built is not None:
             self._hand_over()
+        self.report.unexpected_keys.extend(self._left_out.unexpected)
 
     def _hand_over(self) -> None:
         """Runs hooks and sets extra state, on a whole state dict: copying a tensor onto itself is free."""
@@ -232,6 +240,29 @@ class _Loading:
         if streams:
             windows = self._state.windows([stream.index for stream in streams])
             _staging.upload(windows, [t.detach().view(-1) for t in tensors], [s.dtype for s in streams])
+
+
+def _left_out(module: nn.Module, document: _core.Document, lead: str) -> LeftOut:
+    """The keys that `exclude` and `exclude_frozen` account for. It fails if the frozen weights differ."""
+    if not has_exclusions(module):
+        return LeftOut(set(), [])
+
+    def read(key: str) -> torch.Tensor:
+        entry = _core.State(document, [(key, None, 0, False)], False, lead)
+        if not (dtype := entry.offers()[0]):
+            raise DamagedFileError(
+                f"{key} of {document.name} is not a tensor.\n  Load the file as it was saved."
+            )
+        tensor = torch.empty(entry.shape(0), dtype=getattr(torch, dtype), device="cpu")
+        entry.verify([0])
+        entry.read([0], [tensor.data_ptr()])
+        return tensor
+
+    try:
+        offered = _core.State(document, [], False, lead).unexpected
+    except Error:  # It is no state dict, which matching it with the module's keys explains better.
+        return LeftOut(set(), [])
+    return find_left_out(module, set(offered), read)
 
 
 def _prefixes(module: nn.Module, chosen: Callable[[nn.Module], bool]) -> tuple[str, ...]:

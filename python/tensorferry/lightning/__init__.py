@@ -1,4 +1,4 @@
-"""Checkpointing and device diagnostics for Lightning. They serve `lightning` and `pytorch_lightning` alike."""
+"""Checkpointing and device diagnostics, for `lightning` and `pytorch_lightning` alike."""
 
 from tensorferry.lightning._callback import ExplainDevices
 from tensorferry.lightning._checkpoint_io import FerryIO

@@ -1,6 +1,5 @@
 """`ExplainDevices`."""
 
-import contextlib
 from typing import Any
 
 from tensorferry._capture import capture
@@ -33,22 +32,12 @@ class ExplainDevices(Callback):  # type: ignore[misc]
         strays = audit(pl_module, *trainer.optimizers).strays
         if not strays:
             return
-        lines = [
-            f"{row.path} is on {row.device}, but belongs on {row.belongs_on}" for row in strays[:_MOST_STRAYS]
-        ]
-        lines += [f"and {len(strays) - _MOST_STRAYS} more"] if len(strays) > _MOST_STRAYS else []
-        remedy = "Register them as buffers, or make the module that holds them a ferry.Movable."
-        warn(
-            [
-                "\n  ".join(
-                    [
-                        f"{type(pl_module).__name__} has tensors that did not move with its weights:",
-                        *lines,
-                        remedy,
-                    ]
-                )
-            ]
-        )
+        lines = [f"{type(pl_module).__name__} has tensors that did not move with its weights:"]
+        lines += [f"{r.path} is on {r.device}, but belongs on {r.belongs_on}" for r in strays[:_MOST_STRAYS]]
+        if len(strays) > _MOST_STRAYS:
+            lines.append(f"and {len(strays) - _MOST_STRAYS} more")
+        lines.append("Register them as buffers, or make the module that holds them a ferry.Movable.")
+        warn(["\n  ".join(lines)])
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # Now and not later: teardown is about to move the model back to the CPU.
@@ -63,9 +52,12 @@ class _PrintThenSave:
 
     def __call__(self, checkpoint: dict[str, Any], filepath: object, *args: Any, **kwargs: Any) -> None:
         if self._strategy.is_global_zero:
-            # What cannot be pickled is for the save itself to report, or to drop.
-            inventory = None
-            with contextlib.suppress(Exception):
-                inventory = Inventory(capture(checkpoint, (), None).inventory())
-            print(f"Saving {filepath}:\n{audit(checkpoint) if inventory is None else inventory}", flush=True)
+            print(f"Saving {filepath}:\n{_inventory(checkpoint)}", flush=True)
         type(self._strategy).save_checkpoint(self._strategy, checkpoint, filepath, *args, **kwargs)
+
+
+def _inventory(checkpoint: dict[str, Any]) -> Inventory:
+    try:
+        return Inventory(capture(checkpoint, (), None).inventory())
+    except Exception:  # What cannot be pickled is for the save itself to report, or to drop.
+        return audit(checkpoint)

@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from types import SimpleNamespace
 from typing import Any
 
 from tensorferry import _files, _pending
@@ -19,10 +20,11 @@ from tensorferry.lightning._packages import CheckpointIO, each
 
 Path = str | os.PathLike[str]
 
+_TRAINERS_KEY = "pytorch-lightning_version"
 _NEEDED_TO_RESUME = {
     "state_dict": "loading fails on the missing keys. Use ferry.exclude on the module instead",
     "loops": "a resumed run silently starts its epoch and step counts again",
-    **dict.fromkeys(("optimizer_states", "lr_schedulers", "pytorch-lightning_version"), "resuming fails"),
+    **dict.fromkeys(("optimizer_states", "lr_schedulers", _TRAINERS_KEY), "resuming fails"),
     **dict.fromkeys(("epoch", "global_step", "callbacks", "MixedPrecision"), "a resumed run can differ"),
     **dict.fromkeys(("current_model_state", "averaging_state"), "a resumed run loses its weight average"),
     "hyper_parameters": "load_from_checkpoint has to be given them again",
@@ -71,18 +73,8 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
         return load(_expanded(path), chosen, weights_only=weights_only)
 
     def remove_checkpoint(self, path: Path) -> None:
-        target = _files.anchored(path)
-        newer = list(self._futures)
-
-        def remove() -> None:
-            # Lightning removes a checkpoint once a newer one is saved. If that has failed, this one is needed.
-            if all(future.exception() is None for future in newer):
-                _files.remove(target)
-
-        if newer:
-            self._futures.append(after_pending_saves(remove, path))
-        else:
-            remove()
+        target = _files.anchored(_expanded(path))
+        self._once_saved(lambda: _files.remove(target), target)
 
     def wait(self) -> None:
         """Returns once all background saves have landed, or raises the first one's failure."""
@@ -92,6 +84,19 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
     def teardown(self) -> None:
         self.wait()
 
+    def _once_saved(self, work: Callable[[], None], path: _files.Resolved) -> None:
+        """Gives up an older checkpoint only when the newer ones have landed. If one fails, it is needed."""
+        newer = list(self._futures)
+
+        def unless_failed() -> None:
+            if all(future.exception() is None for future in newer):
+                work()
+
+        if newer:
+            self._futures.append(after_pending_saves(unless_failed, path))
+        else:
+            work()
+
     def _raise_failures(self) -> None:
         finished = [future for future in self._futures if future.done()]
         self._futures = [future for future in self._futures if future not in finished]
@@ -99,19 +104,17 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
             future.result()
 
     def _applicable_selectors(self, checkpoint: dict[str, Any]) -> list[str]:
-        """Checkpoints differ, as when only weights are saved, so one that matches nothing must not end a run."""
+        """Checkpoints differ, as when only weights are saved, so matching nothing must not end a run."""
         selected = sections_selected(checkpoint, self._drop)
-        is_trainers = "pytorch-lightning_version" in checkpoint
-        weights_only = is_trainers and "optimizer_states" not in checkpoint
+        weights_only = _TRAINERS_KEY in checkpoint and "optimizer_states" not in checkpoint
         for selector, sections in selected.items():
+            subject = f"FerryIO(drop={selector!r})"
             if not sections and not weights_only:
-                self._warn_once(
-                    f"FerryIO(drop={selector!r}) matches nothing in a checkpoint with {', '.join(map(str, checkpoint))}."
-                )
-            for section in sorted(sections & _NEEDED_TO_RESUME.keys()) if is_trainers else ():
-                self._warn_once(
-                    f"FerryIO(drop={selector!r}) drops from {section}, so {_NEEDED_TO_RESUME[section]}."
-                )
+                keys = ", ".join(map(str, checkpoint))
+                self._warn_once(f"{subject} matches nothing in a checkpoint with {keys}.")
+            for section in sorted(sections, key=str):
+                if harm := _harm_of_dropping(checkpoint, section):
+                    self._warn_once(f"{subject} drops from {section}, so {harm}.")
         return [selector for selector, sections in selected.items() if sections]
 
     def _warn_once(self, message: str) -> None:
@@ -120,21 +123,50 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
             warn([message])
 
 
+def _expanded(path: Path) -> Path:
+    """Lightning's own plugin takes `~`."""
+    return os.path.expanduser(path) if str(path).startswith("~") else path
+
+
+def _harm_of_dropping(checkpoint: dict[str, Any], section: str) -> str | None:
+    if _TRAINERS_KEY in checkpoint:
+        return _NEEDED_TO_RESUME.get(section)
+    value = checkpoint[section]  # Under Fabric the user names the sections.
+    is_optimizer = isinstance(value, dict) and {"state", "param_groups"} <= value.keys()
+    return "that optimizer cannot resume" if is_optimizer else None
+
+
 @functools.cache
-def _let_callbacks_see_pending_files() -> None:
-    """ModelCheckpoint picks a free name by asking the file system, where a pending file is not yet to be seen.
-
-    It would then overwrite one of its best checkpoints with another. A plugin cannot answer that question, so
-    this makes the question wait for the file.
-    """
-
-    def waiting(file_exists: Callable[..., bool]) -> Callable[..., bool]:
-        @functools.wraps(file_exists)
-        def wait_then_ask(self: object, filepath: Path, trainer: object) -> bool:
-            _pending.wait_for(filepath)
-            return file_exists(self, filepath, trainer)
-
-        return wait_then_ask
-
+def _adapt_model_checkpoint() -> None:
+    """ModelCheckpoint goes past its plugin to the file system twice, where a pending file is not yet seen."""
     for cls in each("callbacks", "ModelCheckpoint"):
-        cls.file_exists = waiting(cls.file_exists)
+        cls.file_exists = _waiting(cls.file_exists)
+        cls._link_checkpoint = staticmethod(_deferred(cls._link_checkpoint))
+
+
+def _waiting(file_exists: Callable[..., bool]) -> Callable[..., bool]:
+    """Otherwise it would take a pending file's name for free, and overwrite one of its best checkpoints."""
+
+    @functools.wraps(file_exists)
+    def wait_then_ask(self: object, filepath: Path, trainer: object) -> bool:
+        _pending.wait_for(filepath)
+        return file_exists(self, filepath, trainer)
+
+    return wait_then_ask
+
+
+def _deferred(link_checkpoint: Callable[..., None]) -> Callable[..., None]:
+    """Otherwise last.ckpt would point at nothing while a save is pending, and for good if that fails."""
+
+    @functools.wraps(link_checkpoint)
+    def link_once_saved(trainer: Any, filepath: str, linkpath: str) -> None:
+        plugin = trainer.strategy.checkpoint_io
+        if not (isinstance(plugin, FerryIO) and plugin._futures):
+            link_checkpoint(trainer, filepath, linkpath)
+            return
+        # The ranks meet here and now. The thread that makes the link must not wait for them.
+        alone = SimpleNamespace(is_global_zero=True, strategy=SimpleNamespace(barrier=lambda: None))
+        plugin._once_saved(lambda: link_checkpoint(alone, filepath, linkpath), linkpath)
+        trainer.strategy.barrier()
+
+    return link_once_saved

@@ -1,14 +1,20 @@
-"""Lightning comes as two packages with separate classes, and each checks for its own. Ours derive from both."""
+"""Lightning is two packages with separate classes, and each checks for its own. Ours derive from both."""
 
 import importlib
 import importlib.util
 from typing import Any
 
-PACKAGES = [
-    importlib.import_module(name)
-    for name in ("lightning.pytorch", "pytorch_lightning")
-    if importlib.util.find_spec(name.partition(".")[0]) is not None
-]
+
+def _is_installed(name: str) -> bool:
+    """Another project, or a folder of the user's, may also be called `lightning`."""
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+_NAMES = ("lightning.pytorch", "pytorch_lightning")
+PACKAGES = [importlib.import_module(name) for name in _NAMES if _is_installed(name)]
 if not PACKAGES:
     raise ModuleNotFoundError(
         "tensorferry.lightning needs Lightning: pip install 'tensorferry[lightning]'", name="lightning"

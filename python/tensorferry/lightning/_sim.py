@@ -1,6 +1,7 @@
 """A Trainer on a simulated device."""
 
 import importlib
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,8 @@ from tensorferry._errors import ArgumentError
 from tensorferry.lightning._packages import PACKAGES, common_base
 
 T = TypeVar("T")
+
+_MIXED = {"16": "16-mixed", "16-mixed": "16-mixed", "bf16": "bf16-mixed", "bf16-mixed": "bf16-mixed"}
 
 Accelerator = common_base("accelerators", "Accelerator")
 
@@ -50,7 +53,8 @@ def sim_trainer(trainer_class: type[T], device: str | torch.device = "sim:0", **
 
     The class says which of Lightning's two packages is in use: `sim_trainer(L.Trainer, "sim:3")`.
     """
-    package = next((package for package in PACKAGES if issubclass(trainer_class, package.Trainer)), None)
+    ancestors = getattr(trainer_class, "__mro__", ())
+    package = next((package for package in PACKAGES if package.Trainer in ancestors), None)
     if package is None:
         raise TypeError(f"sim_trainer takes Lightning's Trainer class first, not {trainer_class!r}.")
     tensorferry.sim.memory_allocated(device)  # It fails clearly unless sim is enabled and has that device.
@@ -58,8 +62,14 @@ def sim_trainer(trainer_class: type[T], device: str | torch.device = "sim:0", **
         raise ArgumentError(
             f"sim_trainer chooses {' and '.join(given)} itself.\n  Name the device as its second argument."
         )
+    if (precision := _MIXED.get(str(options.get("precision")))) is not None:
+        # Lightning would autocast for CUDA, which silently leaves sim in full precision.
+        plugin = importlib.import_module(f"{package.__name__}.plugins").MixedPrecision(precision, "sim")
+        others = options.get("plugins") or []
+        others = list(others) if isinstance(others, Iterable) else [others]
+        options |= {"precision": None, "plugins": [*others, plugin]}
     # With only an accelerator, Lightning would silently train on the CPU.
     strategies = importlib.import_module(f"{package.__name__}.strategies")
     strategy = strategies.SingleDeviceStrategy(torch.empty(0, device=device).device)
-    make: Any = trainer_class
-    return make(accelerator=SimAccelerator(), strategy=strategy, devices=1, **options)  # type: ignore[no-any-return]
+    make: Callable[..., T] = trainer_class
+    return make(accelerator=SimAccelerator(), strategy=strategy, devices=1, **options)
