@@ -1,4 +1,5 @@
 # make demo      install, and run the main job on examples/model.ckpt
+# make demo-libtorch  build examples/libtorch against an installed prefix, and run it
 # make test      run every test, with real PyTorch
 # make lint      clang-format, clang-tidy, ruff and mypy; `make format` fixes what they can
 # make sanitize  run the C++ tests under ASan and UBSan
@@ -23,7 +24,7 @@ IN_ENV = PATH="$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_path("sc
 # LibTorch as PyTorch's wheel has it. Importing torch to ask would take seconds.
 TORCH_DIR = $$("$(PYTHON)" -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')/share/cmake/Torch
 
-CXX_FILES = $(shell find include src cli python sim libtorch tests examples -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find include src cli python sim libtorch tests examples bench -name '*.h' -o -name '*.cpp')
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 # Plain CMake on the distribution's packages. A folder compiles as one unit, which parses each header once.
 CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON -DCMAKE_UNITY_BUILD=ON
@@ -32,7 +33,11 @@ CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON
 install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install --disable-pip-version-check --no-build-isolation \
   --no-deps --config-settings=build-dir=$(WHEEL_BUILD) --config-settings=cmake.define.FERRY_BUILD_TESTS=$(1) $(2) .
 
-.PHONY: demo install test lint lint-cpp lint-python format sanitize bench clean
+# A host may have no zlib to link but the one from PyPI that the wheel was built with.
+SAME_ZLIB = $$(sed -nE 's/^ZLIB_(INCLUDE_DIR|LIBRARY_RELEASE):/-D&/p' $(WHEEL_BUILD)/CMakeCache.txt)
+WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
+
+.PHONY: demo demo-libtorch install test lint lint-cpp lint-python format sanitize bench clean
 .PHONY: deps-build deps-test deps-lint googletest
 .NOTPARALLEL:
 
@@ -43,11 +48,21 @@ demo: install
 	ferry edit examples/model.ckpt --map cuda:3=cuda:0 --drop 'state_dict/*_image' -o build/deploy.ckpt; \
 	ferry devices build/deploy.ckpt
 
+demo-libtorch: deps-build deps-test
+	@$(call install_wheel,OFF,$(WITH_LIBTORCH))
+	@$(IN_ENV); set -ex; \
+	cmake --install $(WHEEL_BUILD) --component development --prefix build/prefix >/dev/null; \
+	cmake -S examples/libtorch -B $(WHEEL_BUILD)/demo -G Ninja --log-level=WARNING \
+	  -DCMAKE_PREFIX_PATH="$(CURDIR)/build/prefix;$(TORCH_DIR)/../../.." $(SAME_ZLIB); \
+	cmake --build $(WHEEL_BUILD)/demo; \
+	ferry devices examples/model.ckpt; \
+	$(WHEEL_BUILD)/demo/fine_tune examples/model.ckpt build/fine_tuned.ckpt
+
 install: deps-build
 	@$(call install_wheel,OFF)
 
 test: googletest deps-build deps-test
-	@$(call install_wheel,ON,--config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)")
+	@$(call install_wheel,ON,$(WITH_LIBTORCH))
 	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(ARGS)
 ifndef ARGS
@@ -80,8 +95,10 @@ sanitize: googletest
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --output-on-failure
 
-bench: deps-test install
-	@$(IN_ENV) "$(PYTHON)" bench/run.py $(ARGS)
+bench: deps-build deps-test
+	@$(call install_wheel,OFF,$(WITH_LIBTORCH))
+	@$(IN_ENV) cmake --build $(WHEEL_BUILD) --target time_load
+	@$(IN_ENV) FERRY_TIME_LOAD=$(WHEEL_BUILD)/time_load "$(PYTHON)" bench/run.py $(ARGS)
 
 clean:
 	rm -rf build

@@ -20,3 +20,8 @@ ferry_own_target(ferry_torch)
 set_target_properties(ferry_torch PROPERTIES EXPORT_NAME torch POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON)
 # An installed package finds LibTorch afresh: see tensorferryConfig.cmake.
 target_link_libraries(ferry_torch PUBLIC ferry_core $<BUILD_INTERFACE:${libtorch}>)
+
+if(PROJECT_IS_TOP_LEVEL)  # For `make bench`.
+  add_executable(time_load EXCLUDE_FROM_ALL bench/time_load.cpp)
+  target_link_libraries(time_load PRIVATE ferry_torch)
+endif()

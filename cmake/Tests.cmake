@@ -52,3 +52,7 @@ if(TARGET tensorferry::sim)
 elseif(Torch_DIR)
   message(FATAL_ERROR "Torch_DIR is ${Torch_DIR}, which holds no TorchConfig.cmake.")
 endif()
+
+if(TARGET tensorferry::torch)
+  include(cmake/LibTorchTests.cmake)
+endif()

@@ -123,10 +123,12 @@ class Capturer {
     const std::span bytes(static_cast<const std::byte*>(storage.data()), storage.nbytes());
     const c10::Device device = storage.device();
     if (!device.is_cpu() && std::ranges::find(devices_, device) == devices_.end()) devices_.push_back(device);
-    const SourcePtr source = device.is_cpu() ? memory_source({}, bytes, nullptr)
-                                             : std::make_shared<DeviceSource>(storage, staging_);
-    return known->second = result_.document.add_storage(
-               {.blob = {.source = source, .stored_size = bytes.size()}, .device = from_torch(device)});
+    Storage described;
+    described.blob.source = device.is_cpu() ? memory_source({}, bytes, nullptr)
+                                            : std::make_shared<DeviceSource>(storage, staging_);
+    described.blob.stored_size = bytes.size();
+    described.device = from_torch(device);
+    return known->second = result_.document.add_storage(std::move(described));
   }
 
   void check_and_wait() const {

@@ -6,7 +6,6 @@
 #include "base/fail.h"
 #include "bridge.h"
 #include "formats/formats.h"
-
 #include "materialise.h"
 #include "module_fill.h"
 #include "module_tree.h"
@@ -94,10 +93,10 @@ void follow_weights(const std::vector<TreeModule>& tree, const std::vector<at::T
   for (std::size_t i = 1; i < tree.size(); ++i) {
     if (!homes[i]) homes[i] = homes[tree[i].parent];
   }
-  std::unordered_set<Movable*> notified;
+  std::unordered_set<MovableBase*> notified;
   for (std::size_t i = tree.size(); i-- > 0 && homes[i];) {
     move_tensors({tree[i]}, {.device = homes[i]}, loaded);
-    auto* movable = dynamic_cast<Movable*>(tree[i].module);
+    auto* movable = dynamic_cast<MovableBase*>(tree[i].module);
     if (movable != nullptr && notified.insert(movable).second)
       MovableAccess::notify(*movable, {.device = homes[i]});
   }
@@ -134,6 +133,11 @@ std::pair<Value, KeyReport> restore(torch::nn::Module& module, torch::optim::Opt
 }  // namespace detail
 
 Value load(const std::filesystem::path& path, const LoadOptions& options) {
+  if (!options.exclude.empty() || !options.strict || options.optimizer_root) {
+    detail::fail(ErrorKind::argument,
+                 "the options exclude, strict and optimizer_root are for loading into a module.",
+                 "Pass the module to load_into, or use drop.");
+  }
   detail::Document document = detail::open_document(path);
   return detail::edit_and_build(document, options);
 }

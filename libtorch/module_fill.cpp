@@ -1,6 +1,7 @@
 #include "module_fill.h"
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/fail.h"
 #include "base/limits.h"
@@ -23,6 +24,11 @@ void drop_excluded(Document& document, const Exclusion& excluded) {
       kept.insert(kept.end(), {pairs[i], pairs[i + 1]});
   }
   document.root = graph.add_container(Kind::dict, kept);
+}
+
+/// Of two tensors that start at one address.
+bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.strides() == b.strides();
 }
 
 }  // namespace
@@ -68,17 +74,23 @@ ModuleFill::ModuleFill(const NamedTensors& targets, const Value& checkpoint,
 
 void ModuleFill::apply(bool to_their_devices) const {
   const at::NoGradGuard no_grad;
-  // A value that two separate tensors of the module get must not tie them.
-  std::unordered_map<const void*, const void*> taken_by;
+  std::unordered_set<const void*> taken;  // A value that two separate tensors get must not tie them.
+  // Two tensors that were one view of the same memory stay so. By address: what it was, and what it is now.
+  std::unordered_map<const void*, std::pair<at::Tensor, at::Tensor>> moved;
   for (const auto& [target, value] : copies_) {
     if (!to_their_devices || target.device() == value.device()) {
       target.copy_(value);
       continue;
     }
-    const void* const memory = value.has_storage() ? value.storage().unsafeGetStorageImpl() : nullptr;
-    const bool is_free = taken_by.try_emplace(memory, target.unsafeGetTensorImpl()).second &&
-                         value.is_non_overlapping_and_dense();
-    target.set_data(value.to(target.scalar_type(), false, !is_free));
+    const bool dense = target.layout() == at::kStrided;
+    auto& [was, is] = moved[dense ? target.const_data_ptr() : nullptr];
+    if (!dense || !was.defined() || !is_same_view(was, target) || is.device() != value.device()) {
+      const bool is_free = dense && taken.insert(value.storage().unsafeGetStorageImpl()).second &&
+                           value.is_non_overlapping_and_dense();
+      was = target.detach();
+      is = value.to(target.scalar_type(), false, !is_free);
+    }
+    target.set_data(is);
     if (target.grad().defined()) target.mutable_grad() = target.grad().to(value.device());
   }
 }

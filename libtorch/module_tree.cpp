@@ -17,7 +17,7 @@ std::string TensorVisitor::join(const std::string& path, const std::string& name
   return path + '/' + key_path(name);
 }
 
-void MovableAccess::visit_tracked(Movable& module, const std::string& prefix,
+void MovableAccess::visit_tracked(MovableBase& module, const std::string& prefix,
                                   const TensorVisitor::Callback& callback) {
   for (const auto& [name, visit] : module.tracked_)
     visit(module, TensorVisitor(callback, key_path(prefix + name)));
@@ -46,7 +46,7 @@ void for_each_own_tensor(const TreeModule& owner,
     visit(key_path(owner.prefix + item.key()), Role::parameter, item.value());
   for (auto& item : owner.module->named_buffers(false))
     visit(key_path(owner.prefix + item.key()), Role::buffer, item.value());
-  if (auto* movable = dynamic_cast<Movable*>(owner.module)) {
+  if (auto* movable = dynamic_cast<MovableBase*>(owner.module)) {
     MovableAccess::visit_tracked(*movable, owner.prefix, [&](const std::string& path, at::Tensor& tensor) {
       visit(path, Role::unregistered, tensor);
     });

@@ -12,9 +12,9 @@ namespace ferry {
 
 /// What the rest of the library needs of a Movable's private side.
 struct MovableAccess {
-  static void visit_tracked(Movable& module, const std::string& prefix,
+  static void visit_tracked(MovableBase& module, const std::string& prefix,
                             const TensorVisitor::Callback& callback);
-  static void notify(Movable& module, const MoveOptions& options);
+  static void notify(MovableBase& module, const MoveOptions& options);
 };
 
 namespace detail {

@@ -1,6 +1,7 @@
 #include "tensorferry/torch/move.h"
 
 #include <map>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "base/fail.h"
@@ -17,6 +18,42 @@ at::Tensor converted(const at::Tensor& tensor, const MoveOptions& options) {
   return tensor.to(options.device.value_or(tensor.device()), dtype, options.non_blocking);
 }
 
+/// True if a converted copy has each element where `base` has it, so that a view of one fits the other.
+bool keeps_layout(const at::TensorBase& base) {
+  return base.is_non_overlapping_and_dense() && base.storage_offset() == 0;
+}
+
+/// The counterparts in a clone of a module's tensors.
+class Twins {
+ public:
+  Twins(const torch::nn::Module& module, const torch::nn::Module& clone, std::optional<c10::Device> device)
+      : device_(device) {
+    pair_up(module.parameters(), clone.parameters());
+    pair_up(module.buffers(), clone.buffers());
+  }
+
+  at::Tensor of(const at::Tensor& tensor) {
+    at::Tensor& twin = twins_[tensor.unsafeGetTensorImpl()];
+    if (twin.defined()) return twin;
+    if (tensor.is_view() && keeps_layout(tensor._base()) && tensor._base().dtype() == tensor.dtype()) {
+      if (const auto base = twins_.find(tensor._base().unsafeGetTensorImpl()); base != twins_.end()) {
+        const at::AutoGradMode mode(!tensor.is_leaf());
+        return twin = base->second.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+      }
+    }
+    twin = tensor.detach().to(device_.value_or(tensor.device()), tensor.scalar_type(), false, true);
+    return twin.set_requires_grad(tensor.is_leaf() && tensor.requires_grad());
+  }
+
+ private:
+  void pair_up(const std::vector<at::Tensor>& ours, const std::vector<at::Tensor>& theirs) {
+    for (std::size_t i = 0; i < ours.size(); ++i) twins_.emplace(ours[i].unsafeGetTensorImpl(), theirs.at(i));
+  }
+
+  std::optional<c10::Device> device_;
+  std::unordered_map<const void*, at::Tensor> twins_;
+};
+
 /// Tensors are handles, and get their new data in place as under `Module::to`, so all that holds one follows.
 class TensorMoves {
  public:
@@ -24,15 +61,15 @@ class TensorMoves {
 
   /// Makes the new values, and changes nothing. `tensor` has to last until commit() if it is not a leaf.
   void add(const std::string& path, at::Tensor& tensor) {
-    if (tensor.is_leaf()) return add_leaf(path, tensor);
+    if (tensor.is_leaf()) return add_in_place(path, tensor);
     const bool is_view =
-        tensor.is_view() && tensor._base().is_leaf() && tensor._base().dtype() == tensor.dtype();
+        tensor.is_view() && tensor._base().is_leaf() && tensor._base().is_complex() == tensor.is_complex();
     // Its base may have been moved already, by the module that owns that.
     const at::Tensor base = is_view ? at::Tensor(tensor._base()) : at::Tensor();
-    if (is_view) add_leaf(path, base);
+    if (is_view) add_in_place(path, base);
     const at::Tensor values = converted(tensor.detach(), options_);
     if (values.device() == tensor.device() && values.dtype() == tensor.dtype()) return;
-    if (is_view && base.is_non_overlapping_and_dense() && base.storage_offset() == 0) {
+    if (is_view && keeps_layout(base)) {
       views_.emplace_back(&tensor, base);
       return;
     }
@@ -50,8 +87,7 @@ class TensorMoves {
       *view = base.as_strided(view->sizes(), view->strides(), view->storage_offset());
   }
 
- private:
-  void add_leaf(const std::string& path, const at::Tensor& tensor) {
+  void add_in_place(const std::string& path, const at::Tensor& tensor) {
     if (!seen_.insert(tensor.unsafeGetTensorImpl()).second) return;
     const at::Tensor values = shared_values(tensor.detach());
     if (!at::_has_compatible_shallow_copy_type(tensor, values)) {
@@ -61,10 +97,11 @@ class TensorMoves {
            "Nothing is changed. Build the module on a real device.");
     }
     leaves_.emplace_back(tensor, values);
-    if (tensor.requires_grad() && tensor.grad().defined() && tensor.grad().is_leaf())
-      add_leaf(path + "/grad", tensor.grad());
+    if (tensor.is_leaf() && tensor.grad().defined() && tensor.grad().is_leaf())
+      add_in_place(path + "/grad", tensor.grad());
   }
 
+ private:
   /// Two tensors that are the same view of one storage are tied too.
   at::Tensor shared_values(const at::Tensor& tensor) {
     if (tensor.layout() != at::kStrided || tensor.is_conj() || tensor.is_neg())
@@ -85,12 +122,6 @@ class TensorMoves {
   std::vector<std::pair<at::Tensor*, at::Tensor>> views_;
 };
 
-/// What `Movable::to` does once its children have moved themselves.
-void move_one(Movable& module, const MoveOptions& options) {
-  move_tensors({{&module, "", 0}}, options);
-  MovableAccess::notify(module, options);
-}
-
 }  // namespace
 
 void move_tensors(const std::vector<TreeModule>& owners, const MoveOptions& options,
@@ -103,9 +134,8 @@ void move_tensors(const std::vector<TreeModule>& owners, const MoveOptions& opti
   for (const TreeModule& owner : owners) {
     for_each_own_tensor(owner, [&](const std::string& path, Role role, at::Tensor& tensor) {
       if (staying.contains(tensor.unsafeGetTensorImpl())) return;
-      if (role == Role::unregistered || tensor.is_leaf()) return moves.add(path, tensor);
-      tensor.set_data(
-          converted(tensor.detach(), options));  // A buffer with a history. Its handle here is a copy.
+      // A buffer may have a history, but its handle here is a copy, so it can only change in place.
+      role == Role::unregistered ? moves.add(path, tensor) : moves.add_in_place(path, tensor);
     });
   }
   if (options.optimizer != nullptr) {
@@ -123,36 +153,46 @@ at::Tensor Move::operator()(const at::Tensor& tensor) const {
   return tensor.defined() ? detail::converted(tensor, asked_) : tensor;
 }
 
-void MovableAccess::notify(Movable& module, const MoveOptions& options) {
+void MovableAccess::notify(MovableBase& module, const MoveOptions& options) {
   if (options.device) module.device_ = at::empty({0}, *options.device).device();  // With its index.
   module.dtype_ = options.dtype.value_or(module.dtype_);
   module.on_move(Move(options.device ? module.device_ : module.device(), module.dtype(), options));
 }
 
-void Movable::to(torch::Device device, torch::Dtype dtype, bool non_blocking) {
-  for (const auto& child : children()) child->to(device, dtype, non_blocking);
-  detail::move_one(*this, {.device = device, .dtype = dtype, .non_blocking = non_blocking});
+void MovableBase::finish_move(const MoveOptions& options) {
+  detail::move_tensors({{&dynamic_cast<torch::nn::Module&>(*this), "", 0}}, options);
+  MovableAccess::notify(*this, options);
 }
 
-void Movable::to(torch::Dtype dtype, bool non_blocking) {
-  for (const auto& child : children()) child->to(dtype, non_blocking);
-  detail::move_one(*this, {.dtype = dtype, .non_blocking = non_blocking});
+void MovableBase::finish_clone(torch::nn::Module& clone, const std::optional<c10::Device>& device) const {
+  std::map<std::string, const at::Tensor*> originals;
+  MovableAccess::visit_tracked(
+      const_cast<MovableBase&>(*this), "",
+      [&](const std::string& path, at::Tensor& tensor) { originals.emplace(path, &tensor); });
+  detail::Twins twins(dynamic_cast<const torch::nn::Module&>(*this), clone, device);
+  auto& movable = dynamic_cast<MovableBase&>(clone);
+  MovableAccess::visit_tracked(movable, "", [&](const std::string& path, at::Tensor& tensor) {
+    const auto original = originals.find(path);
+    if (original == originals.end()) {  // reset() added it.
+      tensor = tensor.to(device.value_or(tensor.device()));
+    } else if (original->second != &tensor) {
+      tensor = twins.of(*original->second);
+    }
+  });
+  if (device) MovableAccess::notify(movable, {.device = device});
 }
 
-void Movable::to(torch::Device device, bool non_blocking) {
-  for (const auto& child : children()) child->to(device, non_blocking);
-  detail::move_one(*this, {.device = device, .non_blocking = non_blocking});
-}
-
-c10::Device Movable::device() const {
-  for (const auto& tensors : {parameters(), buffers()}) {
+c10::Device MovableBase::device() const {
+  const auto& module = dynamic_cast<const torch::nn::Module&>(*this);
+  for (const auto& tensors : {module.parameters(), module.buffers()}) {
     if (!tensors.empty()) return tensors.front().device();
   }
   return device_;
 }
 
-c10::ScalarType Movable::dtype() const {
-  for (const auto& tensors : {parameters(), buffers()}) {
+c10::ScalarType MovableBase::dtype() const {
+  const auto& module = dynamic_cast<const torch::nn::Module&>(*this);
+  for (const auto& tensors : {module.parameters(), module.buffers()}) {
     const auto found = std::ranges::find_if(tensors, &at::Tensor::is_floating_point);
     if (found != tensors.end()) return found->scalar_type();
   }
@@ -162,9 +202,9 @@ c10::ScalarType Movable::dtype() const {
 void to(torch::nn::Module& module, const MoveOptions& options) {
   const std::vector<detail::TreeModule> tree = detail::module_tree(module);
   detail::move_tensors(tree, options);
-  std::unordered_set<Movable*> notified;
+  std::unordered_set<MovableBase*> notified;
   for (auto owner = tree.rbegin(); owner != tree.rend(); ++owner) {
-    auto* movable = dynamic_cast<Movable*>(owner->module);
+    auto* movable = dynamic_cast<MovableBase*>(owner->module);
     if (movable != nullptr && notified.insert(movable).second) MovableAccess::notify(*movable, options);
   }
 }

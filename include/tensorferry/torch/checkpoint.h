@@ -28,6 +28,7 @@ class MapLocation {
   MapLocation(const char* device) : MapLocation(std::string(device)) {}
   /// One hop from FROM to TO. A FROM with no index matches every index.
   MapLocation(std::initializer_list<std::pair<std::string, std::string>> pairs) : pairs_(pairs) {}
+  MapLocation(std::vector<std::pair<std::string, std::string>> pairs) : pairs_(std::move(pairs)) {}
   /// Asked once per storage, with its saved device, which this LibTorch need not know. It returns a
   /// c10::Device, or an empty optional to leave it.
   template <std::invocable<const Device&> Function>

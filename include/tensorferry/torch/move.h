@@ -5,6 +5,7 @@
 #include <concepts>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <ranges>
 #include <string>
@@ -93,13 +94,10 @@ class Move {
   MoveOptions asked_;
 };
 
-/// A base for modules with members that are neither parameters nor buffers. Those that it tracks follow
-/// every move, also through an ordinary parent's `to()`, and are never saved.
-class Movable : public virtual torch::nn::Module {
+/// What every Movable has. Derive from Movable or BasicMovable, not from this.
+class MovableBase {
  public:
-  void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
-  void to(torch::Dtype dtype, bool non_blocking = false) override;
-  void to(torch::Device device, bool non_blocking = false) override;
+  virtual ~MovableBase() = default;
 
   /// That of its first parameter or buffer. Without any, where it was last moved, at first the CPU.
   [[nodiscard]] c10::Device device() const;
@@ -114,18 +112,56 @@ class Movable : public virtual torch::nn::Module {
   /// module.
   template <typename Self, typename T>
   void track(const std::string& name, T Self::*member) {
-    tracked_[name] = [member](Movable& self, const TensorVisitor& visitor) {
+    tracked_[name] = [member](MovableBase& self, const TensorVisitor& visitor) {
       visitor.enter(dynamic_cast<Self&>(self).*member);
     };
   }
 
  private:
   friend struct MovableAccess;
+  template <typename Base>
+  friend class BasicMovable;
 
-  std::map<std::string, std::function<void(Movable&, const TensorVisitor&)>> tracked_;
+  /// Moves the module's own tensors, once its children have moved themselves, and calls the hook.
+  void finish_move(const MoveOptions& options);
+  /// Gives a fresh clone its own copies of the tracked tensors.
+  void finish_clone(torch::nn::Module& clone, const std::optional<c10::Device>& device) const;
+
+  std::map<std::string, std::function<void(MovableBase&, const TensorVisitor&)>> tracked_;
   c10::Device device_ = c10::kCPU;
   c10::ScalarType dtype_ = c10::get_default_dtype_as_scalartype();
 };
+
+/// Movable on top of another kind of module, as in `BasicMovable<torch::nn::Cloneable<Decoder>>`.
+template <typename Base>
+class BasicMovable : public Base, public MovableBase {
+ public:
+  using Base::Base;
+
+  void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override {
+    for (const auto& child : this->children()) child->to(device, dtype, non_blocking);
+    finish_move({.device = device, .dtype = dtype, .non_blocking = non_blocking});
+  }
+  void to(torch::Dtype dtype, bool non_blocking = false) override {
+    for (const auto& child : this->children()) child->to(dtype, non_blocking);
+    finish_move({.dtype = dtype, .non_blocking = non_blocking});
+  }
+  void to(torch::Device device, bool non_blocking = false) override {
+    for (const auto& child : this->children()) child->to(device, non_blocking);
+    finish_move({.device = device, .non_blocking = non_blocking});
+  }
+
+  /// Needs a Cloneable base. Tracked tensors are copied, except behind a pointer that the clone shares.
+  std::shared_ptr<torch::nn::Module> clone(const std::optional<torch::Device>& device = {}) const override {
+    std::shared_ptr<torch::nn::Module> copy = Base::clone(device);
+    finish_clone(*copy, device);
+    return copy;
+  }
+};
+
+/// A base for modules with members that are neither parameters nor buffers. Those that it tracks follow
+/// every move, also through an ordinary parent's `to()`, and are never saved.
+using Movable = BasicMovable<torch::nn::Module>;
 
 /// Moves a module with its gradients, its Movables' members and its optimizer, then calls their hooks.
 /// Unlike `Module::to` it leaves integer buffers uncast, and changes nothing if memory runs out. Ties are

@@ -2,11 +2,11 @@
 
 #include <ATen/core/ivalue.h>
 
-#include <concepts>
 #include <cstdint>
 #include <initializer_list>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -25,9 +25,8 @@ class Value {
   Value() = default;
 
   /// From a tensor, a number, a string, or anything else that a c10::IValue holds.
-  template <typename T>
-  requires std::constructible_from<c10::IValue, T> Value(T value)
-      : value_(std::move(value)) {}  // NOLINT(google-explicit-constructor)
+  template <typename T, typename = std::enable_if_t<std::is_constructible_v<c10::IValue, T>>>
+  Value(T value) : value_(std::move(value)) {}  // NOLINT(google-explicit-constructor)
 
   [[nodiscard]] static Value dict(std::initializer_list<std::pair<std::string, Value>> items = {});
   [[nodiscard]] static Value list(const std::vector<Value>& items = {});

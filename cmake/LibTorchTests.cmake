@@ -1,0 +1,21 @@
+# The tests of tensorferry::torch. Real PyTorch writes their inputs, and judges their outputs.
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+set(made "${PROJECT_BINARY_DIR}/made")
+set(judge "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tests/libtorch/judge.py")
+
+add_executable(ferry_torch_tests tests/libtorch/libtorch_test.cpp)
+target_link_libraries(ferry_torch_tests PRIVATE tensorferry::torch tensorferry::sim GTest::gmock)
+target_compile_definitions(ferry_torch_tests PRIVATE FERRY_SOURCE="${PROJECT_SOURCE_DIR}" FERRY_MADE="${made}")
+target_compile_options(ferry_torch_tests PRIVATE -O0 -Wall -Wextra)
+
+add_test(NAME libtorch_inputs COMMAND ${judge} before "${made}")
+add_test(NAME libtorch COMMAND ferry_torch_tests --gtest_brief=1)
+add_test(NAME libtorch_outputs COMMAND ${judge} after "${made}")
+set_tests_properties(libtorch_inputs PROPERTIES FIXTURES_SETUP torch_inputs)
+set_tests_properties(libtorch PROPERTIES FIXTURES_REQUIRED torch_inputs FIXTURES_SETUP torch_outputs)
+set_tests_properties(libtorch_outputs PROPERTIES FIXTURES_REQUIRED torch_outputs)
+
+# Never built: it gives clang-tidy a compile command for the example, which `make demo-libtorch` runs.
+add_library(ferry_torch_example OBJECT EXCLUDE_FROM_ALL examples/libtorch/fine_tune.cpp)
+target_link_libraries(ferry_torch_example PRIVATE tensorferry::torch)
