@@ -60,7 +60,12 @@ struct Command {
 [[nodiscard]] Command ls_command();
 [[nodiscard]] Command devices_command();
 [[nodiscard]] Command edit_command();
+[[nodiscard]] Command convert_command();
+[[nodiscard]] Command diff_command();
 [[nodiscard]] Command verify_command();
+[[nodiscard]] Command completion_command();
+
+[[nodiscard]] std::vector<Command> all_commands();
 
 /// Throws ErrorKind::argument for wrong usage. With `--help` among the words, that is all that it returns.
 [[nodiscard]] Arguments parse_arguments(const Command& command, std::span<const std::string_view> words);

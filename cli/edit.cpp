@@ -31,6 +31,12 @@ Exit run_edit(const Arguments& arguments) {
   const std::filesystem::path input = arguments.operands.front();
   detail::Document document = detail::open_document(input);
 
+  if (arguments.has("--in-place") && document.format >= detail::Format::hf_index) {
+    detail::fail(ErrorKind::unsupported,
+                 detail::text("{} is sharded, so it cannot be edited in place.", document.name),
+                 "Use -o OUT for one file, or `ferry convert` with --max-shard-size, whose OUT may be the "
+                 "same folder.");
+  }
   Destination destination{.path = arguments.value("--output"), .dry_run = arguments.has("--dry-run")};
   if (destination.path) {
     destination.format = detail::format_for_name(*destination.path);

@@ -7,20 +7,17 @@
 #include "terminal.h"
 
 namespace ferry::cli {
+
+std::vector<Command> all_commands() {
+  return {devices_command(), ls_command(),     edit_command(),      convert_command(),
+          diff_command(),    verify_command(), completion_command()};
+}
+
 namespace {
 
 using detail::escaped;
 using detail::text;
 using Words = std::span<const std::string_view>;
-
-std::vector<Command> all_commands() {
-  return {
-      devices_command(),
-      ls_command(),
-      edit_command(),
-      verify_command(),
-  };
-}
 
 const Command& find_command(std::span<const Command> commands, std::string_view typed) {
   std::vector<std::string_view> names;

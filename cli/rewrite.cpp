@@ -7,12 +7,15 @@
 #include <cerrno>
 
 #include "base/devices.h"
+#include "base/dtype_table.h"
 #include "base/fail.h"
 #include "graph/selector.h"
 #include "long_work.h"
+#include "ops/cast.h"
 #include "ops/device_report.h"
 #include "ops/edit.h"
 #include "ops/save.h"
+#include "ops/save_shards.h"
 #include "terminal.h"
 
 namespace ferry::cli {
@@ -47,12 +50,20 @@ auto place_rules(const Arguments& arguments) {
   return assignments(arguments, "--place", "state_dict/encoder=cpu");
 }
 
+auto rename_rules(const Arguments& arguments) {
+  return assignments(arguments, "--rename", "state_dict/encoder=backbone");
+}
+
 Edits read_edits(const Arguments& arguments, std::span<const Device> present) {
   const auto device = [present](std::string_view typed) { return detail::parse_device(typed, present); };
   Edits edits{.keep = arguments.values("--keep"),
               .drop = arguments.values("--drop"),
               .compact = arguments.has("--compact"),
+              .rename = rename_rules(arguments),
+              .strip_prefix = arguments.value("--strip-prefix"),
               .root = arguments.value("--root")};
+  if (const std::optional<std::string> dtype = arguments.value("--cast"))
+    edits.cast = detail::parse_dtype(*dtype);
   for (const auto& [selector, to] : place_rules(arguments)) edits.place.emplace_back(selector, device(to));
   DeviceMap::Pairs pairs;
   for (const auto& [from, to] : map_rules(arguments)) pairs.emplace_back(device(from), device(to));
@@ -88,10 +99,13 @@ std::string describe_changes(const Edits& edits, const EditReport& report) {
       return text("{} from {} to {}", value.path, escaped(value.from.str()), escaped(value.to.str()));
     });
   }
+  if (report.cast_tensors > 0)
+    out += text("Cast {} to {}.\n", counted(report.cast_tensors, "tensor"), to_string(edits.cast.value()));
   if (report.compacted_storages > 0) {
     out += text("Compacted {}, saving {}.\n", counted(report.compacted_storages, "storage"),
                 human_size(report.compacted_nbytes));
   }
+  if (report.renamed_keys > 0) out += text("Renamed {}.\n", counted(report.renamed_keys, "key"));
   if (edits.root) out += text("Made {} the root.\n", escaped(*edits.root));
   return out.empty() ? "No tensor or value changed.\n" : out;
 }
@@ -115,29 +129,74 @@ bool is_standard_output(const std::filesystem::path& path) {
 }
 
 std::string describe_output(const detail::Document& document, const Destination& destination,
-                            std::uint64_t size) {
+                            std::uint64_t size, std::string_view shards = {}) {
   const detail::Format format =
       destination.format == OutputFormat::torch ? detail::Format::torch_zip : detail::Format::safetensors;
   const std::string name = destination.path ? escaped(destination.path->string()) : "the output";
   const std::string facts =
-      text("{}, {}{}", to_string(format), human_size(size),
+      text("{}{}, {}{}", shards, to_string(format), human_size(size),
            format == document.format ? "" : text("; the input is {}", to_string(document.format)));
   return destination.dry_run ? text("Dry run: wrote nothing. It would write {} ({}).\n", name, facts)
                              : text("Wrote {} ({}).\n", name, facts);
 }
 
+void print_warnings(const std::vector<std::string>& warnings) {
+  for (const std::string& warning : warnings) print_warning(warning);
+}
+
+// Each returns the report's last line.
+
+std::string write_whole(const detail::Document& document, const Destination& destination) {
+  const detail::OutputPlan plan = detail::plan_output(document, destination.format);
+  print_warnings(plan.warnings);
+  if (!destination.dry_run) {
+    run_long_work("Writing", [&](const Progress& progress) {
+      const std::unique_ptr<detail::Sink> sink = detail::create_file(destination.path.value(), true);
+      detail::write_output(document, plan, *sink, progress);
+    });
+  } else if (destination.path) {
+    require_writable(*destination.path);
+  }
+  return describe_output(document, destination, plan.layout.size());
+}
+
+std::string write_in_shards(detail::Document& document, Destination destination) {
+  const auto shards = detail::plan_shards(document, destination.format, destination.max_shard_size.value());
+  destination.path = detail::shard_index_path(destination.path.value(), destination.format);
+  std::uint64_t size = 0;
+  std::vector<std::string> warnings;
+  for (const detail::ShardPlan& shard : shards) {
+    size += shard.output.layout.size();
+    for (const std::string& warning : shard.output.warnings) {
+      if (std::ranges::count(warnings, warning) == 0) warnings.push_back(warning);
+    }
+  }
+  print_warnings(warnings);
+  if (!destination.dry_run) {
+    run_long_work("Writing", [&](const Progress& progress) {
+      warnings = detail::write_shards(document, shards, *destination.path, progress);
+    });
+    print_warnings(warnings);
+  }
+  return describe_output(document, destination, size, counted(shards.size(), "shard") + " of ");
+}
+
 }  // namespace
 
 std::vector<Option> with_edit_options(std::vector<Option> own) {
-  own.insert(own.end(), {
-                            {"--keep", "SELECTOR", "Remove all but this.", true},
-                            {"--drop", "SELECTOR", "Remove this.", true},
-                            {"--to", "DEV", "Move every tensor to DEV."},
-                            {"--map", "FROM=TO", "Move what is on FROM to TO.", true},
-                            {"--place", "SELECTOR=DEV", "Move this to DEV, whatever the map says.", true},
-                            {"--compact", "", "Cut storages down to what their views use."},
-                            {"--root", "PATH", "Make this the whole checkpoint."},
-                        });
+  own.insert(own.end(),
+             {
+                 {"--keep", "SELECTOR", "Remove all but this.", true},
+                 {"--drop", "SELECTOR", "Remove this.", true},
+                 {"--to", "DEV", "Move every tensor to DEV."},
+                 {"--map", "FROM=TO", "Move what is on FROM to TO.", true},
+                 {"--place", "SELECTOR=DEV", "Move this to DEV, whatever the map says.", true},
+                 {"--cast", "DTYPE", "Cast floats, as to bfloat16."},
+                 {"--compact", "", "Cut storages down to what their views use."},
+                 {"--rename", "SELECTOR=NEW", "Give this key, or dotted prefix, a new name.", true},
+                 {"--strip-prefix", "PREFIX", "Cut this from keys, such as `module.`."},
+                 {"--root", "PATH", "Make this the whole checkpoint."},
+             });
   return own;
 }
 
@@ -147,27 +206,19 @@ void check_edit_options(std::string_view command, const Arguments& arguments) {
                "--to moves every tensor. To make exceptions, add --place SELECTOR=DEV.");
   }
   static_cast<void>(place_rules(arguments));
+  static_cast<void>(rename_rules(arguments));
 }
 
 void rewrite(detail::Document& document, const Arguments& arguments, const Destination& destination) {
   const Edits edits = read_edits(arguments, detail::devices_in(document));
   const EditReport report = detail::apply_edits(document, edits);
-  const detail::OutputPlan plan = detail::plan_output(document, destination.format);
-  for (const std::string& warning : report.warnings) print_warning(warning);
-  for (const std::string& warning : plan.warnings) print_warning(warning);
-
+  print_warnings(report.warnings);
   // With `-o /dev/stdout` the report must not end up inside the checkpoint.
   const bool output_is_taken = destination.path && is_standard_output(*destination.path);
-  if (!destination.dry_run) {
-    run_long_work("Writing", [&](const Progress& progress) {
-      const std::unique_ptr<detail::Sink> sink = detail::create_file(destination.path.value(), true);
-      detail::write_output(document, plan, *sink, progress);
-    });
-  } else if (destination.path) {
-    require_writable(*destination.path);
-  }
-  const std::string summary =
-      describe_changes(edits, report) + describe_output(document, destination, plan.layout.size());
+  const std::string outcome = destination.max_shard_size ? write_in_shards(document, destination)
+                                                         : write_whole(document, destination);
+  print_warnings(detail::overflow_warnings(document));
+  const std::string summary = describe_changes(edits, report) + outcome;
   output_is_taken ? print_message(summary) : print_result(summary);
 }
 

@@ -22,6 +22,7 @@ struct Destination {
   std::optional<std::filesystem::path> path;  ///< Only a dry run may have none.
   OutputFormat format = OutputFormat::torch;
   bool dry_run = false;
+  std::optional<std::uint64_t> max_shard_size{};  ///< If set, `path` says where shards and their index go.
 };
 
 /// Applies the edits that `arguments` ask for, writes the result and reports what changed.

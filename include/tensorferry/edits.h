@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tensorferry/device.h"
+#include "tensorferry/dtype.h"
 
 namespace ferry {
 
@@ -18,8 +19,12 @@ struct Edits {
   std::vector<std::string> drop{};  ///< What these select is removed. An item of a list leaves None.
   std::vector<std::pair<std::string, Device>> place{};  ///< Selector to device. Wins over `map`.
   DeviceMap map{};
-  bool compact = false;               ///< Cuts storages down to what their views use.
-  std::optional<std::string> root{};  ///< The path that becomes the whole checkpoint.
+  std::optional<DType> cast{};  ///< For floats, except step counters: float64, float32, float16 or bfloat16.
+  bool compact = false;         ///< Cuts storages down to what their views use.
+  std::vector<std::pair<std::string, std::string>>
+      rename{};                               ///< Selector to the new name of its last segment.
+  std::optional<std::string> strip_prefix{};  ///< Cut from the keys of tensors, such as "module.".
+  std::optional<std::string> root{};          ///< The path that becomes the whole checkpoint.
 };
 
 /// What a set of edits changed.
@@ -41,6 +46,8 @@ struct EditReport {
   std::uint64_t removed_nbytes = 0;  ///< Bytes of the storages that nothing uses any more.
   std::vector<Move> moves;
   std::vector<DeviceValue> device_values;  ///< Stored `torch.device` values that followed the map.
+  std::size_t cast_tensors = 0;
+  std::size_t renamed_keys = 0;
   std::size_t compacted_storages = 0;
   std::uint64_t compacted_nbytes = 0;  ///< Bytes that `compact` saved.
   std::vector<std::string> warnings;   ///< Whole sentences, such as for a FROM that matched nothing.

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "base/fail.h"
+
 namespace ferry {
 namespace detail {
 namespace {
@@ -78,6 +80,27 @@ std::optional<DType> find_dtype(std::string_view DTypeFacts::*column, std::strin
     if (!value.empty() && row.*column == value) return row.dtype;
   }
   return std::nullopt;
+}
+
+DType parse_dtype(std::string_view typed) {
+  constexpr auto kOtherNames = std::to_array<std::pair<std::string_view, DType>>({{"double", DType::float64},
+                                                                                  {"fp64", DType::float64},
+                                                                                  {"f64", DType::float64},
+                                                                                  {"float", DType::float32},
+                                                                                  {"fp32", DType::float32},
+                                                                                  {"f32", DType::float32},
+                                                                                  {"half", DType::float16},
+                                                                                  {"fp16", DType::float16},
+                                                                                  {"f16", DType::float16},
+                                                                                  {"bf16", DType::bfloat16}});
+  const std::string lower = lowercase(typed);
+  const std::string_view name = std::string_view(lower).substr(lower.starts_with("torch.") ? 6 : 0);
+  if (const std::optional<DType> dtype = find_dtype(&DTypeFacts::name, name)) return *dtype;
+  for (const auto& [other, dtype] : kOtherNames) {
+    if (other == name) return dtype;
+  }
+  fail(ErrorKind::argument, text("'{}' is not a dtype.", escaped(typed)),
+       "Write it as PyTorch does, such as float16 or bfloat16.");
 }
 
 }  // namespace detail

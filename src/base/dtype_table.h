@@ -31,4 +31,7 @@ struct DTypeFacts {
 /// The dtype whose `column`, such as &DTypeFacts::storage_class, is `value`.
 [[nodiscard]] std::optional<DType> find_dtype(std::string_view DTypeFacts::*column, std::string_view value);
 
+/// Reads what a person typed: "bfloat16", "bf16", "torch.half". Throws ErrorKind::argument.
+[[nodiscard]] DType parse_dtype(std::string_view typed);
+
 }  // namespace ferry::detail

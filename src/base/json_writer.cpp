@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <cmath>
+
 #include "base/text.h"
 
 namespace ferry::detail {
@@ -24,6 +26,10 @@ void append_escaped(std::string& out, std::string_view rest) {
 }
 
 }  // namespace
+
+JsonWriter& JsonWriter::real(double number) {
+  return std::isfinite(number) ? literal(text("{}", number)) : null();
+}
 
 JsonWriter& JsonWriter::begin_object() {
   if (needs_comma_) out_ += ',';

@@ -22,6 +22,9 @@ class JsonWriter {
   /// Takes any bytes. Invalid UTF-8 becomes U+FFFD, and what could act on a terminal a \u escape.
   JsonWriter& value(std::string_view bytes);
   JsonWriter& value(std::integral auto number) { return literal(std::to_string(number)); }
+  JsonWriter& boolean(bool flag) { return literal(flag ? "true" : "false"); }
+  /// JSON has no infinities, so those are null.
+  JsonWriter& real(double number);
   JsonWriter& null() { return literal("null"); }
 
   JsonWriter& field(std::string_view name, const auto& content) { return key(name).value(content); }

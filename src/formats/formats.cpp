@@ -7,6 +7,9 @@
 #include "formats/not_a_checkpoint.h"
 #include "formats/safetensors/input.h"
 #include "formats/safetensors/output.h"
+#include "formats/sharded/dcp_input.h"
+#include "formats/sharded/hf_input.h"
+#include "formats/sharded/index_json.h"
 #include "formats/torch/legacy_input.h"
 #include "formats/torch/pickle_input.h"
 #include "formats/torch/zip_input.h"
@@ -57,23 +60,89 @@ void add_gathered_inputs(const Document& document, OutputPlan& plan) {
   inputs.erase(std::unique(inputs.begin(), inputs.end()), inputs.end());
 }
 
-}  // namespace
-
-Document open_document(const std::filesystem::path& path) {
-  if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) fail_folder(path);
-  return open_document(open_file(path));
+std::string head_of(const Source& source) {
+  return read_string(source, 0, std::min(source.size(), kHeadBytes));
 }
 
-Document open_document(const SourcePtr& source) {
-  const std::string head = read_string(*source, 0, std::min(source->size(), kHeadBytes));
+void read_file(const SourcePtr& source, Document& document) {
+  const std::string head = head_of(*source);
   const auto* reader =
       std::ranges::find_if(kReaders, [&](const Reader& row) { return row.recognises(head); });
   if (reader == kReaders.end()) fail_unrecognised(*source, head);
-  Document document;
-  document.name = source->name();
-  document.file_size = source->size();
   reader->read(source, document);
+}
+
+/// The file that lists a folder's shards. Of two indices, transformers takes that of safetensors too.
+std::filesystem::path listing_in(const std::filesystem::path& folder) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  if (fs::exists(folder / kDcpMetadata, ignored)) return folder / kDcpMetadata;
+  std::vector<std::string> indices;
+  for (fs::directory_iterator entry(folder, ignored); entry != fs::directory_iterator();
+       entry.increment(ignored)) {
+    if (entry->path().string().ends_with(kIndexSuffix)) indices.push_back(entry->path().filename().string());
+  }
+  if (indices.empty()) fail_folder(folder);
+  if (indices.size() == 1) return folder / indices.front();
+  if (std::ranges::count(indices, "model.safetensors.index.json") > 0)
+    return folder / "model.safetensors.index.json";
+  std::ranges::sort(indices);
+  fail(ErrorKind::format,
+       text("{} holds several checkpoints: {}.", escaped(folder.string()), escaped(listed(indices))),
+       "Name one of them.");
+}
+
+Document named_after(const Source& source) {
+  Document document;
+  document.name = source.name();
+  document.file_size = source.size();
   return document;
+}
+
+}  // namespace
+
+Document open_document(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const std::filesystem::path file = std::filesystem::is_directory(path, ignored) ? listing_in(path) : path;
+  const SourcePtr source = open_file(file);
+  Document document = named_after(*source);
+  if (file.filename() == kDcpMetadata) {
+    document.name = escaped(path.string());
+    read_dcp(file, *source, document);
+  } else if (looks_like_json(head_of(*source))) {
+    read_hf_index(file, *source, document);
+  } else {
+    read_file(source, document);
+  }
+  return document;
+}
+
+Document open_document(const SourcePtr& source) {
+  Document document = named_after(*source);
+  read_file(source, document);
+  return document;
+}
+
+NodeId read_part(const SourcePtr& source, Document& document) {
+  // The readers describe a whole file, so the part is read under its own name and then merged.
+  Document part = named_after(*source);
+  part.graph = std::move(document.graph);
+  part.storages = std::move(document.storages);
+  read_file(source, part);
+  if (part.format == Format::torchscript || part.trailing_bytes > 0)
+    fail_damaged(part.name, "it is not one saved object, as a shard is");
+  document.graph = std::move(part.graph);
+  document.storages = std::move(part.storages);
+  document.has_checksums = document.has_checksums && part.has_checksums;
+  for (auto& entry : part.metadata) {
+    if (std::ranges::count(document.metadata, entry.first, &decltype(part.metadata)::value_type::first) == 0)
+      document.metadata.push_back(std::move(entry));
+  }
+  for (Attachment& attachment : part.attachments) {
+    if (std::ranges::count(document.attachments, attachment.name, &Attachment::name) == 0)
+      document.attachments.push_back(std::move(attachment));
+  }
+  return part.root;
 }
 
 OutputPlan plan_output(const Document& document, OutputFormat format) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -11,14 +12,19 @@
 
 namespace ferry::detail {
 
+/// `path` may also be an index or a folder of shards.
 [[nodiscard]] Document open_document(const std::filesystem::path& path);
 [[nodiscard]] Document open_document(const SourcePtr& source);
+
+/// Adds the objects of one shard to `document`, and returns their root.
+[[nodiscard]] NodeId read_part(const SourcePtr& source, Document& document);
 
 /// An output file, decided down to its last byte before any tensor data is read.
 struct OutputPlan {
   Layout layout;
   std::vector<StorageId> blob_storages;  ///< For each blob of the layout, its storage or kNoStorage.
   std::vector<StorageId> read_in_part;   ///< Storages whose checksums the write itself cannot verify.
+  std::set<std::string> keys_left_out;   ///< Those of tied tensors, which safetensors stores once.
   std::vector<std::string> warnings;
 };
 

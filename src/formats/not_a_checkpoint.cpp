@@ -62,7 +62,8 @@ void check_text(const Source& source, std::string_view head) {
   }
   if (start.starts_with('<')) fail_is(source, "an HTML page, not a checkpoint", kDownloadAgain);
   if (start.starts_with('{'))
-    fail_is(source, "JSON text, not a checkpoint", "Open the file that holds the weights.");
+    fail_is(source, "JSON text, not a checkpoint",
+            "Open the file that holds the weights. An index of shards can be read only by its local path.");
 }
 
 std::string shell_word(const std::filesystem::path& path) { return text("'{}'", escaped(path.string())); }
@@ -115,6 +116,12 @@ void fail_folder(const std::filesystem::path& folder) {
            text("Use the original file, or zip it again:\n  cd {} && zip -0 -r {} {}",
                 shell_word(whole.parent_path()), shell_word(whole.filename() += ".zip"),
                 shell_word(whole.filename())));
+    }
+    if (path.extension() == ".distcp") {
+      fail(ErrorKind::damaged,
+           text("{} holds the shards of a distributed checkpoint, but its .metadata is missing.", name),
+           "That file is hidden, so `cp *` leaves it behind. If the save did not finish, use an earlier "
+           "checkpoint.");
     }
     constexpr std::array kExtensions{".pt"sv, ".pth"sv, ".ckpt"sv, ".bin"sv, ".safetensors"sv};
     if (std::ranges::find(kExtensions, path.extension().string()) != kExtensions.end() && path != folder) {

@@ -9,6 +9,8 @@ std::string_view to_string(Format format) {
     case Format::torchscript: return "torchscript";
     case Format::pickle: return "pickle";
     case Format::safetensors: return "safetensors";
+    case Format::hf_index: return "hf-index";
+    case Format::dcp: return "dcp";
   }
   return {};
 }

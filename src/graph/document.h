@@ -1,7 +1,9 @@
 // The centre of the library: every operation opens a Document, edits it, then writes or materialises it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,7 +16,7 @@
 
 namespace ferry::detail {
 
-enum class Format : std::uint8_t { torch_zip, torch_legacy, torchscript, pickle, safetensors };
+enum class Format : std::uint8_t { torch_zip, torch_legacy, torchscript, pickle, safetensors, hf_index, dcp };
 
 /// As `ferry ls --json` prints it.
 [[nodiscard]] std::string_view to_string(Format format);
@@ -30,6 +32,8 @@ struct Storage {
   bool placed = false;
   /// The storage that `blob` collects pieces of. Its checksum has to be verified in a pass of its own.
   StorageId gathered_from = kNoStorage;
+  /// For a storage that is cast: set once reading it has turned a finite value into an infinity.
+  std::shared_ptr<std::atomic<bool>> overflowed{};
 };
 
 /// A record of a zip file that is neither the pickle nor a storage.

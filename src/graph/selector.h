@@ -35,6 +35,9 @@ class Selector {
   // For using a selector as the path of one thing.
   [[nodiscard]] std::size_t size() const { return patterns_.size(); }
   [[nodiscard]] bool has_wildcards() const;
+  [[nodiscard]] bool ends_with_wildcard() const {
+    return !patterns_.empty() && patterns_.back().literals.size() > 1;
+  }
   /// True if pattern `position` names the whole of `segment`.
   [[nodiscard]] bool names(std::size_t position, const Segment& segment) const;
   /// The text of pattern `position`, if that could be a string key.

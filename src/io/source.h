@@ -38,6 +38,9 @@ class Source {
   /// The bytes themselves, if they are in host memory already.
   [[nodiscard]] virtual const std::byte* memory() const { return nullptr; }
 
+  /// True if reading checks checksums of its own, and throws BlobError where they fail.
+  [[nodiscard]] virtual bool verifies() const { return false; }
+
   /// An open descriptor whose offsets are this source's, or -1.
   [[nodiscard]] virtual int descriptor() const { return -1; }
 

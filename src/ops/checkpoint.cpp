@@ -2,6 +2,7 @@
 
 #include "formats/formats.h"
 #include "graph/inventory.h"
+#include "ops/cast.h"
 #include "ops/edit.h"
 #include "ops/save.h"
 #include "ops/verify.h"
@@ -27,7 +28,10 @@ SaveReport Checkpoint::save(const std::filesystem::path& path, const SaveOptions
   const detail::OutputPlan plan =
       detail::plan_output(*document_, options.format.value_or(detail::format_for_name(path)));
   detail::write_output(*document_, plan, *detail::create_file(path, options.durable), options.progress);
-  return {plan.layout.size(), plan.warnings};
+  SaveReport report{plan.layout.size(), plan.warnings};
+  for (std::string& warning : detail::overflow_warnings(*document_))
+    report.warnings.push_back(std::move(warning));
+  return report;
 }
 
 VerifyReport Checkpoint::verify(const Progress& progress) const {

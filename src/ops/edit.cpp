@@ -3,9 +3,11 @@
 #include <optional>
 
 #include "graph/values.h"
+#include "ops/cast.h"
 #include "ops/compact.h"
 #include "ops/move_devices.h"
 #include "ops/prune.h"
+#include "ops/rename.h"
 #include "ops/reroot.h"
 
 namespace ferry::detail {
@@ -23,9 +25,10 @@ std::uint64_t count_bytes(const Document& document) {
   return bytes;
 }
 
-/// Applies keep, drop and root. The root is chosen this early so that what it leaves out is not mapped.
-void leave_out(Document& document, const Outline& input, const Edits& edits, Transaction& transaction,
-               EditReport& report) {
+/// Applies keep, drop, rename and root. The root is chosen this early so that what it leaves out is not
+/// mapped.
+void reshape(Document& document, const Outline& input, const Edits& edits, Transaction& transaction,
+             EditReport& report) {
   const std::vector<bool> removals = choose_removals(input, edits);
   const std::optional<RootChoice> root =
       edits.root ? std::optional(choose_root(input, *edits.root, removals)) : std::nullopt;
@@ -34,6 +37,7 @@ void leave_out(Document& document, const Outline& input, const Edits& edits, Tra
   }
   const std::uint64_t bytes = count_bytes(document);
   remove_entries(document, input, removals, transaction);
+  rename_keys(document, input, edits, transaction, report);
   if (root) transaction.assign(document.root, make_root(document, input, *root));
   report.removed_nbytes = bytes - count_bytes(document);
 }
@@ -42,19 +46,22 @@ void leave_out(Document& document, const Outline& input, const Edits& edits, Tra
 
 EditReport apply_edits(Document& document, const Edits& edits) {
   EditReport report;
-  const bool leaves_out = !edits.keep.empty() || !edits.drop.empty() || edits.root;
-  if (leaves_out || !edits.place.empty() || !edits.map.is_identity()) {
+  if (edits.cast) require_castable(*edits.cast);
+  const bool reshapes =
+      !edits.keep.empty() || !edits.drop.empty() || !edits.rename.empty() || edits.strip_prefix || edits.root;
+  if (reshapes || edits.cast || !edits.place.empty() || !edits.map.is_identity()) {
     Transaction transaction;
     const Outline input(document);
     const Placements placements = choose_placements(input, edits, report);
     std::optional<Outline> remaining;
-    if (leaves_out) {
-      leave_out(document, input, edits, transaction, report);
+    if (reshapes) {
+      reshape(document, input, edits, transaction, report);
       const std::size_t before = count_tensors(input);
       report.removed_tensors = before - std::min(before, count_tensors(remaining.emplace(document)));
     }
     move_devices(document, remaining ? *remaining : input, edits, placements, transaction, report);
     transaction.commit();
+    if (edits.cast) cast_floats(document, remaining ? *remaining : input, *edits.cast, report);
   }
   if (edits.compact) compact_storages(document, report);
   return report;

@@ -71,6 +71,11 @@ NodeId make_root(Document& document, const Outline& outline, const RootChoice& c
   const NodeId node = outline[choice.entry].node;
   if (choice.prefix.empty()) return node;
   const NodeId root = mapping_under(graph, node, choice.prefix, false);
+  if (graph.items(graph.mapping(root)).empty()) {
+    fail(ErrorKind::no_match,
+         text("no key of {} is left under the root's prefix '{}'.", document.name, escaped(choice.prefix)),
+         "The other edits have dropped or renamed them all. Make the root in a step of its own.");
+  }
   const NodeId metadata =
       graph.is(root, Kind::object) ? graph.find(graph.object(node).state, "_metadata") : kNoNode;
   if (graph.mapping(metadata) != kNoNode) {

@@ -6,6 +6,10 @@
 
 namespace ferry::detail {
 
+/// Writes, and leaves the commit to the caller.
+void stream_output(const Document& document, const OutputPlan& plan, Sink& sink,
+                   const Progress& progress = {});
+
 /// Writes and commits. Damage in the input is ErrorKind::damaged and names the tensors.
 void write_output(const Document& document, const OutputPlan& plan, Sink& sink,
                   const Progress& progress = {});

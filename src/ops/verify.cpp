@@ -40,14 +40,19 @@ void read_storages(const Document& document, std::span<const StorageId> storages
 
 void require_intact(const Document& document, std::span<const StorageId> storages, const Progress& progress) {
   std::vector<StorageId> checked(storages.begin(), storages.end());
-  std::erase_if(checked, [&](StorageId id) { return !document.storages[id].blob.crc; });
+  std::erase_if(checked, [&](StorageId id) {
+    const Blob& blob = document.storages[id].blob;
+    return !blob.crc && !(blob.source && blob.source->verifies());
+  });
   read_storages(document, checked, blobs_of(document, checked), {}, {.progress = progress});
 }
 
 void fail_damaged_storage(const Document& document, StorageId storage, std::string_view cause) {
   const std::vector<std::string> paths = paths_using(Outline(document), {&storage, 1}).front();
+  const SourcePtr source = storage == kNoStorage ? nullptr : document.storages[storage].blob.source;
+  const bool in_shard = document.format >= Format::hf_index && source && source->name() != document.name;
   fail(ErrorKind::damaged,
-       text("{} is damaged: the data of {} is wrong: {}.", document.name,
+       text("{} is damaged: the data of {} is wrong: {}.", in_shard ? source->name() : document.name,
             paths.empty() ? "a record" : listed(paths), cause),
        "Copy or download it again, or restore it from a backup. To rescue the rest, drop what `ferry verify` "
        "lists.");

@@ -190,6 +190,7 @@ OutputPlan plan_safetensors(const Document& document) {
   std::vector<Stored> tensors = collect(outline, plan);
   const std::vector<Tie> ties = take_ties(tensors);
   warn_of_ties(ties, plan);
+  for (const Tie& tie : ties) plan.keys_left_out.insert(tie.name);
 
   // The header keeps the keys' order. The data has the widest dtypes first, which aligns every tensor.
   std::vector<Stored*> by_width;

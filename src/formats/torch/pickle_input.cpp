@@ -22,18 +22,19 @@ bool looks_like_pickle(std::string_view head) {
 
 void read_plain_pickle(const SourcePtr& source, Document& document) {
   Graph& graph = document.graph;
+  const auto first = static_cast<NodeId>(graph.size());
   Cursor cursor(*source, document.name);
   document.format = Format::pickle;
   document.root = read_pickle(cursor, graph, {.defer_argument_of = kLoadFromBytes});
   document.trailing_bytes = cursor.remaining();
-  for (NodeId node = 0; node < graph.size(); ++node) {
+  for (NodeId node = first; node < graph.size(); ++node) {
     if (graph.kind(node) != Kind::persistent) continue;
     fail(ErrorKind::format, text("{} is a pickle whose tensor data is stored outside it.", document.name),
          "If it is the data.pkl of an unzipped checkpoint, use the original file, or zip its folder with "
          "`zip -0 -r`.");
   }
-  lift_embedded_storages(document, 0, source);
-  lift_tensors(document, 0);
+  lift_embedded_storages(document, first, source);
+  lift_tensors(document, first);
 }
 
 }  // namespace ferry::detail

@@ -80,7 +80,7 @@ class ArchiveReader {
   ArchiveReader(const SourcePtr& source, Document& document)
       : document_(document), zip_(source), records_(zip_.entries().size()) {
     const std::string_view folder = find_root_folder(zip_, document.name);
-    document.storages.reserve(zip_.entries().size());
+    if (document.storages.empty()) document.storages.reserve(zip_.entries().size());
     for (const ZipEntry& entry : zip_.entries()) {
       if (is_clutter(entry.name)) continue;
       if (!entry.name.starts_with(folder)) {
@@ -140,7 +140,8 @@ class ArchiveReader {
     const NodeId root = [&] {
       const SourcePtr pickle =
           memory_source(document_.name, zip_.read(*find(name + ".pkl"), kMaxPickleBytes));
-      graph.reserve(std::min(pickle->size() / 4, kMaxNodes));
+      if (document_.storages.empty() && graph.size() < pickle->size())
+        graph.reserve(std::min(pickle->size() / 4, kMaxNodes));
       Cursor cursor(*pickle, document_.name);
       return read_pickle(cursor, graph);
     }();

@@ -1,0 +1,65 @@
+// ferry convert
+#include "base/fail.h"
+#include "command.h"
+#include "formats/formats.h"
+#include "rewrite.h"
+
+namespace ferry::cli {
+namespace {
+
+OutputFormat chosen_format(const Arguments& arguments, const std::filesystem::path& out) {
+  const std::optional<std::string> typed = arguments.value("--format");
+  if (!typed) return detail::format_for_name(out.string().ends_with(".index.json") ? out.stem().stem() : out);
+  const std::string name = detail::lowercase(*typed);
+  if (name != "torch" && name != "safetensors") {
+    fail_usage("convert", detail::text("'{}' is not an output format.", detail::escaped(*typed)),
+               "Choose torch or safetensors.");
+  }
+  return name == "torch" ? OutputFormat::torch : OutputFormat::safetensors;
+}
+
+Exit run_convert(const Arguments& arguments) {
+  check_edit_options("convert", arguments);
+  const std::filesystem::path out = arguments.operands[1];
+  if (out == "-")
+    fail_usage("convert", "OUT needs to be the name of a file.", "To write to a pipe, use /dev/stdout.");
+  Destination destination{
+      .path = out, .format = chosen_format(arguments, out), .dry_run = arguments.has("--dry-run")};
+  if (const std::optional<std::string> size = arguments.value("--max-shard-size")) {
+    destination.max_shard_size = detail::parse_size(*size);
+    if (destination.max_shard_size == 0U)
+      fail_usage("convert", "a shard cannot have 0 bytes.", "Give a size such as 2GB.");
+  }
+  detail::Document document = detail::open_document(std::filesystem::path(arguments.operands[0]));
+  rewrite(document, arguments, destination);
+  return Exit::done;
+}
+
+}  // namespace
+
+Command convert_command() {
+  return {
+      .name = "convert",
+      .summary = "Write a checkpoint in another format, whole or in shards.",
+      .usage = "FILE OUT [--format FORMAT] [--max-shard-size SIZE] [EDITS]",
+      .details =
+          "FILE may be sharded: a Hugging Face index or its folder, or a folder of\n"
+          "torch.distributed.checkpoint. With --max-shard-size, OUT is a folder, and gets\n"
+          "shards and an index that transformers loads. The edits are those of `edit`.",
+      .required = {"FILE", "OUT"},
+      .most_operands = 2,
+      .options = with_edit_options({
+          {"--format", "FORMAT", "torch or safetensors. By default, by OUT's name."},
+          {"--max-shard-size", "SIZE", "Write shards of at most this, such as 2GB."},
+          {"--dry-run", "", "Report what would change, and write nothing."},
+      }),
+      .examples = {{"A Lightning checkpoint's weights, in bfloat16",
+                    "ferry convert model.ckpt model.safetensors --root state_dict --cast bf16"},
+                   {"Merge the shards of a distributed job", "ferry convert step_1000/ merged.pt"},
+                   {"Shards for transformers",
+                    "ferry convert big.pt out/ --format safetensors --max-shard-size 2GB"}},
+      .run = run_convert,
+  };
+}
+
+}  // namespace ferry::cli

@@ -1,0 +1,138 @@
+#include "formats/sharded/dcp_input.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/fail.h"
+#include "base/limits.h"
+#include "formats/formats.h"
+#include "formats/sharded/dcp_metadata.h"
+#include "formats/sharded/shard_files.h"
+#include "graph/tensor_values.h"
+#include "graph/values.h"
+#include "io/assembly.h"
+#include "io/damage.h"
+
+namespace ferry::detail {
+namespace {
+
+SourcePtr chunk_source(const ShardFiles& files, const DcpItem& item, const DcpItem::Chunk& chunk) {
+  const SourcePtr& file = files.at(chunk.file);
+  if (!lies_within(*file, chunk.start, chunk.length))
+    fail_truncated(file->name(), text("it ends before its part of {}", escaped(item.key)));
+  return slice_source(file, chunk.start, chunk.length);
+}
+
+NodeId assemble(const ShardFiles& files, const DcpItem& item, Document& document) {
+  std::vector<ArrayBox> boxes;
+  bool in_part = false;
+  for (const DcpItem::Chunk& chunk : item.chunks) {
+    const Document part = open_document(chunk_source(files, item, chunk));
+    const Tensor* tensor = part.graph.is(part.root, Kind::tensor) ? &part.graph.tensor(part.root) : nullptr;
+    if (tensor == nullptr || tensor->kind != TensorKind::dense || tensor->dtype != item.dtype ||
+        !std::ranges::equal(tensor->shape, chunk.sizes) || !has_plain_values(*tensor)) {
+      fail_damaged(part.name,
+                   text("its part of {} is not the {} tensor of shape {} that the metadata describes",
+                        escaped(item.key), to_string(*item.dtype), shape_text(chunk.sizes)));
+    }
+    TensorValues values = row_major_values(part, *tensor);
+    in_part = in_part || values.in_part;
+    boxes.push_back(
+        {chunk.offsets, chunk.sizes, std::move(values.blob), part.storages[tensor->storage].blob});
+    document.has_checksums = document.has_checksums && part.has_checksums;
+  }
+  if (!tiles(item.shape, boxes)) {
+    fail(ErrorKind::damaged,
+         text("{} is incomplete: the parts of {} do not make up its shape {}.", document.name,
+              escaped(item.key), shape_text(item.shape)),
+         "Save it again, with every rank taking part.");
+  }
+  Blob blob;
+  if (boxes.size() == 1 && !in_part) {
+    blob = boxes.front().values;
+  } else if (!boxes.empty()) {
+    const std::vector<std::int64_t> shape = item.shape.empty() ? std::vector<std::int64_t>{1} : item.shape;
+    if (item.shape.empty()) boxes.front() = {{0}, {1}, boxes.front().values, boxes.front().whole};
+    blob.source = assembly_source(document.name, shape, item_size(*item.dtype), std::move(boxes));
+    blob.stored_size = blob.source->size();
+  }
+  Graph& graph = document.graph;
+  return graph.add_tensor({.dtype = *item.dtype,
+                           .shape = graph.keep(item.shape),
+                           .strides = graph.keep(contiguous_strides(item.shape)),
+                           .storage = document.add_storage({.blob = std::move(blob)})});
+}
+
+/// Undoes the flattening: a string step is a dict's key, and an integer a list's position.
+class Nesting {
+ public:
+  explicit Nesting(Document& document)
+      : graph_(document.graph), file_(document.name), root_(graph_.add_container(Kind::dict)) {}
+
+  [[nodiscard]] NodeId root() const { return root_; }
+
+  void add(const DcpItem& item, NodeId value) {
+    NodeId holder = root_;
+    for (std::size_t i = 0; i < item.path.size(); ++i) {
+      const bool last = i + 1 == item.path.size();
+      const auto [place, is_new] = places_.try_emplace({holder, item.path[i]}, Place{value, last});
+      if (graph_.kind(holder) != holder_kind(item.path[i]) || (!is_new && (last || place->second.is_value))) {
+        fail_damaged(file_, text("it puts {} where something else is", escaped(item.key)));
+      }
+      if (is_new && !last) place->second.node = graph_.add_container(holder_kind(item.path[i + 1]));
+      if (is_new) put(holder, item.path[i], place->second.node);
+      holder = place->second.node;
+    }
+  }
+
+ private:
+  struct Place {
+    NodeId node;
+    bool is_value;
+  };
+
+  static Kind holder_kind(const DcpItem::Step& step) {
+    return std::holds_alternative<std::string>(step) ? Kind::dict : Kind::list;
+  }
+
+  void put(NodeId holder, const DcpItem::Step& step, NodeId value) {
+    if (const auto* key = std::get_if<std::string>(&step))
+      return graph_.append(holder, std::vector{graph_.add_string(*key), value});
+    const auto position = static_cast<std::size_t>(std::get<std::int64_t>(step));
+    const std::size_t lacking = position + 1 - std::min(position + 1, graph_.items(holder).size());
+    if ((padding_ += lacking) > kMaxNodes)
+      fail_limit(file_, text("its lists have more than {}", counted(kMaxNodes, "item")));
+    graph_.append(holder, std::vector(lacking, Graph::kNone));
+    graph_.items(holder)[position] = value;
+  }
+
+  Graph& graph_;
+  std::string file_;
+  NodeId root_;
+  std::map<std::pair<NodeId, DcpItem::Step>, Place> places_;
+  std::uint64_t padding_ = 0;
+};
+
+}  // namespace
+
+void read_dcp(const std::filesystem::path& path, const Source& metadata, Document& document) {
+  const std::vector<DcpItem> items = read_dcp_metadata(metadata);
+  std::vector<std::string> names;
+  for (const DcpItem& item : items) {
+    for (const DcpItem::Chunk& chunk : item.chunks) names.push_back(chunk.file);
+  }
+  ShardFiles files(path);
+  files.open(names);
+
+  document.has_checksums = true;
+  Nesting nesting(document);
+  for (const DcpItem& item : items) {
+    nesting.add(item, item.dtype ? assemble(files, item, document)
+                                 : read_part(chunk_source(files, item, item.chunks.front()), document));
+  }
+  document.root = nesting.root();
+  document.format = Format::dcp;
+  document.file_size += files.total_size();
+}
+
+}  // namespace ferry::detail

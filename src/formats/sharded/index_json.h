@@ -1,0 +1,23 @@
+// The `*.index.json` of a Hugging Face checkpoint: {"metadata": {...}, "weight_map": {key: shard}}.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "io/source.h"
+
+namespace ferry::detail {
+
+inline constexpr std::string_view kIndexSuffix = ".index.json";
+
+using WeightMap = std::map<std::string, std::string>;
+
+/// True for any JSON object, which may follow a byte order mark.
+[[nodiscard]] bool looks_like_json(std::string_view head);
+
+[[nodiscard]] WeightMap read_weight_map(const Source& index);
+[[nodiscard]] std::string index_json(const WeightMap& weights, std::uint64_t total_size);
+
+}  // namespace ferry::detail

@@ -1,0 +1,45 @@
+#include "formats/sharded/shard_files.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+
+namespace ferry::detail {
+
+bool is_shard_name(const std::string& name) {
+  const std::filesystem::path path(name);
+  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
+         std::none_of(path.begin(), path.end(),
+                      [](const std::filesystem::path& part) { return part == ".."; });
+}
+
+ShardFiles::ShardFiles(const std::filesystem::path& listing)
+    : folder_(listing.parent_path()), listing_(escaped(listing.string())) {}
+
+void ShardFiles::open(const std::vector<std::string>& names) {
+  std::vector<std::string> missing;
+  for (const std::string& name : names) {
+    if (!files_.try_emplace(name).second) continue;
+    if (!is_shard_name(name)) {
+      fail(ErrorKind::unsafe, text("{} names \"{}\", which is outside its folder.", listing_, escaped(name)),
+           "Shards lie beside their index. If you trust it, move the file there and correct its name.");
+    }
+    if (std::error_code ignored; !std::filesystem::is_regular_file(folder_ / name, ignored))
+      missing.push_back(escaped(name));
+  }
+  if (!missing.empty()) {
+    fail(ErrorKind::damaged,
+         text("{} is incomplete: {} {} missing.", listing_, listed(missing, 10),
+              missing.size() == 1 ? "is" : "are"),
+         "Copy or download every shard into its folder. If they are symlinks, check where those point.");
+  }
+  for (auto& [name, file] : files_) file = open_file(folder_ / name);
+}
+
+std::uint64_t ShardFiles::total_size() const {
+  std::uint64_t size = 0;
+  for (const auto& [name, file] : files_) size += file->size();
+  return size;
+}
+
+}  // namespace ferry::detail

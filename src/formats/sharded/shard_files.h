@@ -1,0 +1,33 @@
+// The files that an index or a metadata file names.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "io/source.h"
+
+namespace ferry::detail {
+
+/// True if the name stays within its folder. A symlink may still lead out of it, as in the hub's cache.
+[[nodiscard]] bool is_shard_name(const std::string& name);
+
+class ShardFiles {
+ public:
+  /// `listing` is the file that names the shards, beside which they lie.
+  explicit ShardFiles(const std::filesystem::path& listing);
+
+  /// Opens all of them, so that one error can name every one that is missing.
+  void open(const std::vector<std::string>& names);
+
+  [[nodiscard]] const SourcePtr& at(const std::string& name) const { return files_.at(name); }
+  [[nodiscard]] std::uint64_t total_size() const;
+
+ private:
+  std::filesystem::path folder_;
+  std::string listing_;
+  std::map<std::string, SourcePtr> files_;
+};
+
+}  // namespace ferry::detail

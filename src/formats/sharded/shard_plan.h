@@ -1,0 +1,23 @@
+// Divides a flat dict of tensors into shards, as `transformers` loads them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "formats/formats.h"
+
+namespace ferry::detail {
+
+struct ShardPlan {
+  OutputPlan output;
+  std::vector<std::string> keys;  ///< Those that other readers will find in it.
+  std::uint64_t nbytes = 0;       ///< Of tensor data.
+};
+
+/// Keeps the keys' order. A shard holds at most `most_bytes` of data, unless one tensor is larger. Tied
+/// tensors stay in one shard, and in torch files views do too. The document ends up as it was.
+[[nodiscard]] std::vector<ShardPlan> plan_shards(Document& document, OutputFormat format,
+                                                 std::uint64_t most_bytes);
+
+}  // namespace ferry::detail

@@ -1,0 +1,146 @@
+#include "ops/compare_values.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/dtype_table.h"
+#include "graph/tensor_values.h"
+#include "graph/values.h"
+#include "io/filters.h"
+
+namespace ferry::detail {
+namespace {
+
+constexpr std::uint64_t kBlockElements = 1U << 18U;
+
+/// The dtype of a number's real part, if numbers of this dtype can be read.
+std::optional<DType> component(DType dtype) {
+  switch (dtype) {
+    case DType::complex128: return DType::float64;
+    case DType::complex64: return DType::float32;
+    case DType::complex32: return DType::float16;
+    case DType::bcomplex32: return DType::bfloat16;
+    default: break;
+  }
+  const Family family = facts(dtype).family;
+  return is_castable(dtype) || family == Family::integer || family == Family::boolean ? std::optional(dtype)
+                                                                                      : std::nullopt;
+}
+
+/// One block of a tensor's values at a time.
+class Blocks {
+ public:
+  Blocks(const Document& document, const Tensor& tensor)
+      : dtype_(tensor.dtype),
+        part_(component(dtype_).value_or(dtype_)),
+        is_complex_(part_ != dtype_),
+        blob_(row_major_values(document, tensor).blob) {
+    if (is_castable(part_)) widen_ = cast_filter(part_, DType::float64);
+    locate({&blob_, 1});
+  }
+
+  void read(std::uint64_t first, std::uint64_t count) {
+    bytes.resize(count * item_size(dtype_));
+    read_range(blob_, first * item_size(dtype_), bytes);
+    if (!is_castable(part_)) return;
+    floats_.resize(bytes.size() / item_size(part_));
+    if (widen_)
+      return widen_->apply(bytes.data(), reinterpret_cast<std::byte*>(floats_.data()), floats_.size());
+    std::memcpy(floats_.data(), bytes.data(), bytes.size());
+  }
+
+  /// A long double holds any int64.
+  [[nodiscard]] long double real(std::size_t i) const {
+    if (!floats_.empty()) return floats_[is_complex_ ? 2 * i : i];
+    const std::size_t size = item_size(dtype_);
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, &bytes[i * size], size);
+    if (!to_string(dtype_).starts_with("int")) return static_cast<long double>(bits);
+    const std::size_t unused = 64 - 8 * size;
+    return static_cast<long double>(static_cast<std::int64_t>(bits << unused) >> unused);
+  }
+
+  [[nodiscard]] long double imaginary(std::size_t i) const { return is_complex_ ? floats_[2 * i + 1] : 0; }
+  [[nodiscard]] bool has_nan() const {
+    return std::ranges::count_if(floats_, [](double value) { return std::isnan(value); }) > 0;
+  }
+
+  std::vector<std::byte> bytes;
+
+ private:
+  DType dtype_;
+  DType part_;
+  bool is_complex_;
+  Blob blob_;
+  FilterPtr widen_;
+  std::vector<double> floats_;
+};
+
+long double magnitude(long double real, long double imaginary) {
+  return imaginary == 0 ? std::abs(real) : std::hypot(real, imaginary);
+}
+
+void compare_numbers(const Blocks& a, const Blocks& b, std::size_t count, Tolerance tolerance,
+                     ValueDifference& found) {
+  for (std::size_t i = 0; i < count; ++i) {
+    const long double ar = a.real(i);
+    const long double ai = a.imaginary(i);
+    const long double br = b.real(i);
+    const long double bi = b.imaginary(i);
+    if (ar == br && ai == bi) continue;
+    const bool nan_a = std::isnan(ar) || std::isnan(ai);
+    const bool nan_b = std::isnan(br) || std::isnan(bi);
+    found.nans_a += nan_a ? 1 : 0;
+    found.nans_b += nan_b ? 1 : 0;
+    found.differing += nan_a != nan_b ? 1 : 0;
+    if (nan_a || nan_b) continue;
+    const long double distance = magnitude(ar == br ? 0 : ar - br, ai == bi ? 0 : ai - bi);
+    const long double size = magnitude(br, bi);
+    found.differing +=
+        std::isinf(distance) || distance > tolerance.absolute + tolerance.relative * size ? 1 : 0;
+    found.largest_absolute = std::max(found.largest_absolute, static_cast<double>(distance));
+    found.largest_relative = std::max(found.largest_relative,
+                                      static_cast<double>(std::isinf(distance) ? distance : distance / size));
+  }
+}
+
+}  // namespace
+
+void ValueDifference::include(const ValueDifference& other) {
+  count += other.count;
+  differing += other.differing;
+  nans_a += other.nans_a;
+  nans_b += other.nans_b;
+  by_bits = by_bits || other.by_bits;
+  largest_absolute = std::max(largest_absolute, other.largest_absolute);
+  largest_relative = std::max(largest_relative, other.largest_relative);
+}
+
+std::optional<ValueDifference> compare_values(const Document& a, const Tensor& in_a, const Document& b,
+                                              const Tensor& in_b, Tolerance tolerance,
+                                              const std::function<void(std::uint64_t)>& advance) {
+  ValueDifference found{.count = element_count(in_a.shape),
+                        .by_bits = !component(in_a.dtype) || !component(in_b.dtype)};
+  if ((found.by_bits && in_a.dtype != in_b.dtype) || !has_plain_values(in_a) || !has_plain_values(in_b))
+    return std::nullopt;
+  if (found.count == 0) return found;
+  Blocks first(a, in_a);
+  Blocks second(b, in_b);
+  const std::size_t size = item_size(in_a.dtype);
+  for (std::uint64_t done = 0; done < found.count; done += kBlockElements) {
+    const std::uint64_t count = std::min(kBlockElements, found.count - done);
+    first.read(done, count);
+    second.read(done, count);
+    advance(count * size);
+    const bool same_bits = in_a.dtype == in_b.dtype &&
+                           std::memcmp(first.bytes.data(), second.bytes.data(), first.bytes.size()) == 0;
+    if (same_bits && !first.has_nan()) continue;
+    if (!found.by_bits) compare_numbers(first, second, count, tolerance, found);
+    for (std::size_t i = 0; found.by_bits && i < count; ++i)
+      found.differing += std::memcmp(&first.bytes[i * size], &second.bytes[i * size], size) != 0 ? 1U : 0U;
+  }
+  return found;
+}
+
+}  // namespace ferry::detail

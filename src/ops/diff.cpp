@@ -1,0 +1,273 @@
+#include "ops/diff.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <set>
+#include <unordered_map>
+
+#include "base/big_integer.h"
+#include "base/dtype_table.h"
+#include "base/fail.h"
+#include "base/limits.h"
+#include "base/table.h"
+#include "graph/selection.h"
+#include "graph/values.h"
+#include "ops/verify.h"
+
+namespace ferry::detail {
+namespace {
+
+using What = Change::What;
+
+/// A dict is a dict whether or not it is ordered, since formats differ in that.
+std::string kind_of(const Graph& graph, NodeId node) {
+  return graph.is_call(node, "collections", "OrderedDict") ? "dict" : type_name(graph, node);
+}
+
+std::string describe(const Document& document, NodeId node) {
+  const Graph& graph = document.graph;
+  switch (graph.kind(node)) {
+    case Kind::boolean: return node == Graph::kTrue ? "True" : "False";
+    case Kind::integer: return std::to_string(graph.integer(node));
+    case Kind::real: return text("{}", graph.real(node));
+    case Kind::big_integer: return shortened(big_integer_to_decimal(graph.bytes(node)).value_or("int"), 60);
+    case Kind::string:
+    case Kind::old_string: return text("\"{}\"", shortened(escaped(graph.bytes(node).substr(0, 1000)), 60));
+    case Kind::bytes:
+    case Kind::bytearray: return counted(graph.bytes(node).size(), "byte");
+    case Kind::tensor:
+      return text("{} {}", to_string(graph.tensor(node).dtype), shape_text(graph.tensor(node).shape));
+    default: return kind_of(graph, node);
+  }
+}
+
+/// For two nodes of one type. What they hold is compared under its own paths.
+bool same_value(const Graph& a, NodeId x, const Graph& b, NodeId y, Tolerance tolerance) {
+  if (a.is(x, Kind::real)) {
+    const double distance = std::abs(a.real(x) - b.real(y));
+    const bool close =
+        std::isfinite(distance) && distance <= tolerance.absolute + tolerance.relative * std::abs(b.real(y));
+    return close || a.real(x) == b.real(y) || (std::isnan(a.real(x)) && std::isnan(b.real(y)));
+  }
+  if (a.kind(x) <= Kind::integer || b.kind(y) <= Kind::integer)
+    return a.kind(x) == b.kind(y) && a.integer(x) == b.integer(y);
+  return a.kind(x) > Kind::global || (b.kind(y) <= Kind::global && a.bytes(x) == b.bytes(y));
+}
+
+/// A storage's elements as a dense tensor.
+Tensor flat_view(const Document& document, StorageId id, DType dtype, std::int64_t& count) {
+  static constexpr std::int64_t kUnitStride = 1;
+  count = static_cast<std::int64_t>(document.storages[id].blob.size() / item_size(dtype));
+  return {.dtype = dtype, .shape = {&count, 1}, .strides = {&kUnitStride, 1}, .storage = id};
+}
+
+class Differ {
+ public:
+  Differ(const Document& a, const Document& b, Tolerance tolerance, const Progress& progress)
+      : a_(a), b_(b), in_a_(a), in_b_(b), tolerance_(tolerance), progress_(progress) {}
+
+  Diff run(std::span<const std::string> selectors) {
+    Visit root{0, 0, "", {}, selectors.empty()};
+    for (const std::string& typed : selectors) {
+      const Selector& selector = selectors_.emplace_back(typed);
+      if (!selects_anything(in_a_, selector) && !selects_anything(in_b_, selector))
+        fail_no_match(in_a_, selector);
+      root.states.push_back(selector.start());
+      root.selected = root.selected || selector.selects(root.states.back());
+    }
+    for (const StorageId id : used_storages(a_)) total_ += a_.storages[id].blob.size();
+    pending_.push_back(std::move(root));
+    while (!pending_.empty()) {
+      const Visit visit = std::move(pending_.back());
+      pending_.pop_back();
+      compare(visit);
+    }
+    return std::move(diff_);
+  }
+
+ private:
+  /// One path, with its entry on each side that has it.
+  struct Visit {
+    EntryId a;
+    EntryId b;
+    std::string path;
+    std::vector<Selector::State> states;
+    bool selected;
+  };
+
+  void note(const Visit& visit, What what, std::string a, std::string b,
+            std::optional<ValueDifference> numbers = {}) {
+    diff_.changes.push_back({visit.path.empty() ? std::string(kRootPath) : visit.path, what, std::move(a),
+                             std::move(b), numbers});
+  }
+
+  void compare(const Visit& visit) {
+    if (!visit.selected) return descend(visit);
+    if (visit.a == kNoEntry) return note(visit, What::added, "", describe(b_, in_b_[visit.b].node));
+    if (visit.b == kNoEntry) return note(visit, What::removed, describe(a_, in_a_[visit.a].node), "");
+    const NodeId x = in_a_[visit.a].node;
+    const NodeId y = in_b_[visit.b].node;
+    if (kind_of(a_.graph, x) != kind_of(b_.graph, y) ||
+        a_.graph.is(x, Kind::global) != b_.graph.is(y, Kind::global)) {
+      return note(visit, What::type, kind_of(a_.graph, x), kind_of(b_.graph, y));
+    }
+    if (in_a_.is_tensor(visit.a)) {
+      compare_tensors(visit, x, y);
+    } else if (const auto from = as_device(a_.graph, x), to = as_device(b_.graph, y); from && to) {
+      if (from != to) note(visit, What::device, escaped(from->str()), escaped(to->str()));
+    } else if (!same_value(a_.graph, x, b_.graph, y, tolerance_)) {
+      note(visit, What::value, describe(a_, x), describe(b_, y));
+    }
+    descend(visit);
+  }
+
+  /// The children under their spellings. `_metadata` is left out: most formats have no place for it.
+  static std::vector<std::pair<std::string, EntryId>> children(const Outline& outline, EntryId id) {
+    std::vector<std::pair<std::string, EntryId>> found;
+    for (const EntryId child : id == kNoEntry ? std::vector<EntryId>() : outline.children(id)) {
+      if (outline[child].slot == Entry::Slot::attribute && outline[child].segment.is_name("_metadata"))
+        continue;
+      append_segment(found.emplace_back("", child).first, outline[child].segment);
+    }
+    return found;
+  }
+
+  void descend(const Visit& visit) {
+    const auto expanded = [](const Outline& outline, EntryId id) {
+      return id == kNoEntry || outline[id].same_as == kNoEntry ? id : outline[id].same_as;
+    };
+    const EntryId x = expanded(in_a_, visit.a);
+    const EntryId y = expanded(in_b_, visit.b);
+    const auto ours = children(in_a_, x);
+    const auto theirs = children(in_b_, y);
+    if ((ours.empty() && theirs.empty()) || !seen_.emplace(x, y, visit.selected).second) return;
+    if (seen_.size() > kMaxNodes / 10)
+      fail_limit(a_.name, text("it shares its containers too differently from {} to be compared", b_.name));
+
+    std::unordered_map<std::string_view, EntryId> unmatched(theirs.begin(), theirs.end());
+    const std::size_t first = pending_.size();
+    for (const auto& [spelling, child] : ours) {
+      const auto twin = unmatched.extract(spelling);
+      add_visit(visit, spelling, in_a_[child].segment, child, twin ? twin.mapped() : kNoEntry);
+    }
+    for (const auto& [spelling, child] : theirs) {
+      if (unmatched.contains(spelling)) add_visit(visit, spelling, in_b_[child].segment, kNoEntry, child);
+    }
+    std::reverse(pending_.begin() + static_cast<std::ptrdiff_t>(first), pending_.end());
+  }
+
+  void add_visit(const Visit& parent, const std::string& spelling, const Segment& segment, EntryId a,
+                 EntryId b) {
+    Visit visit{a, b, parent.path.empty() ? spelling : parent.path + '/' + spelling, {}, parent.selected};
+    bool alive = parent.selected;
+    for (std::size_t i = 0; i < selectors_.size() && !parent.selected; ++i) {
+      const Selector::State& state = visit.states.emplace_back(selectors_[i].step(parent.states[i], segment));
+      visit.selected = visit.selected || selectors_[i].selects(state);
+      alive = alive || !state.empty();
+    }
+    if (alive) pending_.push_back(std::move(visit));
+  }
+
+  void compare_tensors(const Visit& visit, NodeId x, NodeId y) {
+    ++diff_.compared_tensors;
+    const Device from = device_of(a_, x);
+    const Device to = device_of(b_, y);
+    if (from != to) note(visit, What::device, escaped(from.str()), escaped(to.str()));
+    if (a_.graph.is(x, Kind::tensor)) {
+      const Tensor& s = a_.graph.tensor(x);
+      const Tensor& t = b_.graph.tensor(y);
+      if (s.dtype != t.dtype)
+        note(visit, What::dtype, std::string(to_string(s.dtype)), std::string(to_string(t.dtype)));
+      if (!std::ranges::equal(s.shape, t.shape))
+        return note(visit, What::shape, shape_text(s.shape), shape_text(t.shape));
+      if (!same_parameters(s, t)) note(visit, What::value, "its layout or quantizer", "another");
+    }
+    require_intact(a_, storages_of(a_.graph, x));
+    require_intact(b_, storages_of(b_.graph, y));
+
+    std::array<std::int64_t, 2> counts{};
+    const std::vector<Tensor> ours = dense_parts(a_, x, counts[0]);
+    const std::vector<Tensor> theirs = dense_parts(b_, y, counts[1]);
+    const auto same_shape = [](const Tensor& s, const Tensor& t) {
+      return std::ranges::equal(s.shape, t.shape);
+    };
+    if (!std::ranges::equal(ours, theirs, same_shape))
+      return note(visit, What::value, human_size(value_bytes(a_, x)), human_size(value_bytes(b_, y)));
+    ValueDifference found;
+    for (std::size_t i = 0; i < ours.size(); ++i) {
+      const auto part = compare_values(a_, ours[i], b_, theirs[i], tolerance_,
+                                       [this](std::uint64_t bytes) { advance(bytes); });
+      if (part) found.include(*part);
+      if (!part && ours[i].dtype == theirs[i].dtype)
+        return note(visit, What::value, "values that cannot be compared", "others");
+    }
+    diff_.largest_absolute = std::max(diff_.largest_absolute, found.largest_absolute);
+    if (found.differing > 0 || found.nans_a > 0)
+      note(visit, found.differing > 0 ? What::values : What::nans, "", "", found);
+  }
+
+  /// What describes a sparse or quantized tensor besides its inner tensors: its layout, or its scheme and
+  /// scale.
+  [[nodiscard]] bool same_parameters(const Tensor& s, const Tensor& t) const {
+    if (s.kind != TensorKind::sparse && s.kind != TensorKind::quantized) return true;
+    const auto plain = [](const Graph& graph, NodeId node) {
+      const bool is_layout = graph.is(node, Kind::object) && graph.items(graph.object(node).args).size() == 1;
+      return is_layout ? graph.items(graph.object(node).args).front() : node;
+    };
+    return std::ranges::equal(a_.graph.items(s.parts), b_.graph.items(t.parts), [&](NodeId x, NodeId y) {
+      x = plain(a_.graph, x);
+      y = plain(b_.graph, y);
+      return a_.graph.kind(x) == b_.graph.kind(y) && same_value(a_.graph, x, b_.graph, y, {});
+    });
+  }
+
+  /// `count` keeps the shape of a part that is a whole storage.
+  static std::vector<Tensor> dense_parts(const Document& document, NodeId node, std::int64_t& count) {
+    const Graph& graph = document.graph;
+    if (graph.is(node, Kind::storage))
+      return {flat_view(document, graph.storage(node).id, graph.storage(node).dtype.value_or(DType::uint8),
+                        count)};
+    const Tensor& tensor = graph.tensor(node);
+    std::vector<Tensor> parts;
+    if (tensor.storage != kNoStorage)
+      parts.push_back(facts(tensor.dtype).per_byte > 1
+                          ? flat_view(document, tensor.storage, tensor.dtype, count)
+                          : tensor);
+    for (const NodeId inner : inner_tensors(graph, node)) parts.push_back(graph.tensor(inner));
+    return parts;
+  }
+
+  void advance(std::uint64_t bytes) {
+    done_ = std::min(done_ + bytes, total_);
+    if (progress_) progress_(done_, total_);
+  }
+
+  const Document& a_;
+  const Document& b_;
+  Outline in_a_;
+  Outline in_b_;
+  Tolerance tolerance_;
+  const Progress& progress_;
+  std::vector<Selector> selectors_;
+  std::vector<Visit> pending_;
+  std::set<std::tuple<EntryId, EntryId, bool>> seen_;
+  Diff diff_;
+  std::uint64_t done_ = 0;
+  std::uint64_t total_ = 0;
+};
+
+}  // namespace
+
+std::string_view to_string(Change::What what) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"added", "removed", "type", "dtype", "shape", "value", "values", "device", "nans"});
+  return kNames.at(static_cast<std::size_t>(what));
+}
+
+Diff diff_documents(const Document& a, const Document& b, std::span<const std::string> selectors,
+                    Tolerance tolerance, const Progress& progress) {
+  return Differ(a, b, tolerance, progress).run(selectors);
+}
+
+}  // namespace ferry::detail

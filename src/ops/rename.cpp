@@ -1,0 +1,163 @@
+#include "ops/rename.h"
+
+#include <map>
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "graph/children.h"
+#include "graph/selection.h"
+
+namespace ferry::detail {
+namespace {
+
+/// What happens to the keys of one dict.
+struct Renaming {
+  EntryId owner = 0;
+  std::map<std::string, std::string, std::less<>>
+      stems{};                ///< Old to new, each a key or its part before a dot.
+  std::string_view prefix{};  ///< Stripped afterwards.
+
+  [[nodiscard]] std::string apply(std::string_view key) const {
+    std::string result(key);
+    // The longest stem wins.
+    for (std::size_t end = key.size(); end != std::string_view::npos;
+         end = end == 0 ? std::string_view::npos : key.rfind('.', end - 1)) {
+      const auto found = stems.find(key.substr(0, end));
+      if (found == stems.end()) continue;
+      result = found->second + std::string(key.substr(end));
+      break;
+    }
+    return result.starts_with(prefix) ? result.substr(prefix.size()) : result;
+  }
+
+  /// `_metadata` is keyed by module, which is a key's part before a dot.
+  [[nodiscard]] std::string apply_to_module(std::string_view module) const {
+    const std::string key = apply(text("{}.", module));
+    return module.empty() ? "" : key.substr(0, key.size() - (key.empty() ? 0 : 1));
+  }
+};
+
+using Renamings = std::map<NodeId, Renaming>;
+
+/// NEW is one key. It may also repeat the selector's leading segments.
+std::string new_stem(const Selector& selector, const std::string& typed) {
+  const Selector target(typed);
+  const std::optional<std::string_view> stem = target.dotted_prefix();
+  const auto leading = [](std::string_view path) { return path.substr(0, path.rfind('/') + 1); };
+  if (stem && !target.has_wildcards() && (target.size() == 1 || leading(typed) == leading(selector.text())))
+    return std::string(*stem);
+  fail(ErrorKind::argument,
+       text("'{}' cannot be the new name of '{}'.", escaped(typed), escaped(selector.text())),
+       "A key is renamed within its dict, as in state_dict/encoder=backbone. Put \"quotes\" around a name "
+       "that holds / or *.");
+}
+
+void add_rule(const Outline& input, const std::pair<std::string, std::string>& rule, Renamings& renamings) {
+  const Selector selector(rule.first);
+  const std::string stem = new_stem(selector, rule.second);
+  const std::optional<std::string_view> old = selector.dotted_prefix();
+  for (const EntryId id : select_tops(input, selector)) {
+    const Entry& entry = input[id];
+    const std::string_view key = entry.segment.text;
+    const bool is_key = (entry.slot == Entry::Slot::value || entry.slot == Entry::Slot::attribute) &&
+                        entry.segment.type == Segment::Type::name;
+    if (!old || !is_key || selector.ends_with_wildcard() || !key.starts_with(*old)) {
+      fail(ErrorKind::argument,
+           text("'{}' does not end in a name that can be replaced, at {}.", escaped(rule.first),
+                input.path(id)),
+           "End it with a string key, or with the part of keys before a dot, and no wildcard.");
+    }
+    if (input[entry.parent].segment.is_name("_metadata")) continue;  // It follows its state dict.
+    Renaming& renaming = renamings.try_emplace(entry.container, Renaming{entry.parent}).first->second;
+    if (renaming.stems.try_emplace(std::string(*old), stem).first->second != stem) {
+      fail(ErrorKind::argument, text("{} is given two new names.", input.path(id)), "Give it one.");
+    }
+  }
+}
+
+/// It applies to every dict that holds a tensor under a key with the prefix.
+void add_prefix(const Outline& input, std::string_view prefix, Renamings& renamings) {
+  bool found = false;
+  std::vector<std::string> examples;
+  for (EntryId id = 1; id < input.size(); ++id) {
+    const Entry& entry = input[id];
+    if (!input.is_tensor(id) || entry.slot != Entry::Slot::value) continue;
+    if (examples.size() < 3) examples.push_back(input.path(id));
+    if (entry.segment.type != Segment::Type::name || !entry.segment.text.starts_with(prefix)) continue;
+    renamings.try_emplace(entry.container, Renaming{entry.parent}).first->second.prefix = prefix;
+    found = true;
+  }
+  if (found) return;
+  fail(ErrorKind::no_match,
+       text("no key of a tensor in {} starts with '{}'.", input.document().name, escaped(prefix)),
+       examples.empty() ? "It holds no dict of tensors."
+                        : text("Its first tensors are {}.", listed(examples)));
+}
+
+std::size_t rename_dict(Graph& graph, const Outline& input, NodeId dict, const Renaming& renaming,
+                        Transaction& transaction) {
+  std::vector<NodeId> pairs(graph.items(dict).begin(), graph.items(dict).end());
+  std::unordered_map<std::string, std::string_view> origins;
+  std::size_t renamed = 0;
+  for (std::size_t i = 0; i < pairs.size(); i += 2) {
+    if (!graph.is(pairs[i], Kind::string)) continue;
+    const std::string_view old = graph.bytes(pairs[i]);
+    const auto [origin, is_free] = origins.try_emplace(renaming.apply(old), old);
+    if (!is_free) {
+      fail(ErrorKind::unsupported,
+           text("renaming would collide: {} and {} in {} of {} would both be {}.", escaped(origin->second),
+                escaped(old), input.path(renaming.owner), input.document().name, escaped(origin->first)),
+           "Choose another name, or drop or rename one of them too.");
+    }
+    if (origin->first == old) continue;
+    pairs[i] = graph.add_string(origin->first);
+    ++renamed;
+  }
+  transaction.assign_items(graph, dict, pairs);
+  return renamed;
+}
+
+/// Where a renamed module meets another, such as a stripped wrapper the root, the renamed one wins.
+void rename_modules(Graph& graph, NodeId dict, const Renaming& renaming, Transaction& transaction) {
+  std::vector<NodeId> pairs;
+  std::unordered_map<std::string, std::size_t> positions;
+  const std::span<const NodeId> old = graph.items(dict);
+  for (std::size_t i = 0; i < old.size(); i += 2) {
+    if (!graph.is(old[i], Kind::string)) return;
+    const auto [place, is_new] =
+        positions.try_emplace(renaming.apply_to_module(graph.bytes(old[i])), pairs.size());
+    if (is_new) pairs.insert(pairs.end(), {graph.add_string(place->first), old[i + 1]});
+    if (place->first != graph.bytes(old[i])) pairs[place->second + 1] = old[i + 1];
+  }
+  transaction.assign_items(graph, dict, pairs);
+}
+
+}  // namespace
+
+void rename_keys(Document& document, const Outline& input, const Edits& edits, Transaction& transaction,
+                 EditReport& report) {
+  Renamings renamings;
+  for (const auto& rule : edits.rename) add_rule(input, rule, renamings);
+  if (edits.strip_prefix) {
+    if (edits.strip_prefix->empty())
+      fail(ErrorKind::argument, "the prefix to strip is empty.", "Give one such as module.");
+    add_prefix(input, *edits.strip_prefix, renamings);
+  }
+  Graph& graph = document.graph;
+  for (const auto& [dict, renaming] : renamings) {
+    report.renamed_keys += rename_dict(graph, input, dict, renaming, transaction);
+    const NodeId owner = input[renaming.owner].node;
+    if (!graph.is(owner, Kind::object) || graph.object(owner).pairs != dict) continue;
+    const NodeId state = graph.object(owner).state;
+    if (const NodeId metadata = graph.mapping(graph.find(state, "_metadata")); metadata != kNoNode) {
+      rename_modules(graph, metadata, renaming, transaction);
+      continue;
+    }
+    // A dict with attribute access holds each value as an attribute too.
+    for (const NodeId twin : attribute_dicts(graph, state)) {
+      if (!renamings.contains(twin)) rename_dict(graph, input, twin, renaming, transaction);
+    }
+  }
+}
+
+}  // namespace ferry::detail

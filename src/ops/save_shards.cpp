@@ -1,0 +1,143 @@
+// Replacing the index is the one step that readers can see. Until then the new shards have no names, and then
+// names that nothing has: an older checkpoint in the folder stays whole up to that step, and goes after it.
+#include "ops/save_shards.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/fail.h"
+#include "formats/sharded/index_json.h"
+#include "formats/sharded/shard_files.h"
+#include "io/write_layout.h"
+#include "ops/save.h"
+
+namespace ferry::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_taken(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+/// model-00001-of-00003.safetensors, or where that is taken model-v2-00001-of-00003.safetensors.
+std::vector<std::string> free_names(const fs::path& unsharded, std::size_t count) {
+  for (int version = 1;; ++version) {
+    std::vector<std::string> names;
+    for (std::size_t i = 1; i <= count; ++i) {
+      names.push_back(text("{}{}-{:05}-of-{:05}{}", unsharded.stem().string(),
+                           version > 1 ? text("-v{}", version) : "", i, count,
+                           unsharded.extension().string()));
+    }
+    if (std::ranges::none_of(
+            names, [&](const std::string& name) { return is_taken(unsharded.parent_path() / name); }))
+      return names;
+  }
+}
+
+/// The shards of the checkpoint that is being replaced. Only files that are named as its own count.
+std::set<std::string> older_shards(const fs::path& index, const fs::path& unsharded) {
+  std::set<std::string> names;
+  try {
+    for (const auto& [key, name] : read_weight_map(*open_file(index))) {
+      if (is_shard_name(name) && name.starts_with(unsharded.stem().string() + '-') &&
+          name.find('/') == std::string::npos)
+        names.insert(name);
+    }
+  } catch (const Error&) {
+    return {};
+  }
+  return names;
+}
+
+/// Removes what it is given, last first, unless it is released.
+struct Litter {
+  std::vector<fs::path> paths;
+
+  Litter() = default;
+  Litter(const Litter&) = delete;
+  Litter& operator=(const Litter&) = delete;
+  ~Litter() {
+    std::error_code ignored;
+    for (auto path = paths.rbegin(); path != paths.rend(); ++path) fs::remove(*path, ignored);
+  }
+};
+
+void make_folder(const fs::path& folder, Litter& litter) {
+  fs::path partial;
+  for (const fs::path& part : folder) {
+    std::error_code error;
+    if (fs::create_directory(partial /= part, error)) litter.paths.push_back(partial);
+    if (error)
+      fail_system(error.value() == EEXIST ? ENOTDIR : error.value(), "create the folder",
+                  escaped(partial.string()));
+  }
+}
+
+}  // namespace
+
+fs::path shard_index_path(const fs::path& out, OutputFormat format) {
+  const std::string name = out.filename().string();
+  if (name.ends_with(kIndexSuffix)) return out;
+  constexpr auto kFileEndings =
+      std::to_array<std::string_view>({".safetensors", ".bin", ".pt", ".pth", ".ckpt"});
+  std::error_code ignored;
+  const bool names_a_file =
+      std::ranges::count(kFileEndings, out.extension().string()) > 0 && !fs::is_directory(out, ignored);
+  return fs::path(names_a_file ? out
+                               : out / (format == OutputFormat::safetensors ? "model.safetensors"
+                                                                            : "pytorch_model.bin")) +=
+         kIndexSuffix;
+}
+
+std::vector<std::string> write_shards(const Document& document, const std::vector<ShardPlan>& shards,
+                                      const fs::path& index, const Progress& progress) {
+  const fs::path folder = index.parent_path();
+  const fs::path unsharded = index.string().substr(0, index.string().size() - kIndexSuffix.size());
+  const std::set<std::string> older = older_shards(index, unsharded);
+  const std::vector<std::string> names = free_names(unsharded, shards.size());
+  if (!is_utf8(names.front()))
+    fail(ErrorKind::argument, "an index cannot list shards whose names are not UTF-8.",
+         "Choose another name.");
+  Litter litter;
+  make_folder(folder, litter);
+  const std::unique_ptr<Sink> index_sink = create_file(index, true);
+
+  std::uint64_t total = 0;
+  for (const ShardPlan& shard : shards) total += shard.output.layout.size();
+  std::uint64_t done = 0;
+  std::uint64_t data_bytes = 0;
+  WeightMap weights;
+  std::vector<std::unique_ptr<Sink>> sinks;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const auto overall = [&](std::uint64_t part, std::uint64_t /*of*/) {
+      progress(std::min(done + part, total), total);
+    };
+    stream_output(document, shards[i].output, *sinks.emplace_back(create_file(folder / names[i], true)),
+                  progress ? overall : Progress());
+    done += shards[i].output.layout.size();
+    data_bytes += shards[i].nbytes;
+    for (const std::string& key : shards[i].keys) weights[key] = names[i];
+  }
+  Layout listing;
+  listing.add_bytes(index_json(weights, data_bytes));
+  static_cast<void>(write_layout(listing, *index_sink));
+
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    litter.paths.push_back(folder / names[i]);
+    sinks[i]->commit();
+  }
+  // If the index's commit fails it may still have been renamed, so from here on the shards stay.
+  litter.paths.clear();
+  index_sink->commit();
+  for (const std::string& name : older) {
+    if (std::ranges::count(names, name) == 0) litter.paths.push_back(folder / name);
+  }
+  if (!is_taken(unsharded)) return {};
+  return {text("{} is still there, and transformers loads it rather than the new shards.",
+               escaped(unsharded.string()))};
+}
+
+}  // namespace ferry::detail
