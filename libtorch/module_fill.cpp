@@ -57,7 +57,8 @@ ModuleFill::ModuleFill(const NamedTensors& targets, const Value& checkpoint,
                      key.ends_with("num_batches_tracked")});
     tensors.push_back(tensor);
   }
-  StateMatch match = match_state(captured.document, slots, options.strict, root ? *root + '/' : "");
+  StateMatch match =
+      match_state(captured.document, slots, options.strict, root ? *root + '/' : "", Language::cpp);
   for (std::size_t i = 0; i < slots.size(); ++i) {
     if (match.values[i] == kNoNode) continue;
     const at::Tensor value = captured.tensors.at(match.values[i]).detach();

@@ -32,9 +32,10 @@ std::vector<TreeModule> module_tree(torch::nn::Module& root) {
     const TreeModule& next = tree.emplace_back(std::move(pending.back()));
     pending.pop_back();
     const auto children = next.module->named_children().items();
-    for (auto child = children.rbegin(); child != children.rend(); ++child) {
-      if (child->value())
-        pending.push_back({child->value().get(), next.prefix + child->key() + '.', tree.size() - 1});
+    for (std::size_t i = children.size(); i-- > 0;) {
+      const auto& child = children[i];
+      if (child.value())
+        pending.push_back({child.value().get(), next.prefix + child.key() + '.', tree.size() - 1});
     }
   }
   return tree;

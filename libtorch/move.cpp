@@ -203,8 +203,8 @@ void to(torch::nn::Module& module, const MoveOptions& options) {
   const std::vector<detail::TreeModule> tree = detail::module_tree(module);
   detail::move_tensors(tree, options);
   std::unordered_set<MovableBase*> notified;
-  for (auto owner = tree.rbegin(); owner != tree.rend(); ++owner) {
-    auto* movable = dynamic_cast<MovableBase*>(owner->module);
+  for (std::size_t i = tree.size(); i-- > 0;) {  // Children first.
+    auto* movable = dynamic_cast<MovableBase*>(tree[i].module);
     if (movable != nullptr && notified.insert(movable).second) MovableAccess::notify(*movable, options);
   }
 }

@@ -32,7 +32,8 @@ std::optional<std::string> most_frequent(const std::map<std::string, std::size_t
 }
 
 /// The usual causes: the state dict lies deeper in the file, or one side was wrapped, as by DataParallel.
-std::string likely_fix(const Document& document, const StateMatch& match, std::string_view lead) {
+std::string likely_fix(const Document& document, const StateMatch& match, std::string_view lead,
+                       Language language) {
   const Keys missing(match.missing.begin(), match.missing.end());
   const std::string base = escaped(lead);
   const Outline outline(document);
@@ -46,7 +47,8 @@ std::string likely_fix(const Document& document, const StateMatch& match, std::s
     count_prefixes(entry.segment.text, missing, holder, roots);
   }
   if (const std::optional<std::string> path = most_frequent(roots, missing.size())) {
-    return text("The module's keys are under {0} in the file: pass root=\"{0}\".", *path);
+    return text("The module's keys are under {0} in the file: pass {1}\"{0}\".", *path,
+                language == Language::cpp ? ".root = " : "root=");
   }
   const Keys unexpected(match.unexpected.begin(), match.unexpected.end());
   std::map<std::string, std::size_t> wrappers;
@@ -56,8 +58,9 @@ std::string likely_fix(const Document& document, const StateMatch& match, std::s
         "The module's keys have the prefix \"{0}.\" and the file's do not: load into its submodule {0}.",
         *child);
   }
-  return "Build the module as it was when the file was saved, or pass strict=False to load only the keys "
-         "that both have.";
+  return text(
+      "Build the module as it was when the file was saved, or pass {} to load only the keys that both have.",
+      language == Language::cpp ? ".strict = false" : "strict=False");
 }
 
 std::string section(std::string_view title, const std::vector<std::string>& lines) {
@@ -107,7 +110,7 @@ StateMatch pair_keys(const Document& document, std::span<const StateSlot> slots)
 }  // namespace
 
 StateMatch match_state(const Document& document, std::span<const StateSlot> slots, bool strict,
-                       std::string_view lead) {
+                       std::string_view lead, Language language) {
   StateMatch match = pair_keys(document, slots);
   std::unordered_set<std::uint64_t> filled_ties;
   std::vector<std::string> misfits;
@@ -131,7 +134,7 @@ StateMatch match_state(const Document& document, std::span<const StateSlot> slot
     details +=
         section("Missing from the file", match.missing) + section("Not in the module", match.unexpected);
   fail(ErrorKind::mismatch, text("{} does not fit the module, which is unchanged.", document.name),
-       details + (keys_differ ? likely_fix(document, match, lead)
+       details + (keys_differ ? likely_fix(document, match, lead, language)
                               : "Build the module with the sizes that it had when the file was saved."));
 }
 

@@ -101,7 +101,7 @@ def after(folder):
     )
     values = torch.load(folder / "cpp_values.pt")
     grid, column = values.pop("grid"), values.pop("column")
-    assert torch.equal(grid, tensor_kinds()["grid"])
+    assert torch.equal(grid, torch.arange(6.0).reshape(2, 3))
     assert column.tolist() == [1, 4]
     assert column.untyped_storage().data_ptr() == grid.untyped_storage().data_ptr()
     assert values == {"name": "é", "list": [1, 2.5, True, None], "pair": (1, "b"), "sizes": [2, 3]}

@@ -179,7 +179,7 @@ TEST(LoadInto, ListsEveryMisfitAndChangesNothing) {
   EXPECT_THAT(failure(ErrorKind::mismatch, [&] { load_into(net, made("wrong.pt"), {.strict = false}); }),
               HasSubstr("3.weight"));
   EXPECT_THAT(failure(ErrorKind::mismatch, [&] { load_into(net, made("net_wrapped.pt")); }),
-              HasSubstr("model/module"));
+              HasSubstr(".root = \"model/module\""));
   EXPECT_EQ(distance(state_dict(net), load(made("before.pt"))["state_dict"]), 0);
   EXPECT_TRUE(net.first->weight.is_cpu());
   const KeyReport report = load_into(net, made("wrong_keys.pt"), {.strict = false});
