@@ -22,7 +22,7 @@ def jobs(folder: Path) -> Iterator[Job]:
         def run() -> float:
             if not plain.exists():
                 subprocess.run(
-                    ["ferry", "edit", data.large(folder), "--map", "cpu", "-o", plain],
+                    ["ferry", "edit", data.large(folder), "--map", "cuda:3=cpu", "-o", plain],
                     check=True,
                     stdout=subprocess.DEVNULL,
                 )
