@@ -29,6 +29,12 @@ Exit run_convert(const Arguments& arguments) {
     destination.max_shard_size = detail::parse_size(*size);
     if (destination.max_shard_size == 0U)
       fail_usage("convert", "a shard cannot have 0 bytes.", "Give a size such as 2GB.");
+  } else if (std::error_code ignored; !out.has_filename() || out.string().ends_with(".index.json") ||
+                                      std::filesystem::is_directory(out, ignored)) {
+    fail_usage("convert",
+               detail::text("{} is a place for shards, but no size is given for them.",
+                            detail::escaped(out.string())),
+               "Add --max-shard-size, or name one file as OUT.");
   }
   detail::Document document = detail::open_document(std::filesystem::path(arguments.operands[0]));
   rewrite(document, arguments, destination);

@@ -76,6 +76,28 @@ void make_folder(const fs::path& folder, Litter& litter) {
   }
 }
 
+/// Writing through the link would give another folder an index of shards that it does not have.
+void refuse_linked_index(const fs::path& index) {
+  if (std::error_code ignored; !fs::is_symlink(index, ignored)) return;
+  fail(ErrorKind::argument,
+       text("{} is a symlink, so replacing it would break the checkpoint that it points to.",
+            escaped(index.string())),
+       "Write the shards to another folder.");
+}
+
+/// Warns of the file that transformers would pick from the folder in place of `index`.
+std::vector<std::string> warn_of_rivals(const fs::path& index, const fs::path& unsharded) {
+  std::vector<fs::path> rivals{unsharded};
+  if (unsharded.filename() == "pytorch_model.bin") {
+    rivals.insert(rivals.begin(), {index.parent_path() / "model.safetensors",
+                                   index.parent_path() / "model.safetensors.index.json"});
+  }
+  const auto rival = std::ranges::find_if(rivals, is_taken);
+  if (rival == rivals.end()) return {};
+  return {text("{} is still there, and transformers loads it rather than the new shards.",
+               escaped(rival->string()))};
+}
+
 }  // namespace
 
 fs::path shard_index_path(const fs::path& out, OutputFormat format) {
@@ -94,6 +116,8 @@ fs::path shard_index_path(const fs::path& out, OutputFormat format) {
 
 std::vector<std::string> write_shards(const Document& document, const std::vector<ShardPlan>& shards,
                                       const fs::path& index, const Progress& progress) {
+  refuse_linked_index(index);
+  allow_open_files(shards.size());
   const fs::path folder = index.parent_path();
   const fs::path unsharded = index.string().substr(0, index.string().size() - kIndexSuffix.size());
   const std::set<std::string> older = older_shards(index, unsharded);
@@ -135,9 +159,7 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
   for (const std::string& name : older) {
     if (std::ranges::count(names, name) == 0) litter.paths.push_back(folder / name);
   }
-  if (!is_taken(unsharded)) return {};
-  return {text("{} is still there, and transformers loads it rather than the new shards.",
-               escaped(unsharded.string()))};
+  return warn_of_rivals(index, unsharded);
 }
 
 }  // namespace ferry::detail

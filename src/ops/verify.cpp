@@ -5,6 +5,15 @@
 #include "graph/values.h"
 
 namespace ferry::detail {
+namespace {
+
+/// The file that holds a storage: one of the document's shards, or the document itself.
+std::string file_holding(const Document& document, StorageId storage) {
+  const SourcePtr source = storage == kNoStorage ? nullptr : document.storages[storage].blob.source;
+  return document.format >= Format::hf_index && source ? source->name() : document.name;
+}
+
+}  // namespace
 
 VerifyReport verify_document(const Document& document, const Progress& progress) {
   VerifyReport report{.has_checksums = document.has_checksums, .nbytes = 0, .damage = {}};
@@ -19,7 +28,9 @@ VerifyReport verify_document(const Document& document, const Progress& progress)
   for (const BlobDamage& damage : read_blobs(blobs, {}, {.progress = progress})) {
     if (damage.blob < document.storages.size()) {
       damaged.push_back(static_cast<StorageId>(damage.blob));
-      report.damage.push_back({{}, damage.cause});
+      const std::string file = file_holding(document, damaged.back());
+      report.damage.push_back(
+          {{}, file == document.name ? damage.cause : text("in {}, {}", file, damage.cause)});
     } else {
       const std::string& name = document.attachments[damage.blob - document.storages.size()].name;
       report.damage.push_back({{}, text("in the record {}, {}", escaped(name), damage.cause)});
@@ -49,10 +60,8 @@ void require_intact(const Document& document, std::span<const StorageId> storage
 
 void fail_damaged_storage(const Document& document, StorageId storage, std::string_view cause) {
   const std::vector<std::string> paths = paths_using(Outline(document), {&storage, 1}).front();
-  const SourcePtr source = storage == kNoStorage ? nullptr : document.storages[storage].blob.source;
-  const bool in_shard = document.format >= Format::hf_index && source && source->name() != document.name;
   fail(ErrorKind::damaged,
-       text("{} is damaged: the data of {} is wrong: {}.", in_shard ? source->name() : document.name,
+       text("{} is damaged: the data of {} is wrong: {}.", file_holding(document, storage),
             paths.empty() ? "a record" : listed(paths), cause),
        "Copy or download it again, or restore it from a backup. To rescue the rest, drop what `ferry verify` "
        "lists.");

@@ -1,5 +1,7 @@
 #include "formats/sharded/shard_files.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 
 #include "base/fail.h"
@@ -11,6 +13,13 @@ bool is_shard_name(const std::string& name) {
   return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
          std::none_of(path.begin(), path.end(),
                       [](const std::filesystem::path& part) { return part == ".."; });
+}
+
+void allow_open_files(std::size_t count) {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || count < limit.rlim_cur / 4) return;
+  limit.rlim_cur += std::min<rlim_t>(2 * count, limit.rlim_max - limit.rlim_cur);
+  ::setrlimit(RLIMIT_NOFILE, &limit);  // If this fails, so will opening a file, with a message.
 }
 
 ShardFiles::ShardFiles(const std::filesystem::path& listing)
@@ -33,6 +42,7 @@ void ShardFiles::open(const std::vector<std::string>& names) {
               missing.size() == 1 ? "is" : "are"),
          "Copy or download every shard into its folder. If they are symlinks, check where those point.");
   }
+  allow_open_files(files_.size());
   for (auto& [name, file] : files_) file = open_file(folder_ / name);
 }
 

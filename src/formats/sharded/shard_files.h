@@ -13,6 +13,9 @@ namespace ferry::detail {
 /// True if the name stays within its folder. A symlink may still lead out of it, as in the hub's cache.
 [[nodiscard]] bool is_shard_name(const std::string& name);
 
+/// Every shard stays open, and large jobs write more of them than the usual soft limit of 1024 allows.
+void allow_open_files(std::size_t count);
+
 class ShardFiles {
  public:
   /// `listing` is the file that names the shards, beside which they lie.
