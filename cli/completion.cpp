@@ -34,10 +34,12 @@ std::string bash_script(const std::vector<Command>& commands) {
     }
   }
   return text(R"(_ferry() {{
-  local word=${{COMP_WORDS[COMP_CWORD]}} words=
+  local word=${{COMP_WORDS[COMP_CWORD]}} before=${{COMP_WORDS[COMP_CWORD-1]}} words=
+  # bash splits --option=value into three words.
+  if [ "$word" = = ]; then word=; elif [ "$before" = = ]; then before=${{COMP_WORDS[COMP_CWORD-2]}}; fi
   if [ "$COMP_CWORD" = 1 ] || [ "${{COMP_WORDS[1]}}" = help ]; then
     words='{}help --help --version'
-  else case "${{COMP_WORDS[1]}}:${{COMP_WORDS[COMP_CWORD-1]}}:$word" in
+  else case "${{COMP_WORDS[1]}}:$before:$word" in
 {}  esac; fi
   COMPREPLY=($(compgen -W "$words" -- "$word"))
 }}

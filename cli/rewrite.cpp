@@ -193,7 +193,7 @@ std::vector<Option> with_edit_options(std::vector<Option> own) {
                  {"--place", "SELECTOR=DEV", "Move this to DEV, whatever the map says.", true},
                  {"--cast", "DTYPE", "Cast floats, as to bfloat16."},
                  {"--compact", "", "Cut storages down to what their views use."},
-                 {"--rename", "SELECTOR=NEW", "Give this key, or dotted prefix, a new name.", true},
+                 {"--rename", "SELECTOR=NEW", "Rename this key or dotted prefix.", true},
                  {"--strip-prefix", "PREFIX", "Cut this from keys, such as `module.`."},
                  {"--root", "PATH", "Make this the whole checkpoint."},
              });

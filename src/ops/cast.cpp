@@ -126,18 +126,35 @@ class Caster {
       return cast_storage(document_.storages[id], from, dtype_);
     }
     // The storage is also seen as something that is not cast, so those that are get one of their own.
+    std::map<DType, std::vector<NodeId>> groups;
     for (const NodeId node : nodes) {
-      if (!is_chosen(node)) continue;
-      Tensor& tensor = graph_.tensor(node);
-      Storage own = document_.storages[id];
-      own.blob = row_major_values(document_, tensor).blob;
-      own.gathered_from = id;
-      cast_storage(own, tensor.dtype, dtype_);
-      tensor.storage = document_.add_storage(std::move(own));
-      tensor.offset = 0;
-      tensor.strides = graph_.keep(contiguous_strides(tensor.shape));
-      tensor.negative = false;
+      if (is_chosen(node)) groups[graph_.tensor(node).dtype].push_back(node);
     }
+    for (const auto& [dtype, group] : groups) {
+      if (group.size() > 1 && document_.storages[id].blob.size() % item_size(dtype) == 0) {
+        cast_together(document_.storages[id], dtype, group);
+      } else {
+        for (const NodeId node : group) cast_alone(graph_.tensor(node));
+      }
+    }
+  }
+
+  /// They stay views of one another.
+  void cast_together(Storage copy, DType from, const std::vector<NodeId>& nodes) {
+    cast_storage(copy, from, dtype_);
+    const StorageId id = document_.add_storage(std::move(copy));
+    for (const NodeId node : nodes) graph_.tensor(node).storage = id;
+  }
+
+  void cast_alone(Tensor& tensor) {
+    Storage own = document_.storages[tensor.storage];
+    own.blob = row_major_values(document_, tensor).blob;
+    own.gathered_from = tensor.storage;
+    cast_storage(own, tensor.dtype, dtype_);
+    tensor.storage = document_.add_storage(std::move(own));
+    tensor.offset = 0;
+    tensor.strides = graph_.keep(contiguous_strides(tensor.shape));
+    tensor.negative = false;
   }
 
   Document& document_;
@@ -169,9 +186,10 @@ std::vector<std::string> overflow_warnings(const Document& document) {
   std::vector<std::string> paths;
   for (const auto& users : paths_using(Outline(document), storages))
     paths.insert(paths.end(), users.begin(), users.end());
-  return {text(
-      "The cast overflowed: finite values of {} are now infinite. bfloat16 has nearly the range of float32.",
-      listed(paths, 10))};
+  return {
+      text("The cast overflowed: finite values of {} are now infinite. float16 ends at 65504, and bfloat16 "
+           "and float32 near 3.4e38.",
+           listed(paths, 10))};
 }
 
 }  // namespace ferry::detail

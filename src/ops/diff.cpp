@@ -55,6 +55,26 @@ bool same_value(const Graph& a, NodeId x, const Graph& b, NodeId y, Tolerance to
   return a.kind(x) > Kind::global || (b.kind(y) <= Kind::global && a.bytes(x) == b.bytes(y));
 }
 
+/// What pairs a child with its twin: its spelling, or in a set, whose order is an accident, its value.
+std::string pairing_key(const Graph& graph, const Entry& entry) {
+  if (entry.slot == Entry::Slot::member) {
+    if (graph.is(entry.node, Kind::string)) return text("=s{}", graph.bytes(entry.node));
+    if (graph.is(entry.node, Kind::integer)) return text("=i{}", graph.integer(entry.node));
+  }
+  std::string spelling;
+  append_segment(spelling, entry.segment);
+  return spelling;
+}
+
+/// Each storage is read for this once, however many views it has.
+void verify_once(const Document& document, NodeId node, std::set<StorageId>& verified) {
+  std::vector<StorageId> fresh;
+  for (const StorageId id : storages_of(document.graph, node)) {
+    if (verified.insert(id).second) fresh.push_back(id);
+  }
+  require_intact(document, fresh);
+}
+
 /// A storage's elements as a dense tensor.
 Tensor flat_view(const Document& document, StorageId id, DType dtype, std::int64_t& count) {
   static constexpr std::int64_t kUnitStride = 1;
@@ -117,18 +137,20 @@ class Differ {
     } else if (const auto from = as_device(a_.graph, x), to = as_device(b_.graph, y); from && to) {
       if (from != to) note(visit, What::device, escaped(from->str()), escaped(to->str()));
     } else if (!same_value(a_.graph, x, b_.graph, y, tolerance_)) {
-      note(visit, What::value, describe(a_, x), describe(b_, y));
+      const std::string before = describe(a_, x);
+      const std::string after = describe(b_, y);
+      note(visit, What::value, before, before == after ? "other content" : after);
     }
     descend(visit);
   }
 
-  /// The children under their spellings. `_metadata` is left out: most formats have no place for it.
+  /// The children under their pairing keys. `_metadata` is left out: most formats have no place for it.
   static std::vector<std::pair<std::string, EntryId>> children(const Outline& outline, EntryId id) {
     std::vector<std::pair<std::string, EntryId>> found;
     for (const EntryId child : id == kNoEntry ? std::vector<EntryId>() : outline.children(id)) {
       if (outline[child].slot == Entry::Slot::attribute && outline[child].segment.is_name("_metadata"))
         continue;
-      append_segment(found.emplace_back("", child).first, outline[child].segment);
+      found.emplace_back(pairing_key(outline.document().graph, outline[child]), child);
     }
     return found;
   }
@@ -147,18 +169,19 @@ class Differ {
 
     std::unordered_map<std::string_view, EntryId> unmatched(theirs.begin(), theirs.end());
     const std::size_t first = pending_.size();
-    for (const auto& [spelling, child] : ours) {
-      const auto twin = unmatched.extract(spelling);
-      add_visit(visit, spelling, in_a_[child].segment, child, twin ? twin.mapped() : kNoEntry);
+    for (const auto& [key, child] : ours) {
+      const auto twin = unmatched.extract(key);
+      add_visit(visit, in_a_[child].segment, child, twin ? twin.mapped() : kNoEntry);
     }
-    for (const auto& [spelling, child] : theirs) {
-      if (unmatched.contains(spelling)) add_visit(visit, spelling, in_b_[child].segment, kNoEntry, child);
+    for (const auto& [key, child] : theirs) {
+      if (unmatched.contains(key)) add_visit(visit, in_b_[child].segment, kNoEntry, child);
     }
     std::reverse(pending_.begin() + static_cast<std::ptrdiff_t>(first), pending_.end());
   }
 
-  void add_visit(const Visit& parent, const std::string& spelling, const Segment& segment, EntryId a,
-                 EntryId b) {
+  void add_visit(const Visit& parent, const Segment& segment, EntryId a, EntryId b) {
+    std::string spelling;
+    append_segment(spelling, segment);
     Visit visit{a, b, parent.path.empty() ? spelling : parent.path + '/' + spelling, {}, parent.selected};
     bool alive = parent.selected;
     for (std::size_t i = 0; i < selectors_.size() && !parent.selected; ++i) {
@@ -183,8 +206,8 @@ class Differ {
         return note(visit, What::shape, shape_text(s.shape), shape_text(t.shape));
       if (!same_parameters(s, t)) note(visit, What::value, "its layout or quantizer", "another");
     }
-    require_intact(a_, storages_of(a_.graph, x));
-    require_intact(b_, storages_of(b_.graph, y));
+    verify_once(a_, x, verified_a_);
+    verify_once(b_, y, verified_b_);
 
     std::array<std::int64_t, 2> counts{};
     const std::vector<Tensor> ours = dense_parts(a_, x, counts[0]);
@@ -252,6 +275,8 @@ class Differ {
   std::vector<Selector> selectors_;
   std::vector<Visit> pending_;
   std::set<std::tuple<EntryId, EntryId, bool>> seen_;
+  std::set<StorageId> verified_a_;
+  std::set<StorageId> verified_b_;
   Diff diff_;
   std::uint64_t done_ = 0;
   std::uint64_t total_ = 0;

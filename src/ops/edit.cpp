@@ -30,14 +30,14 @@ std::uint64_t count_bytes(const Document& document) {
 void reshape(Document& document, const Outline& input, const Edits& edits, Transaction& transaction,
              EditReport& report) {
   const std::vector<bool> removals = choose_removals(input, edits);
-  const std::optional<RootChoice> root =
+  std::optional<RootChoice> root =
       edits.root ? std::optional(choose_root(input, *edits.root, removals)) : std::nullopt;
   for (EntryId id = 0; id < input.size(); id = removals[id] ? input[id].end : id + 1) {
     if (removals[id]) report.removed.push_back(input.path(id));
   }
   const std::uint64_t bytes = count_bytes(document);
   remove_entries(document, input, removals, transaction);
-  rename_keys(document, input, edits, transaction, report);
+  rename_keys(document, input, edits, root, transaction, report);
   if (root) transaction.assign(document.root, make_root(document, input, *root));
   report.removed_nbytes = bytes - count_bytes(document);
 }

@@ -84,6 +84,11 @@ void add_prefix(const Outline& input, std::string_view prefix, Renamings& renami
     if (!input.is_tensor(id) || entry.slot != Entry::Slot::value) continue;
     if (examples.size() < 3) examples.push_back(input.path(id));
     if (entry.segment.type != Segment::Type::name || !entry.segment.text.starts_with(prefix)) continue;
+    if (entry.segment.text.substr(prefix.size()).starts_with('.')) {
+      fail(ErrorKind::argument,
+           text("stripping '{}' would leave {} starting with a dot.", escaped(prefix), input.path(id)),
+           text("Did you mean '{}.'?", escaped(prefix)));
+    }
     renamings.try_emplace(entry.container, Renaming{entry.parent}).first->second.prefix = prefix;
     found = true;
   }
@@ -132,10 +137,37 @@ void rename_modules(Graph& graph, NodeId dict, const Renaming& renaming, Transac
   transaction.assign_items(graph, dict, pairs);
 }
 
+/// Leaves the keys that start with `prefix`, and the one that is `prefix` without its dot if `by_module`.
+void keep_under(Graph& graph, NodeId dict, std::string_view prefix, bool by_module,
+                Transaction& transaction) {
+  std::vector<NodeId> kept;
+  const std::span<const NodeId> pairs = graph.items(dict);
+  for (std::size_t i = 0; i < pairs.size(); i += 2) {
+    if (graph.is(pairs[i], Kind::string) &&
+        text("{}{}", graph.bytes(pairs[i]), by_module ? "." : "").starts_with(prefix))
+      kept.insert(kept.end(), {pairs[i], pairs[i + 1]});
+  }
+  transaction.assign_items(graph, dict, kept);
+}
+
+/// The root names the input's keys, so the others go before a new name can make them look like its own.
+void follow_root(Graph& graph, const Outline& input, const Renamings& renamings, RootChoice& root,
+                 Transaction& transaction) {
+  const NodeId owner = input[root.entry].node;
+  const auto found = renamings.find(graph.mapping(owner));
+  if (root.prefix.empty() || found == renamings.end()) return;
+  keep_under(graph, found->first, root.prefix, false, transaction);
+  if (graph.is(owner, Kind::object)) {
+    const NodeId metadata = graph.mapping(graph.find(graph.object(owner).state, "_metadata"));
+    if (metadata != kNoNode) keep_under(graph, metadata, root.prefix, true, transaction);
+  }
+  root.prefix = found->second.apply(root.prefix);
+}
+
 }  // namespace
 
-void rename_keys(Document& document, const Outline& input, const Edits& edits, Transaction& transaction,
-                 EditReport& report) {
+void rename_keys(Document& document, const Outline& input, const Edits& edits,
+                 std::optional<RootChoice>& root, Transaction& transaction, EditReport& report) {
   Renamings renamings;
   for (const auto& rule : edits.rename) add_rule(input, rule, renamings);
   if (edits.strip_prefix) {
@@ -144,6 +176,7 @@ void rename_keys(Document& document, const Outline& input, const Edits& edits, T
     add_prefix(input, *edits.strip_prefix, renamings);
   }
   Graph& graph = document.graph;
+  if (root) follow_root(graph, input, renamings, *root, transaction);
   for (const auto& [dict, renaming] : renamings) {
     report.renamed_keys += rename_dict(graph, input, dict, renaming, transaction);
     const NodeId owner = input[renaming.owner].node;

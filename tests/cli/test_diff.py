@@ -1,0 +1,161 @@
+import argparse
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import tensor
+
+from support import edited, ferry, save
+from support.archives import flip_bit
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+EYE = torch.eye(3)
+
+
+def changes(a, b, *args, status=1):
+    done = ferry("diff", save(a, "a.pt"), save(b, "b.pt"), *args, "--json", status=status)
+    report = json.loads(done.stdout, parse_constant=pytest.fail)
+    assert report["equal"] == (status == 0)
+    return report["changes"]
+
+
+def kinds(*args, **options):
+    return [(change["path"], change["change"]) for change in changes(*args, **options)]
+
+
+def quantized(values, scale=0.5):
+    return torch.quantize_per_tensor(values, scale, 0, torch.qint8)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "kind"),
+    [
+        (1, 2, "value"),
+        (True, False, "value"),
+        (2**80, 2**81, "value"),
+        (0.5, float("nan"), "value"),
+        ("adam", "sgd", "value"),
+        (b"ab", b"ac", "value"),
+        (None, EYE, "type"),
+        ([1], (1,), "type"),
+        (EYE, EYE.double(), "dtype"),
+        (EYE, EYE.flatten(), "shape"),
+        (EYE, -EYE, "values"),
+        (tensor([2**62]), tensor([2**62 + 1]), "values"),
+        (tensor([1j]), tensor([1j]).conj(), "values"),
+        (EYE.bool(), ~EYE.bool(), "values"),
+        (EYE.to(torch.float8_e5m2), (2 * EYE).to(torch.float8_e5m2), "values"),
+        (EYE.to_sparse(), (2 * EYE).to_sparse(), "values"),
+        (EYE.to_sparse_csr(), EYE.flip(0).to_sparse_csr(), "values"),
+        (EYE.to_sparse_csr(), EYE.to_sparse_csc(), "value"),
+        (EYE, EYE.to_sparse(), "type"),
+        (EYE, EYE.to("meta"), "type"),
+        (quantized(EYE), quantized(2 * EYE), "values"),
+        (quantized(EYE), quantized(2 * EYE, 1.0), "value"),
+    ],
+)
+def test_each_kind_of_change(a, b, kind):
+    assert kinds({"x": a}, {"x": b}) == [("x", kind)]
+    assert "No value differs" in ferry("diff", "b.pt", "b.pt").stdout
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (torch.float16, torch.bfloat16),
+        (np.ones(2), np.zeros(2)),
+        ({1, 2}, {1, 3}),
+        ({(1, 2): 0}, {(1, 3): 0}),
+        (argparse.Namespace(lr=1), argparse.Namespace(lr=2)),
+    ],
+)
+def test_changes_within_objects_count(a, b):
+    assert changes(a, b)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_the_order_of_keys_and_of_a_set_does_not_count(protocol):
+    assert list({0, 8}) != list(set([8, 0]))  # noqa: C405
+    save({"a": 1, "s": {0, 8}}, "a.pt", pickle_protocol=protocol)
+    save({"s": set([8, 0]), "a": 1}, "b.pt", pickle_protocol=protocol)  # noqa: C405
+    ferry("diff", "a.pt", "b.pt")
+
+
+def test_a_set_has_added_and_removed_members():
+    found = [(c["change"], c.get("a"), c.get("b")) for c in changes({"q", "k", "v"}, {"q", "v", "o"})]
+    assert found == [("removed", '"k"', None), ("added", None, '"o"')]
+
+
+def test_values_that_print_alike_are_said_to_differ():
+    assert changes(b"ab", b"ac")[0]["b"] == "other content"
+
+
+def test_added_and_removed_paths_and_selectors():
+    a, b = {"m": {"e.w": EYE, "old": EYE}, "n": 1}, {"m": {"e.w": EYE, "new": EYE}, "n": 2}
+    assert kinds(a, b) == [("m/old", "removed"), ("m/new", "added"), ("n", "value")]
+    assert kinds(a, b, "**/new", "n") == [("m/new", "added"), ("n", "value")]
+    assert kinds(a, b, "m/e", status=0) == []
+    assert "m/new" in ferry("diff", "b.pt", "a.pt", "m/neww", status=2).stderr
+
+
+@pytest.mark.parametrize(("atol", "rtol"), [(0, 0), (0.01, 0), (0, 0.01), (0.005, 0.005)])
+def test_the_figures_are_those_of_pytorch(atol, rtol):
+    torch.manual_seed(0)
+    a = torch.randn(700, 400, dtype=torch.float64).t()
+    b = (a + torch.randn_like(a) / 100).contiguous()
+    (found,) = changes(a, b, "--atol", atol, "--rtol", rtol)
+    assert found["elements"] == a.numel()
+    assert found["differing"] == (~torch.isclose(a, b, rtol, atol)).sum()
+    assert found["max_abs"] == pytest.approx((a - b).abs().max().item())
+    assert found["max_rel"] == pytest.approx(((a - b) / b).abs().max().item())
+
+
+def test_a_tolerance_covers_tensors_and_floats_but_no_infinity():
+    assert changes([EYE, 1.0], [EYE + 0.01, 1.01], "--atol", 0.1, status=0) == []
+    assert changes(tensor([1.0]), tensor([torch.inf]), "--rtol", 9)[0]["differing"] == 1
+
+
+def test_nans():
+    a, b = tensor([torch.nan, 1, torch.inf]), tensor([torch.nan, torch.nan, torch.inf])
+    assert kinds(a, a, status=0) == [("<root>", "nans")]
+    (found,) = changes(a, b)
+    assert (found["differing"], found["nans_a"], found["nans_b"]) == (1, 1, 2)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:0", "meta"])
+def test_device_changes_alone_are_shown_and_give_zero(target):
+    save({"w": EYE, "d": torch.device("cuda:3")}, "a.pt", "cuda:3")
+    text = ferry("diff", "a.pt", edited("a.pt", "--to", target)).stdout
+    assert text.count(f"cuda:3 -> {target}") == 2
+    assert text.endswith("No value differs; 2 device changes. Compared 1 tensor.\n")
+
+
+def test_across_formats():
+    state = torch.nn.BatchNorm1d(3).state_dict(keep_vars=True)
+    safetensors.torch.save_file(dict(state), "c.safetensors")
+    for other in (save(state, "b.pt", legacy=True), "c.safetensors"):
+        assert ferry("diff", save(state, "a.pt"), other).stdout == "No value differs. Compared 5 tensors.\n"
+
+
+def test_shared_containers_and_cycles():
+    shared, loop, other = {"w": 1}, [1], [2]
+    assert kinds([shared, shared], [{"w": 1}, {"w": 2}]) == [("1/w", "value")]
+    loop.append(loop)
+    other.append(other)
+    assert kinds(loop, other) == [("0", "value")]
+
+
+def test_any_trouble_gives_two():
+    save({"weight": EYE}, "a.pt")
+    flip_bit(save({"weight": EYE}, "b.pt"), "data/0")
+    for line, says in [
+        ("a.pt b.pt", "weight"),
+        ("b.pt b.pt", "b.pt"),
+        ("a.pt absent.pt", "absent.pt"),
+        ("a.pt", "needs B"),
+        ("a.pt a.pt --atol=-1", "not negative"),
+        ("a.pt a.pt --rtol nan", "--rtol"),
+    ]:
+        assert says in ferry("diff", *line.split(), status=2).stderr

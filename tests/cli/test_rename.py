@@ -1,0 +1,106 @@
+"""--rename and --strip-prefix, judged by the state dict of a model that had those names all along."""
+
+import argparse
+
+import pytest
+import torch
+from torch import nn
+
+from support import assert_same, edited, ferry, load, paths, refused, save
+
+
+@pytest.fixture
+def parts():
+    first, second = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)), nn.Linear(3, 2)
+    save({"state_dict": model(encoder=first, encoder2=second).state_dict(), "epoch": 1}, "in.pt")
+    return first, second
+
+
+def model(**children):
+    return nn.ModuleDict(children)
+
+
+def assert_fits(state, module):
+    expected = module.state_dict()
+    assert_same(dict(state), dict(expected))
+    assert state._metadata == expected._metadata
+    module.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "rule", ["state_dict/encoder=backbone", "state_dict/encoder=state_dict/backbone", "**/encoder=backbone"]
+)
+def test_a_dotted_prefix(parts, rule):
+    assert "Renamed 7 keys." in ferry("edit", "in.pt", "--rename", rule, "-o", "out.pt").stdout
+    assert_fits(load("out.pt")["state_dict"], model(backbone=parts[0], encoder2=parts[1]))
+
+
+def test_a_swap(parts):
+    edited("in.pt", "--rename", "state_dict/encoder=encoder2", "--rename", "state_dict/encoder2=encoder")
+    assert_fits(load("out.pt")["state_dict"], model(encoder2=parts[0], encoder=parts[1]))
+
+
+def test_keys_keep_their_place_and_selectors_name_the_input(parts):
+    rules = ["--rename", "state_dict=model", "--rename", "state_dict/encoder2.bias=b"]
+    assert list(load(edited("in.pt", *rules, "--drop", "state_dict/encoder"))) == ["model", "epoch"]
+    assert paths("out.pt") == ["model/encoder2.weight", "model/b"]
+
+
+def test_with_a_root(parts):
+    edited("in.pt", "--rename", "state_dict/encoder=backbone", "--root", "state_dict")
+    assert_fits(load("out.pt"), model(backbone=parts[0], encoder2=parts[1]))
+
+
+def test_with_a_dotted_root(parts):
+    edited("in.pt", "--rename", "state_dict/encoder.1=encoder.norm", "--root", "state_dict/encoder")
+    assert_fits(load("out.pt"), nn.ModuleDict({"0": parts[0][0], "norm": parts[0][1]}))
+
+
+@pytest.mark.parametrize("edit", ["--rename=state_dict/encoder=backbone", "--strip-prefix=encoder."])
+def test_a_dotted_root_that_is_itself_renamed(parts, edit):
+    assert_fits(load(edited("in.pt", edit, "--root", "state_dict/encoder")), parts[0])
+
+
+def test_a_dotted_root_names_the_input_even_in_a_swap(parts):
+    swap = ["--rename", "state_dict/encoder=encoder2", "--rename", "state_dict/encoder2=encoder"]
+    assert_fits(load(edited("in.pt", *swap, "--root", "state_dict/encoder")), parts[0])
+
+
+def test_an_attribute_and_a_quoted_name():
+    save({"args": argparse.Namespace(lr=1), "x": 2}, "in.pt")
+    edited("in.pt", "--rename", "args/lr=rate", "--rename", 'x="a/b"')
+    assert_same(load("out.pt"), {"args": argparse.Namespace(rate=1), "a/b": 2})
+
+
+def test_strip_prefix_reaches_every_state_dict_and_only_the_start_of_keys(parts):
+    inner = model(module=parts[0])
+    states = [model(module=inner).state_dict() for _ in range(2)]
+    save({"model": states[0], "ema": states[1], "config": {"module.name": "x"}}, "in.pt")
+    result = load(edited("in.pt", "--strip-prefix", "module."))
+    assert_fits(result["model"], inner)
+    assert_fits(result["ema"], inner)
+    assert result["config"] == {"module.name": "x"}
+
+
+def test_a_collision_after_stripping_is_refused():
+    save({"module.w": torch.ones(1), "w": torch.ones(1)}, "in.pt")
+    assert "module.w and w" in refused("in.pt", "--strip-prefix", "module.")
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "says"),
+    [
+        ("--rename state_dict/encoder2=encoder.0", 1, "would both be encoder.0.weight"),
+        ("--rename epoch=state_dict", 1, "collide"),
+        ("--rename state_dict/encodr=x", 1, "state_dict/encoder"),
+        ("--rename epoch=a --rename epoch=b", 2, "two new names"),
+        ("--rename state_dict/enc*=x", 2, "wildcard"),
+        ("--rename epoch=state_dict/epoch", 2, "within its dict"),
+        ("--rename epoch", 2, "each side"),
+        ("--strip-prefix module.", 1, "state_dict/encoder.0.weight"),
+        ("--strip-prefix encoder2", 2, "encoder2."),
+        ("--strip-prefix=", 2, "prefix"),
+    ],
+)
+def test_refusals(parts, flags, status, says):
+    assert says in refused("in.pt", *flags.split(), status=status)
