@@ -184,19 +184,18 @@ std::string write_in_shards(detail::Document& document, Destination destination)
 }  // namespace
 
 std::vector<Option> with_edit_options(std::vector<Option> own) {
-  own.insert(own.end(),
-             {
-                 {"--keep", "SELECTOR", "Remove all but this.", true},
-                 {"--drop", "SELECTOR", "Remove this.", true},
-                 {"--to", "DEV", "Move every tensor to DEV."},
-                 {"--map", "FROM=TO", "Move what is on FROM to TO.", true},
-                 {"--place", "SELECTOR=DEV", "Move this to DEV, whatever the map says.", true},
-                 {"--cast", "DTYPE", "Cast floats, as to bfloat16."},
-                 {"--compact", "", "Cut storages down to what their views use."},
-                 {"--rename", "SELECTOR=NEW", "Rename this key or dotted prefix.", true},
-                 {"--strip-prefix", "PREFIX", "Cut this from keys, such as `module.`."},
-                 {"--root", "PATH", "Make this the whole checkpoint."},
-             });
+  own.insert(own.end(), {
+                            {"--keep", "SELECTOR", "Remove all but this.", true},
+                            {"--drop", "SELECTOR", "Remove this.", true},
+                            {"--to", "DEV", "Move every tensor to DEV."},
+                            {"--map", "FROM=TO", "Move what is on FROM to TO.", true},
+                            {"--place", "SELECTOR=DEV", "Move this to DEV, whatever the map says.", true},
+                            {"--cast", "DTYPE", "Cast floats, as to bfloat16."},
+                            {"--compact", "", "Cut storages down to what their views use."},
+                            {"--rename", "SELECTOR=NEW", "Rename this key or dotted prefix.", true},
+                            {"--strip-prefix", "PREFIX", "Cut this from keys, such as `module.`."},
+                            {"--root", "PATH", "Make this the whole checkpoint."},
+                        });
   return own;
 }
 
