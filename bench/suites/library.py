@@ -1,6 +1,7 @@
 """`load`, `save` and `save_async` within one process, against PyTorch and beside safetensors."""
 
 import gc
+import mmap
 import os
 import sys
 import time
@@ -67,6 +68,23 @@ def synced(save: Callable[[Any, Path], None], state: object, path: Path) -> None
         os.fsync(file.fileno())
 
 
+def disk_alone(source: Path, out: Path) -> float:
+    """Writes as many bytes as `source` has from one buffer, with direct I/O, and waits for the disk."""
+    block = mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    block.madvise(mmap.MADV_HUGEPAGE)
+    block.write(os.urandom(len(block)))
+    start = time.perf_counter()
+    descriptor = os.open(out, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    os.posix_fallocate(descriptor, 0, source.stat().st_size)
+    for _ in range(source.stat().st_size // len(block)):
+        os.write(descriptor, block)
+    os.fsync(descriptor)
+    os.close(descriptor)
+    seconds = time.perf_counter() - start
+    discard(out)
+    return seconds
+
+
 def owned_safetensors(path: Path) -> dict[str, torch.Tensor]:
     """`load_file` only maps the file, which would leave the reading for later."""
     return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
@@ -102,6 +120,10 @@ def jobs(folder: Path) -> Iterator[Job]:
         yield from (save, after_idling(save))
         yield Job(save.ours, call("safetensors, fsync", their_save, out), target=None)
         if large:
+            # A durable save cannot beat the disk. These show that floor, and the time without it.
+            yield Job(save.ours, Contender("the disk alone", partial(disk_alone, source, out)), target=None)
+            quick = call("save L, durable=False", partial(tensorferry.save, state, out, durable=False), out)
+            yield Job(quick, torch_save, target=1)
             pause = Job(
                 call("save_async L, pause", partial(tensorferry.save_async, state, out), out), torch_save, 6
             )

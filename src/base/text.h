@@ -17,7 +17,11 @@ namespace ferry::detail {
 
 template <typename... Args>
 [[nodiscard]] std::string text(fmt::format_string<const Args&...> pattern, const Args&... args) {
+#if FMT_VERSION >= 100000
+  return render(pattern.get(), fmt::make_format_args(args...));
+#else
   return render(pattern, fmt::make_format_args(args...));
+#endif
 }
 
 /// "133 B", "1.5 KiB", "19.3 MiB".

@@ -1,0 +1,98 @@
+"""`ferry convert` as a whole process, against the Python process that does the same."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import data
+from harness import MIB, Command, Job, Memory, peak_anonymous_memory, processes
+
+HEAP_LIMIT = 128 * MIB
+
+# Our writes are durable, so the peers' are made so too.
+LOAD = "import os, sys, torch; state = torch.load(sys.argv[1], map_location='cpu'); "
+SYNC = "; os.fsync(os.open(sys.argv[2], os.O_RDONLY))"
+TO_SAFETENSORS = LOAD + "import safetensors.torch; safetensors.torch.save_file(state, sys.argv[2])" + SYNC
+TO_BFLOAT16 = LOAD + "torch.save({k: v.bfloat16() for k, v in state.items()}, sys.argv[2])" + SYNC
+MERGE = (
+    "import os, sys; from torch.distributed.checkpoint.format_utils import dcp_to_torch_save; "
+    "dcp_to_torch_save(sys.argv[1], sys.argv[2])" + SYNC
+)
+
+# Every matrix is cut in two, by rows and by columns in turn.
+RANK = """
+import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+source, folder, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
+dist.init_process_group("gloo", f"file://{folder}.store", rank=rank, world_size=2)
+mesh, state = init_device_mesh("cpu", (2,)), torch.load(source, map_location="cpu", mmap=True)
+for number, (key, tensor) in enumerate(state.items()):
+    dim = number // 2 % tensor.dim()
+    state[key] = DTensor.from_local(tensor.chunk(2, dim)[rank].clone(), mesh, [Shard(dim)])
+dcp.save(state, checkpoint_id=folder)
+dist.destroy_process_group()
+"""
+
+# Untouched pages cost no memory, and the file takes no room where the file system has holes.
+TEN_GIB = """
+import sys, torch
+with torch.serialization.skip_data():
+    torch.save({f"w{i}": torch.empty(2**28) for i in range(10)}, sys.argv[1])
+"""
+
+
+def two_ranks(source: Path) -> Path:
+    folder = source.with_name(f"{source.stem}.dcp")
+    if not (folder / ".metadata").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        Path(f"{folder}.store").unlink(missing_ok=True)
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        ranks = [
+            subprocess.Popen([sys.executable, "-c", RANK, source, folder, str(rank)], env=environment)
+            for rank in range(2)
+        ]
+        if any([rank.wait() for rank in ranks]):  # noqa: C419
+            raise RuntimeError(f"could not write {folder}")
+        os.sync()
+    return folder
+
+
+def ten_gibibytes(folder: Path) -> Path:
+    path = folder / "XL.pt"
+    if not path.exists():
+        script = "import torch; torch.serialization.set_crc32_options(False)" + TEN_GIB
+        subprocess.run([sys.executable, "-c", script, path], check=True)
+    return path
+
+
+def jobs(folder: Path) -> Iterator[Job]:
+    large = data.large(folder)
+    cases = (
+        ("L to safetensors", large, "out.safetensors", [], "load, save_file", TO_SAFETENSORS, 8),
+        ("L cast to bfloat16", large, "out.pt", ["--cast", "bf16"], "load, cast, save", TO_BFLOAT16, 8),
+        ("two ranks of L merged", two_ranks(large), "out.pt", [], "dcp_to_torch_save", MERGE, 4),
+    )
+    for name, source, output, edits, peer, script, target in cases:
+        out = folder / output
+        ours: Command = ["ferry", "convert", source, out, *edits]
+        yield Job(
+            processes(f"ferry convert, {name}", ours, output=out),
+            processes(peer, [sys.executable, "-c", script, source, out], output=out),
+            target,
+            Memory(partial(peak_anonymous_memory, ours, out), HEAP_LIMIT),
+        )
+
+    # The output is thrown away, so that showing the heap at ten times the size takes no disk.
+    for name, edits in (("to safetensors", ["--format", "safetensors"]), ("cast", ["--cast", "bf16"])):
+        huge: Command = ["ferry", "convert", ten_gibibytes(folder), os.devnull, *edits]
+        tenth: Command = ["ferry", "convert", large, os.devnull, *edits]
+        yield Job(
+            processes(f"ferry convert, 10 GiB {name}, unwritten", huge),
+            processes("L ten times", *[tenth] * 10),
+            target=None,
+            memory=Memory(partial(peak_anonymous_memory, huge), HEAP_LIMIT),
+        )
