@@ -71,7 +71,7 @@ def ten_gibibytes(folder: Path) -> Path:
 
 def jobs(folder: Path) -> Iterator[Job]:
     large = data.large(folder)
-    cases = (
+    cases: tuple[tuple[str, Path, str, list[str], str, str, int], ...] = (
         ("L to safetensors", large, "out.safetensors", [], "load, save_file", TO_SAFETENSORS, 8),
         ("L cast to bfloat16", large, "out.pt", ["--cast", "bf16"], "load, cast, save", TO_BFLOAT16, 8),
         ("two ranks of L merged", two_ranks(large), "out.pt", [], "dcp_to_torch_save", MERGE, 4),

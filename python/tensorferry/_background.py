@@ -38,7 +38,7 @@ def _finish_before_thread_pools_close() -> None:
     Only this private hook runs earlier. It calls the latest first, so the pools' module is imported before.
     """
     importlib.import_module("concurrent.futures.thread")
-    threading._register_atexit(lambda: concurrent.futures.wait(_pending.unfinished()))  # type: ignore[attr-defined]
+    threading._register_atexit(_pending.wait_for_urls)  # type: ignore[attr-defined]
 
 
 os.register_at_fork(after_in_child=_after_fork)

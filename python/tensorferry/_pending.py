@@ -8,7 +8,7 @@ from tensorferry._files import Resolved, anchored, is_path
 from tensorferry._remote import RemoteFile
 
 _saves: dict[Future[None], object] = {}
-"""Each with its target, oldest first. Single operations on a dict need no lock."""
+"""Each with its target (a tuple for a URL), oldest first. Single operations on a dict need no lock."""
 
 os.register_at_fork(after_in_child=_saves.clear)  # Their threads stay with the parent.
 
@@ -30,6 +30,10 @@ def remove(future: Future[None]) -> None:
 
 def unfinished() -> list[Future[None]]:
     return [future for future in _saves.copy() if not future.done()]
+
+
+def wait_for_urls() -> None:
+    concurrent.futures.wait([future for future, target in _saves.copy().items() if isinstance(target, tuple)])
 
 
 def wait_for(f: Resolved) -> None:
