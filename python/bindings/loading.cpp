@@ -49,8 +49,8 @@ std::vector<std::uint64_t> sizes(const Loader& loader, const Ids& ids) {
 }
 
 /// Puts a CPU tensor or untyped storage, as the recipe wants it, into `slots[id]`.
-void read_host(const Loader& loader, const Ids& ids, nb::list slots, const TensorMaker& maker, bool verify,
-               Mapping mapping) {
+void read_host(const Loader& loader, const Ids& ids, const nb::list& slots, const TensorMaker& maker,
+               bool verify, Mapping mapping) {
   const Document& document = *loader.document;
   const auto host = without_gil([&] {
     return std::make_unique<HostStorages>(document, ids, HostOptions{verify, mapping, check_signals});

@@ -16,7 +16,7 @@ class Transaction {
   Transaction(const Transaction&) = delete;
   Transaction& operator=(const Transaction&) = delete;
   ~Transaction() {
-    for (auto step = undo_.rbegin(); step != undo_.rend(); ++step) (*step)();
+    for (; !undo_.empty(); undo_.pop_back()) undo_.back()();
   }
 
   /// `place` must outlive the transaction.
