@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
 
 option(FERRY_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
-option(FERRY_BUILD_PYTHON "Build the Python extension, which needs nanobind" ${SKBUILD})
+option(FERRY_BUILD_PYTHON "Build the Python extension, which needs nanobind" OFF)
 option(FERRY_INSTALL "Install the command, the library and its headers" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

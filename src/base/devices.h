@@ -14,7 +14,7 @@ namespace ferry::detail {
 
 /// Reads what a person typed, like Device's constructor, but also accepts the types of `present`: a file
 /// or a process may know backends that this library does not.
-[[nodiscard]] Device parse_device(std::string_view text, std::span<const Device> present);
+[[nodiscard]] Device parse_device(std::string_view typed, std::span<const Device> present);
 
 /// True if `pattern` is `device`, or is its type with no index.
 [[nodiscard]] bool matches(const Device& pattern, const Device& device);

@@ -195,7 +195,7 @@ class GatherSource final : public Source {
 
 }  // namespace
 
-SourcePtr gather_source(Blob input, std::vector<GatherPiece> pieces, std::uint64_t size) {
+SourcePtr gather_source(Blob input, const std::vector<GatherPiece>& pieces, std::uint64_t size) {
   input.source = input.source ? limit_rewinds(input.source) : memory_source("the checkpoint", std::string());
   Source::Access access = input.source->access();
   std::vector<View> views;

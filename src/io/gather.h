@@ -20,6 +20,6 @@ struct GatherPiece {
 
 /// A source of `size` bytes: the pieces, which are in order and disjoint and lie within `input`, with
 /// zeros between them. `input` may still be framed. Its checksum is not checked, since only parts are read.
-[[nodiscard]] SourcePtr gather_source(Blob input, std::vector<GatherPiece> pieces, std::uint64_t size);
+[[nodiscard]] SourcePtr gather_source(Blob input, const std::vector<GatherPiece>& pieces, std::uint64_t size);
 
 }  // namespace ferry::detail
