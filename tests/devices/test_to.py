@@ -52,6 +52,15 @@ def no_collector():
     gc.enable()
 
 
+def our_garbage():
+    """Not all of it: looking for a GPU driver that is absent leaves a class of ctypes behind."""
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.collect(0)
+    gc.set_debug(0)
+    found, gc.garbage[:] = gc.garbage[:], []
+    return [obj for obj in found if type(obj).__module__.startswith(("tensorferry", "torch"))]
+
+
 # Kinds of object
 
 
@@ -393,7 +402,7 @@ def test_old_tensors_die_at_once_and_leave_no_cycles(device, no_collector):
         ferry.audit(model)
         work()
         assert [reference() for reference in old] == [None, None]
-        assert gc.collect(0) == 0
+        assert our_garbage() == []
 
 
 def test_what_has_no_values_is_refused_by_path(device):
