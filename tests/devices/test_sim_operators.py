@@ -60,7 +60,7 @@ def run(op, args, kwargs):
     return tree_leaves(op(*args, **kwargs))
 
 
-@pytest.mark.parametrize("op", map(case, op_db))
+@pytest.mark.parametrize("op", [case(op) for op in op_db])
 def test_forward_matches_the_cpu(op):
     samples = list(itertools.islice(op.sample_inputs(DEVICE, dtype_for(op)), SAMPLES))
     assert samples
