@@ -24,7 +24,7 @@ IN_ENV = PATH="$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_path("sc
 # LibTorch as PyTorch's wheel has it. Importing torch to ask would take seconds.
 TORCH_DIR = $$("$(PYTHON)" -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')/share/cmake/Torch
 
-CXX_FILES = $(shell find include src cli python sim libtorch tests examples bench -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find include src cli python sim libtorch tests examples bench fuzz -name '*.h' -o -name '*.cpp')
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 # Plain CMake on the distribution's packages. A folder compiles as one unit, which parses each header once.
 CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON -DCMAKE_UNITY_BUILD=ON

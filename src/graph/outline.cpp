@@ -92,15 +92,9 @@ std::vector<EntryId> Outline::children(EntryId id) const {
 }
 
 std::string Outline::path(EntryId id) const {
-  if (id == 0) return std::string(kRootPath);
-  std::vector<EntryId> steps;
-  for (; id != 0; id = entries_[id].parent) steps.push_back(id);
-  std::string out;
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-    if (step != steps.rbegin()) out += '/';
-    append_segment(out, entries_[*step].segment);
-  }
-  return out;
+  std::vector<const Segment*> upwards;
+  for (; id != 0; id = entries_[id].parent) upwards.push_back(&entries_[id].segment);
+  return path_text(upwards);
 }
 
 std::vector<std::vector<std::string>> paths_using(const Outline& outline,

@@ -43,6 +43,16 @@ void append_segment(std::string& out, const Segment& segment) {
   }
 }
 
+std::string path_text(std::span<const Segment* const> upwards) {
+  if (upwards.empty()) return std::string(kRootPath);
+  std::string out;
+  for (auto segment = upwards.rbegin(); segment != upwards.rend(); ++segment) {
+    if (segment != upwards.rbegin()) out += '/';
+    append_segment(out, **segment);
+  }
+  return out;
+}
+
 bool is_integer_text(std::string_view text) {
   if (text == "0") return true;
   if (text.starts_with('-')) text.remove_prefix(1);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -37,6 +38,9 @@ struct Segment {
 
 /// Appends the segment's spelling, which is safe for a terminal and parses back to the segment.
 void append_segment(std::string& out, const Segment& segment);
+
+/// The path whose segments, from its last up to its first, are `upwards`.
+[[nodiscard]] std::string path_text(std::span<const Segment* const> upwards);
 
 /// True for the spelling of an integer: "3" or "-7", but not "03".
 [[nodiscard]] bool is_integer_text(std::string_view text);

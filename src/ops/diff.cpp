@@ -20,9 +20,27 @@ namespace {
 
 using What = Change::What;
 
+/// The name of a class or function. Before protocol 4 a nested one is spelled getattr(Outer, "Inner").
+std::optional<std::string> imported_name(const Graph& graph, NodeId node) {
+  std::string attributes;
+  constexpr int kDeepest = 16;
+  for (int depth = 0; depth < kDeepest && graph.is_call(node, "builtins", "getattr"); ++depth) {
+    const Object& call = graph.object(node);
+    const std::span<const NodeId> args = graph.items(call.args);
+    const bool altered = call.state != kNoNode || call.items != kNoNode || call.pairs != kNoNode;
+    if (altered || args.size() != 2 || !graph.is(args[1], Kind::string)) return std::nullopt;
+    attributes.insert(0, '.' + escaped(graph.bytes(args[1])));
+    node = args[0];
+  }
+  return graph.is(node, Kind::global) ? std::optional(class_name(graph, node) + attributes) : std::nullopt;
+}
+
 /// A dict is a dict whether or not it is ordered, since formats differ in that.
 std::string kind_of(const Graph& graph, NodeId node) {
-  return graph.is_call(node, "collections", "OrderedDict") ? "dict" : type_name(graph, node);
+  if (graph.is_call(node, "collections", "OrderedDict")) return "dict";
+  std::optional<std::string> name = imported_name(graph, node);
+  if (!name && graph.is(node, Kind::object)) name = imported_name(graph, graph.object(node).callable);
+  return name ? *name : type_name(graph, node);
 }
 
 std::string describe(const Document& document, NodeId node) {
@@ -63,7 +81,12 @@ std::string pairing_key(const Graph& graph, const Entry& entry) {
   }
   std::string spelling;
   append_segment(spelling, entry.segment);
-  return spelling;
+  if (entry.slot != Entry::Slot::value || entry.segment.type != Segment::Type::special) return spelling;
+  // A float, bytes or a class as a key has no spelling but its position.
+  const NodeId key = graph.items(entry.container)[entry.position - 1];
+  if (graph.is(key, Kind::real)) return text("{}={}", spelling, graph.real(key));
+  if (graph.is(key, Kind::bytes)) return text("{}={}", spelling, graph.bytes(key));
+  return spelling + imported_name(graph, key).value_or("");
 }
 
 /// Each storage is read for this once, however many views it has.
@@ -88,7 +111,7 @@ class Differ {
       : a_(a), b_(b), in_a_(a), in_b_(b), tolerance_(tolerance), progress_(progress) {}
 
   Diff run(std::span<const std::string> selectors) {
-    Visit root{0, 0, "", {}, selectors.empty()};
+    Visit root{0, 0, kNoStep, {}, selectors.empty()};
     for (const std::string& typed : selectors) {
       const Selector& selector = selectors_.emplace_back(typed);
       if (!selects_anything(in_a_, selector) && !selects_anything(in_b_, selector))
@@ -107,19 +130,29 @@ class Differ {
   }
 
  private:
+  static constexpr std::size_t kNoStep = std::numeric_limits<std::size_t>::max();
+
+  /// Paths share their leading steps, and are spelled only for a change.
+  struct Step {
+    std::size_t parent;
+    const Segment* segment;
+  };
+
   /// One path, with its entry on each side that has it.
   struct Visit {
     EntryId a;
     EntryId b;
-    std::string path;
+    std::size_t last_step;
     std::vector<Selector::State> states;
     bool selected;
   };
 
   void note(const Visit& visit, What what, std::string a, std::string b,
             std::optional<ValueDifference> numbers = {}) {
-    diff_.changes.push_back({visit.path.empty() ? std::string(kRootPath) : visit.path, what, std::move(a),
-                             std::move(b), numbers});
+    std::vector<const Segment*> upwards;
+    for (std::size_t at = visit.last_step; at != kNoStep; at = steps_[at].parent)
+      upwards.push_back(steps_[at].segment);
+    diff_.changes.push_back({path_text(upwards), what, std::move(a), std::move(b), numbers});
   }
 
   void compare(const Visit& visit) {
@@ -128,10 +161,10 @@ class Differ {
     if (visit.b == kNoEntry) return note(visit, What::removed, describe(a_, in_a_[visit.a].node), "");
     const NodeId x = in_a_[visit.a].node;
     const NodeId y = in_b_[visit.b].node;
-    if (kind_of(a_.graph, x) != kind_of(b_.graph, y) ||
-        a_.graph.is(x, Kind::global) != b_.graph.is(y, Kind::global)) {
+    const bool is_name = imported_name(a_.graph, x).has_value();
+    if (kind_of(a_.graph, x) != kind_of(b_.graph, y) || is_name != imported_name(b_.graph, y).has_value())
       return note(visit, What::type, kind_of(a_.graph, x), kind_of(b_.graph, y));
-    }
+    if (is_name) return;
     if (in_a_.is_tensor(visit.a)) {
       compare_tensors(visit, x, y);
     } else if (const auto from = as_device(a_.graph, x), to = as_device(b_.graph, y); from && to) {
@@ -147,10 +180,13 @@ class Differ {
   /// The children under their pairing keys. `_metadata` is left out: most formats have no place for it.
   static std::vector<std::pair<std::string, EntryId>> children(const Outline& outline, EntryId id) {
     std::vector<std::pair<std::string, EntryId>> found;
+    const Graph& graph = outline.document().graph;
     for (const EntryId child : id == kNoEntry ? std::vector<EntryId>() : outline.children(id)) {
-      if (outline[child].slot == Entry::Slot::attribute && outline[child].segment.is_name("_metadata"))
-        continue;
-      found.emplace_back(pairing_key(outline.document().graph, outline[child]), child);
+      const Entry& entry = outline[child];
+      if (entry.slot == Entry::Slot::attribute && entry.segment.is_name("_metadata")) continue;
+      // In these two places only one spelling of a nested class has a path.
+      const bool is_part = entry.slot == Entry::Slot::field || entry.slot == Entry::Slot::key;
+      if (!is_part || !imported_name(graph, entry.node)) found.emplace_back(pairing_key(graph, entry), child);
     }
     return found;
   }
@@ -180,9 +216,8 @@ class Differ {
   }
 
   void add_visit(const Visit& parent, const Segment& segment, EntryId a, EntryId b) {
-    std::string spelling;
-    append_segment(spelling, segment);
-    Visit visit{a, b, parent.path.empty() ? spelling : parent.path + '/' + spelling, {}, parent.selected};
+    Visit visit{a, b, steps_.size(), {}, parent.selected};
+    steps_.push_back({parent.last_step, &segment});
     bool alive = parent.selected;
     for (std::size_t i = 0; i < selectors_.size() && !parent.selected; ++i) {
       const Selector::State& state = visit.states.emplace_back(selectors_[i].step(parent.states[i], segment));
@@ -273,6 +308,7 @@ class Differ {
   Tolerance tolerance_;
   const Progress& progress_;
   std::vector<Selector> selectors_;
+  std::vector<Step> steps_;
   std::vector<Visit> pending_;
   std::set<std::tuple<EntryId, EntryId, bool>> seen_;
   std::set<StorageId> verified_a_;

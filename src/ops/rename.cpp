@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/fail.h"
+#include "codec/pickle_text.h"
 #include "graph/children.h"
 #include "graph/selection.h"
 
@@ -39,13 +40,20 @@ struct Renaming {
 
 using Renamings = std::map<NodeId, Renaming>;
 
+/// Other bytes in a key would make a file that nothing opens.
+std::string_view require_text(std::string_view typed) {
+  if (is_pickle_utf8(typed)) return typed;
+  fail(ErrorKind::argument, text("'{}' is not UTF-8 text, as every key is.", escaped(typed)),
+       "Set the terminal's encoding to UTF-8, and type it again.");
+}
+
 /// NEW is one key. It may also repeat the selector's leading segments.
 std::string new_stem(const Selector& selector, const std::string& typed) {
   const Selector target(typed);
   const std::optional<std::string_view> stem = target.dotted_prefix();
   const auto leading = [](std::string_view path) { return path.substr(0, path.rfind('/') + 1); };
   if (stem && !target.has_wildcards() && (target.size() == 1 || leading(typed) == leading(selector.text())))
-    return std::string(*stem);
+    return std::string(require_text(*stem));
   fail(ErrorKind::argument,
        text("'{}' cannot be the new name of '{}'.", escaped(typed), escaped(selector.text())),
        "A key is renamed within its dict, as in state_dict/encoder=backbone. Put \"quotes\" around a name "
@@ -77,6 +85,7 @@ void add_rule(const Outline& input, const std::pair<std::string, std::string>& r
 
 /// It applies to every dict that holds a tensor under a key with the prefix.
 void add_prefix(const Outline& input, std::string_view prefix, Renamings& renamings) {
+  require_text(prefix);
   bool found = false;
   std::vector<std::string> examples;
   for (EntryId id = 1; id < input.size(); ++id) {

@@ -159,3 +159,23 @@ def test_any_trouble_gives_two():
         ("a.pt a.pt --rtol nan", "--rtol"),
     ]:
         assert says in ferry("diff", *line.split(), status=2).stderr
+
+
+class Outer:
+    class Inner:
+        pass
+
+    class Other:
+        pass
+
+
+def test_a_nested_class_equals_its_spelling_in_another_protocol():
+    state = {"class": Outer.Inner, "instance": Outer.Inner(), Outer.Inner: 1}
+    ferry("diff", save(state, "in.pt", pickle_protocol=4), edited("in.pt", "--to", "cpu"))
+    assert kinds([Outer.Inner, Outer.Inner()], [Outer.Other, Outer.Other()]) == [("0", "type"), ("1", "type")]
+
+
+@pytest.mark.parametrize(("old", "new"), [(0.5, 0.75), (b"a", b"b"), (int, float)])
+def test_keys_that_only_their_position_names_are_compared(old, new):
+    assert changes({old: EYE}, {old: EYE}, status=0) == []
+    assert kinds({old: EYE}, {new: EYE}) == [("<value 0>", "removed"), ("<value 0>", "added")]

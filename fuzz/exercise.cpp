@@ -1,0 +1,124 @@
+#include "exercise.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+
+#include "formats/sharded/shard_plan.h"
+#include "graph/inventory.h"
+#include "graph/selection.h"
+#include "io/write_layout.h"
+#include "load/recipe.h"
+#include "ops/device_report.h"
+#include "ops/diff.h"
+#include "ops/edit.h"
+#include "ops/save.h"
+#include "ops/verify.h"
+
+namespace ferry::fuzz {
+namespace {
+
+using namespace detail;
+
+/// A small file can describe a huge broadcast tensor. Writing that out is slow, but not wrong.
+constexpr std::uint64_t kLargestOutput = 1U << 18U;
+constexpr std::size_t kPathsToTry = 8;
+
+struct StringSink final : Sink {
+  std::string bytes;
+
+  [[nodiscard]] bool sequential() const override { return true; }
+  void write(std::uint64_t /*offset*/, std::span<const std::byte> block) override {
+    bytes.append(reinterpret_cast<const char*>(block.data()), block.size());
+  }
+  void commit() override {}
+};
+
+bool is_safe_to_print(std::string_view text) {
+  return std::ranges::none_of(text, [](unsigned char c) { return (c < ' ' && c != '\n') || c == 0x7f; });
+}
+
+bool is_small(const Inventory& inventory) {
+  return std::ranges::all_of(inventory.tensors,
+                             [](const TensorRow& row) { return row.nbytes <= kLargestOutput; });
+}
+
+void check_listing(const Document& document) {
+  const Inventory inventory = make_inventory(document);
+  require(is_safe_to_print(to_text(inventory)), "the listing has no control characters");
+  require(nlohmann::json::accept(to_json(inventory)), "the listing is JSON");
+  const Outline outline(document);
+  for (EntryId id = 0; id < outline.size(); id += outline.size() / kPathsToTry + 1) {
+    const std::string path = outline.path(id);
+    std::vector<EntryId> found;
+    attempt([&] { found = select_tops(outline, Selector(path)); });
+    require(std::ranges::count(found, id) == 1, "a printed path selects its own value: " + path);
+  }
+}
+
+/// Nothing here may fail, so that an error ends the process.
+void check_copy(const Document& document, const Inventory& before, std::string bytes,
+                OutputFormat format) noexcept {  // NOLINT(bugprone-exception-escape)
+  const Document copy = open_document(memory_source("copy", std::move(bytes)));
+  require(verify_document(copy).damage.empty(), "the output is intact");
+  require(make_inventory(copy).tensors.size() == before.tensors.size(), "the output has every tensor");
+  if (format != OutputFormat::torch || !is_small(before)) return;
+  for (const Change& change : diff_documents(document, copy, {}, {}).changes)
+    require(!change.counts(), "the output has the input's value at " + change.path);
+}
+
+void check_rewriting_as(const Document& document, OutputFormat format) {
+  StringSink sink;
+  Inventory before;
+  const bool written = attempt([&] {
+    before = make_inventory(document);
+    const OutputPlan plan = plan_output(document, format);
+    if (plan.layout.size() <= kLargestOutput) write_output(document, plan, sink);
+  });
+  if (!written || sink.bytes.empty()) return;
+  check_copy(document, before, std::move(sink.bytes), format);
+}
+
+}  // namespace
+
+void require(bool holds, std::string_view promise) {
+  if (holds) return;
+  std::fprintf(stderr, "broken promise: %s\n", std::string(promise).c_str());
+  std::abort();
+}
+
+bool attempt(const std::function<void()>& step) {
+  try {
+    step();
+    return true;
+  } catch (const Error& error) {
+    require(is_safe_to_print(error.what()), "an error has no control characters");
+    return false;
+  }
+}
+
+std::string bytes_of(const Layout& layout) {
+  StringSink sink;
+  require(!write_layout(layout, sink), "a layout of bytes in memory can be written");
+  return std::move(sink.bytes);
+}
+
+void check_rewriting(const Document& document) {
+  check_rewriting_as(document, OutputFormat::torch);
+  check_rewriting_as(document, OutputFormat::safetensors);
+}
+
+void exercise(Document& document) {
+  attempt([&] { check_listing(document); });
+  attempt([&] { static_cast<void>(report_devices(document)); });
+  attempt([&] { static_cast<void>(verify_document(document)); });
+  for (const auto unknown : {RecipeOptions::Unknown::error, RecipeOptions::Unknown::placeholder})
+    attempt([&] { static_cast<void>(write_recipe(document, {.unknown = unknown})); });
+  attempt([&] { static_cast<void>(plan_shards(document, OutputFormat::torch, 64)); });
+  check_rewriting(document);
+  const Edits edits{.map = Device("cuda:1"), .cast = DType::bfloat16, .compact = true};
+  if (attempt([&] { apply_edits(document, edits); })) check_rewriting_as(document, OutputFormat::torch);
+}
+
+}  // namespace ferry::fuzz

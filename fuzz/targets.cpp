@@ -1,0 +1,154 @@
+// One libFuzzer program for every parser. `--target=NAME` chooses a row of the table at the end.
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "base/devices.h"
+#include "base/dtype_table.h"
+#include "base/text.h"
+#include "codec/zip_writer.h"
+#include "exercise.h"
+#include "formats/formats.h"
+#include "formats/safetensors/input.h"
+#include "formats/torch/legacy_input.h"
+#include "formats/torch/pickle_input.h"
+#include "formats/torch/zip_input.h"
+#include "graph/inventory.h"
+#include "graph/selector.h"
+#include "ops/edit.h"
+
+namespace ferry::fuzz {
+namespace {
+
+using namespace detail;
+
+/// Skips the test of the signature, so that no mutation is wasted on it.
+void read_as(void (*reader)(const SourcePtr&, Document&), std::string bytes) {
+  Document document;
+  document.name = "input";
+  document.file_size = bytes.size();
+  if (attempt([&] { reader(memory_source(document.name, std::move(bytes)), document); })) exercise(document);
+}
+
+/// Under a checksum that fits, since none would survive a mutation.
+std::string archive_around(const std::string& pickle) {
+  const auto blob = [](std::string bytes) {
+    const SourcePtr source = memory_source("input", std::move(bytes));
+    return Blob{.source = source, .stored_size = source->size()};
+  };
+  constexpr int kRecords = 12;
+  ZipWriter zip;
+  zip.add("a/data.pkl", blob(pickle));
+  for (int key = 0; key < kRecords; ++key) zip.add(text("a/data/{}", key), blob(std::string(256, '\1')));
+  return bytes_of(std::move(zip).finish());
+}
+
+void pickle(const std::string& input) {
+  read_as(read_plain_pickle, input);
+  read_as(read_torch_zip, archive_around(input));
+}
+
+void zip(const std::string& input) { read_as(read_torch_zip, input); }
+
+void legacy(const std::string& input) { read_as(read_torch_legacy, input); }
+
+/// A header that has changed its length gets a size field to match.
+void safetensors(const std::string& input) {
+  attempt([&] {
+    Document document = open_document(memory_source("input", input));
+    exercise(document);
+  });
+  const std::size_t end = input.rfind("}}");
+  if (end == std::string::npos || end < sizeof(std::uint64_t)) return;
+  const std::uint64_t size = std::min(input.find_first_not_of("} ", end), input.size()) - sizeof size;
+  read_as(read_safetensors,
+          std::string(reinterpret_cast<const char*>(&size), sizeof size) + input.substr(sizeof size));
+}
+
+/// The shards lie in the working folder.
+void open_beside_shards(const std::filesystem::path& listing, const std::string& input) {
+  std::ofstream(listing, std::ios::binary) << input;
+  attempt([&] {
+    Document document = open_document(listing);
+    exercise(document);
+  });
+}
+
+void index(const std::string& input) { open_beside_shards("input.index.json", input); }
+
+void dcp(const std::string& input) { open_beside_shards(".metadata", input); }
+
+/// A line is one letter for the option, then what a person would type after it.
+void add_option(std::string_view line, Edits& edits) {
+  const std::string typed(line.substr(1));
+  const std::size_t equals = std::min(find_assignment(typed), typed.size());
+  const std::string left = typed.substr(0, equals);
+  const std::string right = typed.substr(std::min(equals + 1, typed.size()));
+  switch (line.front()) {
+    case 'k': return edits.keep.push_back(typed);
+    case 'd': return edits.drop.push_back(typed);
+    case 'p': return edits.place.push_back({left, parse_device(right, {})});
+    case 'n': return edits.rename.push_back({left, right});
+    case 'm': edits.map = DeviceMap::Pairs{{Device(left), Device(right)}}; break;
+    case 'c': edits.cast = parse_dtype(typed); break;
+    case 's': edits.strip_prefix = typed; break;
+    case 'r': edits.root = typed; break;
+    default: edits.compact = parse_size(typed) > 0;
+  }
+}
+
+/// The first line is the name of a checkpoint in the working folder.
+void selector(const std::string& input) {
+  std::istringstream lines(input);
+  std::string line;
+  if (!std::getline(lines, line) || line.find('/') != std::string::npos) return;
+  attempt([&] {
+    Document document = open_document(std::filesystem::path(line));
+    Edits edits;
+    while (std::getline(lines, line)) {
+      if (!line.empty()) add_option(line, edits);
+    }
+    attempt([&] { static_cast<void>(make_inventory(document, edits.keep)); });
+    const std::string before = to_json(make_inventory(document));
+    if (attempt([&] { apply_edits(document, edits); })) return check_rewriting(document);
+    require(to_json(make_inventory(document)) == before, "a failed edit changes nothing");
+  });
+}
+
+struct Target {
+  std::string_view flag;
+  void (*run)(const std::string& input);
+};
+
+constexpr auto kTargets = std::to_array<Target>({
+    {"--target=pickle", pickle},
+    {"--target=zip", zip},
+    {"--target=legacy", legacy},
+    {"--target=safetensors", safetensors},
+    {"--target=index", index},
+    {"--target=dcp", dcp},
+    {"--target=selector", selector},
+});
+
+const Target* chosen = nullptr;
+
+}  // namespace
+}  // namespace ferry::fuzz
+
+// NOLINTBEGIN(readability-identifier-naming): libFuzzer's names.
+extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
+  using namespace ferry::fuzz;
+  for (const Target& target : kTargets) {
+    if (std::count(*argv, *argv + *argc, target.flag) > 0) chosen = &target;
+  }
+  require(chosen != nullptr, "the arguments include --target=NAME");
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+  ferry::fuzz::chosen->run({data, size});
+  return 0;
+}
+// NOLINTEND(readability-identifier-naming)
