@@ -2,6 +2,7 @@
 #include "base/fail.h"
 #include "command.h"
 #include "formats/formats.h"
+#include "input.h"
 #include "rewrite.h"
 
 namespace ferry::cli {
@@ -36,7 +37,7 @@ Exit run_convert(const Arguments& arguments) {
                             detail::escaped(out.string())),
                "Add --max-shard-size, or name one file as OUT.");
   }
-  detail::Document document = detail::open_document(std::filesystem::path(arguments.operands[0]));
+  detail::Document document = detail::open_document(input_path(arguments.operands[0]));
   rewrite(document, arguments, destination);
   return Exit::done;
 }

@@ -2,6 +2,7 @@
 #include "base/fail.h"
 #include "command.h"
 #include "formats/formats.h"
+#include "input.h"
 #include "rewrite.h"
 
 namespace ferry::cli {
@@ -17,10 +18,11 @@ void check_destination(const Arguments& arguments) {
   if (arguments.value("--output") == "-") {
     fail_usage("edit", "-o needs the name of a file.", "To write to a pipe, use -o /dev/stdout.");
   }
-  if (std::error_code ignored; in_place && std::filesystem::is_other(arguments.operands.front(), ignored)) {
+  if (std::error_code ignored;
+      in_place && std::filesystem::is_other(input_path(arguments.operands.front()), ignored)) {
     detail::fail(ErrorKind::unsupported,
                  detail::text("{} is a pipe or a device, so it cannot be edited in place.",
-                              detail::escaped(arguments.operands.front())),
+                              detail::escaped(input_path(arguments.operands.front()).string())),
                  "Use -o OUT.");
   }
 }
@@ -28,7 +30,7 @@ void check_destination(const Arguments& arguments) {
 Exit run_edit(const Arguments& arguments) {
   check_edit_options("edit", arguments);
   check_destination(arguments);
-  const std::filesystem::path input = arguments.operands.front();
+  const std::filesystem::path input = input_path(arguments.operands.front());
   detail::Document document = detail::open_document(input);
 
   if (arguments.has("--in-place") && document.format >= detail::Format::hf_index) {

@@ -1,8 +1,6 @@
-"""Checks that the public functions share, and a pause of the garbage collector."""
+"""Checks that the public functions share."""
 
-import contextlib
-import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from tensorferry._errors import ArgumentError
@@ -19,16 +17,3 @@ def selector_list(selectors: Selectors | None) -> list[str]:
                 f"{selector!r} is not a selector.\n  Give a string such as 'state_dict/encoder'."
             )
     return listed
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Making many tensors triggers many collections, none of which finds anything."""
-    if not gc.isenabled():  # Disabling it again could outlast another thread's pause.
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

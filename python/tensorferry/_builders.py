@@ -28,6 +28,8 @@ _BUILT_IN: dict[tuple[str, str], object] = {
 
 _MOVED_MODULES = {"pathlib._local": "pathlib", "torch.tensor": "torch._tensor"}
 
+_NOT_THE_FILES_FAULT = (ImportError, MemoryError, NotImplementedError, Warning, torch.OutOfMemoryError)
+
 
 def trusted_globals() -> dict[str, Any]:
     """What `torch.serialization.add_safe_globals` has allowed, by the name that a file would use."""
@@ -55,8 +57,9 @@ class _Recipe(pickle.Unpickler):
 
 
 class Builders:
-    def __init__(self, file: str, trusted: dict[str, Any], encoding: str) -> None:
+    def __init__(self, file: str, trusted: dict[str, Any], encoding: str, imports: bool) -> None:
         self.file, self._trusted, self._encoding = file, trusted, encoding
+        self._runs_others_code = imports
         self._resolved: dict[tuple[str, str], Any] = {}
 
     def run(self, recipe: bytes, slots: list[Any]) -> Any:
@@ -69,10 +72,13 @@ class Builders:
         unpickler.persistent_load = slots.__getitem__  # type: ignore[method-assign]
         try:
             return unpickler.load()
-        except Exception as error:
-            if not isinstance(error, Error):
-                error.add_note(f"This happened while building the objects of {self.file}.")
+        except Error:
             raise
+        except Exception as error:
+            if self._runs_others_code or isinstance(error, _NOT_THE_FILES_FAULT):
+                error.add_note(f"This happened while building the objects of {self.file}.")
+                raise
+            raise self._damaged(f"one of its values cannot be built ({error!r})") from error
 
     def resolve(self, module: str, name: str) -> Any:
         """A global that the engine found harmless, or that the caller trusts."""
@@ -92,6 +98,7 @@ class Builders:
     def trusted_call(
         self, function: Any, args: tuple[Any, ...], kwargs: Any, is_newobj: bool, filled: bool
     ) -> Any:
+        self._runs_others_code = True
         result = function.__new__(function, *args, **kwargs or {}) if is_newobj else function(*args)
         # A trusted function can return something that exists already, and filling would then alter that.
         if filled and isinstance(result, enum.Enum):

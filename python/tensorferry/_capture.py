@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from tensorferry import _compat, _core
-from tensorferry._arguments import Selectors, collector_paused, selector_list
+from tensorferry._arguments import Selectors, selector_list
+from tensorferry._collector import collector_paused
 from tensorferry._contents import find_dropped, paths_to
 from tensorferry._device_map import DeviceMap, MapLocation
 from tensorferry._errors import Error, warn

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 
 from tensorferry import _compat, _core, _host, _staging
-from tensorferry._arguments import collector_paused
 from tensorferry._builders import Builders, trusted_globals
+from tensorferry._collector import collector_paused
 from tensorferry._device_map import DeviceMap
 
 _BATCH_BYTES = 64 * 2**20
@@ -48,7 +48,8 @@ def materialise(
         if function:
             document.set_devices(list(_ask(function, asked, reader, saved, document.name)))
             loader = prepare()  # Wrapper tensors have followed the answers.
-        return Builders(document.name, trusted, options.encoding).run(loader.pickle(), reader.slots)
+        builders = Builders(document.name, trusted, options.encoding, options.unknown == "import")
+        return builders.run(loader.pickle(), reader.slots)
 
 
 class _Reader:

@@ -15,6 +15,7 @@ class Cursor {
   /// Messages name `file`.
   Cursor(const Source& source, std::string file);
 
+  [[nodiscard]] const Source& source() const { return source_; }
   [[nodiscard]] const std::string& file() const { return file_; }
   [[nodiscard]] std::uint64_t position() const { return window_end_ - window_.size(); }
   [[nodiscard]] std::uint64_t remaining() const { return source_.size() - position(); }

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <unordered_map>
+#include <utility>
 
 #include "base/big_integer.h"
 #include "base/fail.h"
@@ -18,12 +19,21 @@ namespace ferry::detail {
 namespace {
 
 constexpr std::uint64_t kLongestName = 1U << 16U;
+constexpr std::uint64_t kLongestMeasuredText = 16;  ///< Enough for the name of PickleOptions' global.
+constexpr std::uint64_t kCopiesPerByte = 8;         ///< The most that any pickler's calls copy.
+
+enum class Purpose : std::uint8_t { read, measure };
 
 /// Python's pickle machine, with nodes in the place of objects.
 class Machine {
  public:
-  Machine(Cursor& cursor, Graph& graph, const PickleOptions& options)
-      : cursor_(cursor), graph_(graph), options_(options), first_node_(graph.size()) {
+  Machine(Cursor& cursor, Graph& graph, const PickleOptions& options, Purpose purpose)
+      : cursor_(cursor),
+        graph_(graph),
+        options_(options),
+        purpose_(purpose),
+        first_node_(graph.size()),
+        start_(cursor.position()) {
     small_integers_.fill(kNoNode);
   }
 
@@ -47,22 +57,39 @@ class Machine {
         "torch.save never writes this. Load it with the program that wrote it, and save it with torch.save.");
   }
 
+  [[noreturn]] void too_many(std::uint64_t limit, std::string_view noun) const {
+    fail_limit(cursor_.file(), text("its pickle has more than {}", counted(limit, noun)));
+  }
+
   Op next_op() {
-    if (++steps_ > kMaxPickleSteps || graph_.size() > kMaxNodes ||
-        stack_.size() + marks_.size() > kMaxNodes) {
-      fail_limit(cursor_.file(), text("its pickle has more than {} or {}", counted(kMaxNodes, "value"),
-                                      counted(kMaxPickleSteps, "opcode")));
-    }
+    if (++steps_ > most_steps_) too_many(most_steps_, "opcode");
+    if (graph_.size() > most_values_ || items_ + stack_.size() + marks_.size() > most_values_)
+      too_many(most_values_, "value");
     return static_cast<Op>(number<std::uint8_t>());
   }
 
-  /// Counts bytes that the graph will hold.
+  /// Counts bytes of the pickle that the graph will hold.
   void charge(std::uint64_t bytes) {
-    held_bytes_ += bytes;
+    const std::uint64_t before = std::exchange(held_bytes_, held_bytes_ + bytes);
     if (held_bytes_ > kMaxPickleBytes) {
       fail_limit(cursor_.file(),
                  text("its pickle holds more than {} outside tensors", human_size(kMaxPickleBytes)));
     }
+    const bool turns_large = before < kLargePickle && held_bytes_ >= kLargePickle;
+    if (turns_large && purpose_ == Purpose::read && !options_.ids_are_nodes &&
+        cursor_.source().size() - start_ > kMaxPickleBytes) {
+      Cursor again(cursor_.source(), cursor_.file());
+      again.skip(start_);
+      measure_pickle(again, options_);
+    }
+  }
+
+  /// Counts bytes that are copied from an earlier value, which one pickle can refer to many times.
+  void charge_copy(std::uint64_t bytes) {
+    copied_bytes_ += bytes;
+    const std::uint64_t allowed = kCopiesPerByte * (cursor_.position() - start_) + kLongestName;
+    if (copied_bytes_ > std::min(allowed, 2 * kMaxPickleBytes))
+      fail_limit(cursor_.file(), "its pickle copies its own values over and over");
   }
 
   template <typename T>
@@ -72,7 +99,9 @@ class Machine {
 
   std::string_view payload(std::uint64_t size) {
     if (size <= cursor_.remaining()) charge(size);  // Otherwise it is truncated, which says more.
-    return cursor_.take(size);
+    if (purpose_ == Purpose::read || size <= kLongestMeasuredText) return cursor_.take(size);
+    cursor_.skip(size);
+    return "skipped";
   }
 
   std::string_view line(std::uint64_t longest) {
@@ -211,6 +240,7 @@ class Machine {
     if (kind == Kind::dict && count % 2 != 0) malformed("has a key without a value");
     const bool empty_tuple = kind == Kind::tuple && count == 0;
     const NodeId node = empty_tuple ? Graph::kEmptyTuple : graph_.add_container(kind, peek(count));
+    items_ += count;
     drop(count);
     push(node);
   }
@@ -226,6 +256,7 @@ class Machine {
     }
     if (!graph_.is(target, kind)) malformed(text("adds items to a {}", type_name(graph_, target)));
     graph_.append(target, peek(count));
+    items_ += count;
     drop(count);
   }
 
@@ -236,9 +267,9 @@ class Machine {
       return !part.empty() && part.size() <= kLongestName && part.find('\n') == std::string_view::npos &&
              is_utf8(part);
     };
-    if (!is_name(module) || !is_name(name)) malformed("has a malformed class name");
-    if (protocol_ < 3) std::tie(module, name) = python3_name(module, name);
-    charge(module.size() + name.size());
+    if (!is_name(module) || !is_name(name) || name.starts_with('.')) malformed("has a malformed class name");
+    std::tie(module, name) = python3_name(module, name);
+    charge_copy(module.size() + name.size());
     return graph_.add_global(module, name);
   }
 
@@ -268,7 +299,9 @@ class Machine {
     std::uint64_t copied = 0;
     const NodeId folded =
         how == Object::Call::reduce ? fold_builtin_call(graph_, callable, args, copied) : kNoNode;
-    charge(copied);
+    charge_copy(copied);
+    if (graph_.is(folded, Kind::set) || graph_.is(folded, Kind::frozenset) || graph_.is(folded, Kind::object))
+      items_ += copied / sizeof(NodeId);
     push(folded != kNoNode ? folded : graph_.add_object({how, callable, args, kwargs}));
   }
 
@@ -316,14 +349,13 @@ class Machine {
     push(static_cast<NodeId>(graph_.integer(id)));
   }
 
-  void set_protocol(unsigned protocol) {
+  void check_protocol(unsigned protocol) const {
     if (protocol > kHighestProtocol) unsupported(text("uses the unknown protocol {}", protocol));
-    protocol_ = protocol;
   }
 
   void execute(Op op) {
     switch (op) {
-      case Op::proto: return set_protocol(number<std::uint8_t>());
+      case Op::proto: return check_protocol(number<std::uint8_t>());
       case Op::frame: return cursor_.skip(sizeof(std::uint64_t));
       case Op::mark: return marks_.push_back(static_cast<std::uint32_t>(stack_.size()));
       case Op::pop: return discard();
@@ -404,22 +436,33 @@ class Machine {
   Cursor& cursor_;
   Graph& graph_;
   const PickleOptions& options_;
+  Purpose purpose_;
+  // A program that saves its own objects is held only to what node numbers can count.
+  std::uint64_t most_steps_ = options_.ids_are_nodes ? kNoNode : kMaxPickleSteps;
+  std::uint64_t most_values_ = options_.ids_are_nodes ? kNoNode / 4 : kMaxNodes;
   std::size_t first_node_;
+  std::uint64_t start_;
   std::vector<NodeId> stack_;
   std::vector<std::uint32_t> marks_;
   std::vector<NodeId> memo_;
   std::unordered_map<std::uint64_t, NodeId> sparse_memo_;
   std::uint64_t memo_count_ = 0;
   std::array<NodeId, 256> small_integers_{};
-  unsigned protocol_ = 0;
   std::uint64_t steps_ = 0;
+  std::uint64_t items_ = 0;  ///< Of all containers. A value that is held twice counts twice.
   std::uint64_t held_bytes_ = 0;
+  std::uint64_t copied_bytes_ = 0;
 };
 
 }  // namespace
 
 NodeId read_pickle(Cursor& cursor, Graph& graph, const PickleOptions& options) {
-  return Machine(cursor, graph, options).run();
+  return Machine(cursor, graph, options, Purpose::read).run();
+}
+
+void measure_pickle(Cursor& cursor, const PickleOptions& options) {
+  Graph scratch;
+  Machine(cursor, scratch, options, Purpose::measure).run();
 }
 
 }  // namespace ferry::detail

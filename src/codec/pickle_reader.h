@@ -19,4 +19,10 @@ struct PickleOptions {
 /// the nodes of its callable and of its tuple of arguments.
 [[nodiscard]] NodeId read_pickle(Cursor& cursor, Graph& graph, const PickleOptions& options = {});
 
+/// From this size a pickle that could be beyond a limit is measured before it is held in memory.
+inline constexpr std::uint64_t kLargePickle = 128U << 20U;
+
+/// Throws as read_pickle() would for a limit, but skips the content of strings.
+void measure_pickle(Cursor& cursor, const PickleOptions& options = {});
+
 }  // namespace ferry::detail

@@ -186,8 +186,8 @@ Blob ZipReader::blob(const ZipEntry& entry) const {
 std::string ZipReader::read(const ZipEntry& entry, std::uint64_t limit) const {
   const Blob record = blob(entry);
   if (entry.size > limit) {
-    fail_limit(source_->name(), text("its record {} has {}, more than {}", escaped(entry.name),
-                                     human_size(entry.size), human_size(limit)));
+    fail_limit(source_->name(),
+               text("its record {} is larger than {}", escaped(entry.name), human_size(limit)));
   }
   std::string bytes(entry.size, '\0');
   auto* const destination = reinterpret_cast<std::byte*>(bytes.data());

@@ -92,6 +92,13 @@ std::filesystem::path listing_in(const std::filesystem::path& folder) {
        "Name one of them.");
 }
 
+/// Shards repeat each other's metadata.
+template <typename Item>
+void keep_first_of_each(std::vector<Item>& items, std::string Item::*name) {
+  std::set<std::string> seen;
+  std::erase_if(items, [&](const Item& item) { return !seen.insert(item.*name).second; });
+}
+
 Document named_after(const Source& source) {
   Document document;
   document.name = source.name();
@@ -113,7 +120,10 @@ Document open_document(const std::filesystem::path& path) {
     read_hf_index(file, *source, document);
   } else {
     read_file(source, document);
+    return document;
   }
+  keep_first_of_each(document.metadata, &decltype(document.metadata)::value_type::first);
+  keep_first_of_each(document.attachments, &Attachment::name);
   return document;
 }
 
@@ -134,14 +144,8 @@ NodeId read_part(const SourcePtr& source, Document& document) {
   document.graph = std::move(part.graph);
   document.storages = std::move(part.storages);
   document.has_checksums = document.has_checksums && part.has_checksums;
-  for (auto& entry : part.metadata) {
-    if (std::ranges::count(document.metadata, entry.first, &decltype(part.metadata)::value_type::first) == 0)
-      document.metadata.push_back(std::move(entry));
-  }
-  for (Attachment& attachment : part.attachments) {
-    if (std::ranges::count(document.attachments, attachment.name, &Attachment::name) == 0)
-      document.attachments.push_back(std::move(attachment));
-  }
+  std::ranges::move(part.metadata, std::back_inserter(document.metadata));
+  std::ranges::move(part.attachments, std::back_inserter(document.attachments));
   return part.root;
 }
 

@@ -116,12 +116,14 @@ class AtomicFile final : public Sink {
     set_direct(false);
     write_at(tail_offset_, tail_);
     if (old_) apply(*old_, file_.get());
-    if (durable_) sync(file_);
+    if (durable_) check(sync(file_));
     // Network file systems report failed writes when a descriptor is closed.
     const int copy = ::fcntl(file_.get(), F_DUPFD_CLOEXEC, 0);
     check(copy < 0 || ::close(copy) == 0 || errno == EINTR);
     publish();
-    if (durable_) sync_folder();
+    if (!durable_ || sync_name()) return;
+    const int code = errno;
+    fail_system(code, "flush", name_ + ", which is written but may not survive a power cut");
   }
 
  private:
@@ -195,17 +197,14 @@ class AtomicFile final : public Sink {
   }
 
   /// EINVAL means that the file system has nothing to flush.
-  void sync(const Descriptor& what) const {
-    check(uninterrupted([&] { return ::fsync(what.get()); }) == 0 || errno == EINVAL);
+  static bool sync(const Descriptor& what) {
+    return uninterrupted([&] { return ::fsync(what.get()); }) == 0 || errno == EINVAL;
   }
 
-  void sync_folder() const {
-    sync(file_);  // Linking changed its link count.
-    if (const Descriptor folder = open_at(folder_.get(), ".", O_RDONLY | O_DIRECTORY)) {
-      sync(folder);
-    } else {
-      check(::syncfs(file_.get()) == 0);  // A drop box may be written but not read.
-    }
+  [[nodiscard]] bool sync_name() const {
+    if (!sync(file_)) return false;  // Linking changed its link count.
+    const Descriptor folder = open_at(folder_.get(), ".", O_RDONLY | O_DIRECTORY);
+    return folder ? sync(folder) : ::syncfs(file_.get()) == 0;  // A drop box may be written but not read.
   }
 
   std::string name_;

@@ -54,6 +54,20 @@ bool is_in_proc(const fs::path& link) {
   return ::statfs(folder.c_str(), &system) == 0 && system.f_type == PROC_SUPER_MAGIC;
 }
 
+/// True if this process has the file open only to read it, as it has every input.
+bool is_being_read(const struct stat& file) {
+  std::error_code ignored;
+  for (fs::directory_iterator entry("/proc/self/fd", ignored); entry != fs::directory_iterator();
+       entry.increment(ignored)) {
+    const int number = std::stoi(entry->path().filename().string());
+    struct stat other {};
+    if (::fstat(number, &other) == 0 && other.st_dev == file.st_dev && other.st_ino == file.st_ino &&
+        (::fcntl(number, F_GETFL) & O_ACCMODE) == O_RDONLY)
+      return true;
+  }
+  return false;
+}
+
 /// Where a chain of symlinks ends, whether or not a file is there. Nothing if it ends in an open
 /// descriptor, as /dev/stdout does: whoever holds that would not see a file put in its place.
 std::optional<fs::path> follow_links(fs::path path, const std::string& name) {
@@ -79,6 +93,11 @@ std::unique_ptr<Sink> create_file(const fs::path& path, bool durable) {
   if (S_ISDIR(status.st_mode)) fail_system(EISDIR, "write", name);
 
   const auto target = exists && !S_ISREG(status.st_mode) ? std::nullopt : follow_links(path, name);
+  if (!target && S_ISREG(status.st_mode) && is_being_read(status)) {
+    fail(ErrorKind::unsupported,
+         text("{} leads to a file that is being read, which writing through it would destroy.", name),
+         "Give that file's own name, under which it is replaced atomically.");
+  }
   if (!target) return std::make_unique<StreamSink>(path, std::move(name), durable);
   if (!target->has_filename()) fail_system(EISDIR, "write", name);
   return atomic_file(*target, std::move(name), {.durable = durable});

@@ -1,14 +1,17 @@
 // Replacing the index is the one step that readers can see. Until then the new shards have no names, and then
 // names that nothing has: an older checkpoint in the folder stays whole up to that step, and goes after it.
+// Writers hold the folder's lock throughout, or two would choose the same names.
 #include "ops/save_shards.h"
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <set>
 
 #include "base/fail.h"
 #include "formats/sharded/index_json.h"
 #include "formats/sharded/shard_files.h"
+#include "io/folder_lock.h"
 #include "io/write_layout.h"
 #include "ops/save.h"
 
@@ -23,7 +26,8 @@ bool is_taken(const fs::path& path) {
 }
 
 /// model-00001-of-00003.safetensors, or where that is taken model-v2-00001-of-00003.safetensors.
-std::vector<std::string> free_names(const fs::path& unsharded, std::size_t count) {
+std::vector<std::string> free_names(const fs::path& unsharded, std::size_t count,
+                                    const std::set<std::string>& older) {
   for (int version = 1;; ++version) {
     std::vector<std::string> names;
     for (std::size_t i = 1; i <= count; ++i) {
@@ -31,14 +35,15 @@ std::vector<std::string> free_names(const fs::path& unsharded, std::size_t count
                            version > 1 ? text("-v{}", version) : "", i, count,
                            unsharded.extension().string()));
     }
-    if (std::ranges::none_of(
-            names, [&](const std::string& name) { return is_taken(unsharded.parent_path() / name); }))
+    if (std::ranges::none_of(names, [&](const std::string& name) {
+          return older.contains(name) || is_taken(unsharded.parent_path() / name);
+        }))
       return names;
   }
 }
 
-/// The shards of the checkpoint that is being replaced. Only files that are named as its own count.
-std::set<std::string> older_shards(const fs::path& index, const fs::path& unsharded) {
+/// The shards that `index` lists, of those that are named as its own. Nothing if it is there but unreadable.
+std::optional<std::set<std::string>> own_shards(const fs::path& index, const fs::path& unsharded) {
   std::set<std::string> names;
   try {
     for (const auto& [key, name] : read_weight_map(*open_file(index))) {
@@ -46,8 +51,8 @@ std::set<std::string> older_shards(const fs::path& index, const fs::path& unshar
           name.find('/') == std::string::npos)
         names.insert(name);
     }
-  } catch (const Error&) {
-    return {};
+  } catch (const Error& error) {
+    if (error.system_code() != ENOENT) return std::nullopt;
   }
   return names;
 }
@@ -74,6 +79,23 @@ void make_folder(const fs::path& folder, Litter& litter) {
       fail_system(error.value() == EEXIST ? ENOTDIR : error.value(), "create the folder",
                   escaped(partial.string()));
   }
+}
+
+void commit_shard(Sink& sink, const fs::path& path, Litter& litter) {
+  litter.paths.push_back(path);
+  try {
+    sink.commit();
+  } catch (const Error& error) {
+    fail_system(error.system_code(), "write", escaped(path.string()));  // However far it got, it is removed.
+  }
+}
+
+void remove_old_shard(const fs::path& path, std::vector<std::string>& warnings) {
+  std::error_code error;
+  fs::remove(path, error);
+  if (!error) return;
+  warnings.push_back(text("{} belongs to the old checkpoint, but could not be removed: {}.",
+                          escaped(path.string()), error.message()));
 }
 
 /// Writing through the link would give another folder an index of shards that it does not have.
@@ -120,17 +142,21 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
   allow_open_files(shards.size());
   const fs::path folder = index.parent_path();
   const fs::path unsharded = index.string().substr(0, index.string().size() - kIndexSuffix.size());
-  const std::set<std::string> older = older_shards(index, unsharded);
-  const std::vector<std::string> names = free_names(unsharded, shards.size());
-  if (!is_utf8(names.front()))
+  if (!is_utf8(unsharded.filename().string()))
     fail(ErrorKind::argument, "an index cannot list shards whose names are not UTF-8.",
          "Choose another name.");
-  Litter litter;
-  make_folder(folder, litter);
-  const std::unique_ptr<Sink> index_sink = create_file(index, true);
-
   std::uint64_t total = 0;
   for (const ShardPlan& shard : shards) total += shard.output.layout.size();
+  Descriptor lock;  // It outlives the litter, whose names another writer could take.
+  Litter litter;
+  make_folder(folder, litter);
+  lock = lock_folder(folder, [&] {
+    if (progress) progress(0, total);
+  });
+  const std::set<std::string> older = own_shards(index, unsharded).value_or(std::set<std::string>());
+  const std::vector<std::string> names = free_names(unsharded, shards.size(), older);
+  const std::unique_ptr<Sink> index_sink = create_file(index, true);
+
   std::uint64_t done = 0;
   std::uint64_t data_bytes = 0;
   WeightMap weights;
@@ -149,17 +175,19 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
   listing.add_bytes(index_json(weights, data_bytes));
   static_cast<void>(write_layout(listing, *index_sink));
 
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    litter.paths.push_back(folder / names[i]);
-    sinks[i]->commit();
+  for (std::size_t i = 0; i < shards.size(); ++i) commit_shard(*sinks[i], folder / names[i], litter);
+  try {
+    index_sink->commit();
+  } catch (const Error&) {
+    // It may have been renamed all the same, so the shards go only if it plainly does not list them.
+    const auto listed = own_shards(index, unsharded);
+    if (!listed || listed->contains(names.front())) litter.paths.clear();
+    throw;
   }
-  // If the index's commit fails it may still have been renamed, so from here on the shards stay.
   litter.paths.clear();
-  index_sink->commit();
-  for (const std::string& name : older) {
-    if (std::ranges::count(names, name) == 0) litter.paths.push_back(folder / name);
-  }
-  return warn_of_rivals(index, unsharded);
+  std::vector<std::string> warnings = warn_of_rivals(index, unsharded);
+  for (const std::string& name : older) remove_old_shard(folder / name, warnings);
+  return warnings;
 }
 
 }  // namespace ferry::detail

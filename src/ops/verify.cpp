@@ -16,6 +16,7 @@ std::string file_holding(const Document& document, StorageId storage) {
 }  // namespace
 
 VerifyReport verify_document(const Document& document, const Progress& progress) {
+  const Outline outline(document);  // What passes must be within the limits that other operations meet.
   VerifyReport report{.has_checksums = document.has_checksums, .nbytes = 0, .damage = {}};
   std::vector<Blob> blobs;
   for (const Storage& storage : document.storages) {
@@ -37,7 +38,7 @@ VerifyReport verify_document(const Document& document, const Progress& progress)
     }
   }
   if (damaged.empty()) return report;
-  std::vector<std::vector<std::string>> paths = paths_using(Outline(document), damaged);
+  std::vector<std::vector<std::string>> paths = paths_using(outline, damaged);
   for (std::size_t i = 0; i < damaged.size(); ++i) report.damage[i].paths = std::move(paths[i]);
   return report;
 }

@@ -3,7 +3,17 @@
 #include "moving.h"
 #include "saving.h"
 
+/// The writer that tests/faults puts through its faults.
+int copy(const char* source, const char* target) try {
+  ferry::save(ferry::load(source), target);
+  return 0;
+} catch (const ferry::Error& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
+
 int main(int argc, char** argv) {
+  if (argc == 4 && std::string_view(argv[1]) == "copy") return copy(argv[2], argv[3]);
   testing::InitGoogleMock(&argc, argv);
   ferry::sim::enable({.devices = 4});
   torch::manual_seed(0);

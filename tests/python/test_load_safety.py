@@ -2,14 +2,12 @@
 
 import argparse
 import collections
-import contextlib
 import enum
 import fractions
 import io
 import pathlib
 import pickle
 import struct
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -213,83 +211,6 @@ def test_torchs_switch_that_forbids_imports(monkeypatch):
 
 
 # Crafted files
-
-TRAP = """
-open("imported", "w").close()
-def spring(*args): pass
-class Trap:
-    def __init__(self, *args): pass
-"""
-
-
-@pytest.fixture
-def trap(monkeypatch, tmp_path):
-    """A module that leaves a file behind when it is imported."""
-    Path("trap.py").write_text(TRAP)
-    monkeypatch.syspath_prepend(tmp_path)
-    yield Path("imported")
-    sys.modules.pop("trap", None)
-
-
-def in_bytes(body):
-    return b"B" + struct.pack("<I", len(body) + 3) + b"\x80\x02" + body + b"."
-
-
-SPRING = b"ctrap\nspring\n"
-TENSOR = pickle.dumps(torch.ones(1), 2)[2:-1]
-DRESS = b"ctorch._tensor\n_rebuild_from_type_v2\n"
-CALLS = {
-    "global": SPRING,
-    "stack global": b"Vtrap\nVspring\n\x93",
-    "reduce": SPRING + b")R",
-    "inst": b"(itrap\nTrap\n",
-    "obj": b"(ctrap\nTrap\nK\1o",
-    "newobj": b"ctrap\nTrap\n)\x81",
-    "newobj_ex": b"ctrap\nTrap\n)}\x92",
-    "discarded": SPRING + b")R0N",
-    "as a key": b"}" + SPRING + b")RNs",
-    "in a set": b"\x8f(" + SPRING + b")R\x90",
-    "setter": b"cargparse\nNamespace\n)\x81q\0" + SPRING + b"h\0}\x86R0",
-    "factory": b"ccollections\ndefaultdict\n" + SPRING + b"\x85R",
-    "call of a result": b"cbuiltins\n__import__\nVtrap\n\x85R",
-    "eval": b"cbuiltins\neval\nV__import__('trap')\n\x85R",
-    "nested file": b"ctorch.storage\n_load_from_bytes\n" + in_bytes(SPRING + b")R") + b"\x85R",
-    "nested pickle": b"cpickle\nloads\n" + in_bytes(SPRING + b")R") + b"\x85R",
-    "maker of a subclass": DRESS + b"(" + SPRING + b"ctorch\nTensor\n)}tR",
-    "hook": b"ctorch._utils\n_rebuild_parameter\n" + TENSOR + b"\x88}K\0" + SPRING + b"s\x87R",
-}
-OWN_NAMES = {
-    "resolve": b"cferry\nresolve\nVtrap\nVspring\n\x86R",
-    "private": b"ctensorferry._builders\n_import\nVtrap\nVspring\n\x86R",
-    "dotted": b"\x80\x04Vtorch\nVserialization.sys.modules\n\x93",
-    "codec": b"c_codecs\nencode\nVa\nVtrap\n\x86R",
-    "persistent id": b"Ptrap\n",
-    "extension": b"\x82\1",
-}
-
-
-@pytest.mark.parametrize("name", CALLS | OWN_NAMES)
-def test_nothing_that_a_file_names_is_imported(trap, name):
-    content = b"\x80\x02" + (CALLS | OWN_NAMES)[name] + b"."
-    if name == "discarded":
-        assert load_bytes(content) is None
-    else:
-        with pytest.raises(ferry.Error):
-            load_bytes(content)
-    with contextlib.suppress(ferry.Error):
-        ferry.save(load_bytes(content, unknown="placeholder"), "out.pt")
-    with contextlib.suppress(ferry.Error):
-        ferry.inspect(io.BytesIO(content))
-    assert not trap.exists()
-    if name in CALLS:
-        with contextlib.suppress(Exception):
-            pickle.loads(content)
-        assert trap.exists(), "the file should be a real trap"
-
-
-def test_weights_only_false_imports(trap):
-    assert type(load_bytes(b"\x80\x02ctrap\nTrap\n)R.", weights_only=False)).__name__ == "Trap"
-    assert trap.exists()
 
 
 def shared_config():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tensorferry import _compat, _core
-from tensorferry._arguments import collector_paused
+from tensorferry._collector import collector_paused
 from tensorferry._inventory import Inventory
 from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping, number_optimizer_state
 from tensorferry._live.conversion import storage_id, views_a_storage

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from tensorferry._arguments import collector_paused
+from tensorferry._collector import collector_paused
 from tensorferry._errors import warn
 from tensorferry._live import own_movers, placement
 from tensorferry._live.changes import Changes

@@ -5,7 +5,8 @@ from typing import TypeVar
 import torch
 
 from tensorferry import _host
-from tensorferry._arguments import Selectors, collector_paused, selector_list
+from tensorferry._arguments import Selectors, selector_list
+from tensorferry._collector import collector_paused
 from tensorferry._device_map import Device, device_tag
 from tensorferry._errors import ArgumentError, DeviceError
 from tensorferry._live.conversion import Request

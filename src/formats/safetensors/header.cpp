@@ -93,8 +93,8 @@ std::vector<Tie> parse_ties(std::string_view json, std::string_view file) {
   const auto malformed = [file] { fail_damaged(file, "its record of tied tensors is malformed"); };
   const Json rows = Json::parse(
       json,
-      [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-        if (depth > 2) malformed();
+      [&](int depth, Json::parse_event_t event, Json& /*value*/) {
+        if (depth > 2 || event == Json::parse_event_t::object_start) malformed();
         return true;
       },
       false);

@@ -18,8 +18,7 @@ constexpr std::uint64_t kSizeField = sizeof(std::uint64_t);
 std::string read_header(const Source& source) {
   const auto size = load_le<std::uint64_t>(read_string(source, 0, kSizeField).data());
   if (size > kMaxJsonBytes) {
-    fail_limit(source.name(),
-               text("its header has {}, more than {}", human_size(size), human_size(kMaxJsonBytes)));
+    fail_limit(source.name(), text("its header has more than {}", counted(kMaxJsonBytes, "byte")));
   }
   if (size > source.size() - kSizeField) {
     fail_truncated(source.name(), text("it has {}, but its header alone needs {}", human_size(source.size()),

@@ -17,19 +17,21 @@ bool looks_like_json(std::string_view head) {
 WeightMap read_weight_map(const Source& index) {
   using Json = nlohmann::json;
   if (index.size() > kMaxJsonBytes)
-    fail_limit(index.name(), text("it is JSON of more than {}", human_size(kMaxJsonBytes)));
+    fail_limit(index.name(), text("it is JSON of more than {}", counted(kMaxJsonBytes, "byte")));
   WeightMap weights;
   bool in_map = false;
   bool found = false;
   std::string key;
-  // The entries are taken as they pass, and nothing is kept in the tree.
+  // The entries are taken as they pass, and nothing is kept in the tree: the parser would search a
+  // container that it keeps once for each object in it.
   const auto take = [&](int depth, Json::parse_event_t event, Json& value) {
     if (static_cast<std::uint64_t>(depth) > kMaxNesting)
       fail_limit(index.name(), "its JSON is nested too deeply");
     if (event == Json::parse_event_t::key && depth == 1) found = (in_map = value == "weight_map") || found;
     if (event == Json::parse_event_t::key) key = value.get<std::string>();
-    if (!in_map || event == Json::parse_event_t::key || (depth <= 1 && event != Json::parse_event_t::value))
-      return event != Json::parse_event_t::value;
+    if (event == Json::parse_event_t::key) return depth == 1 || in_map;
+    if (depth == 0 || !in_map) return depth == 0;
+    if (depth == 1 && event != Json::parse_event_t::value) return true;
     if (depth != 2 || !value.is_string())
       fail_damaged(index.name(), "its weight_map does not map keys to file names");
     weights[key] = value.get<std::string>();

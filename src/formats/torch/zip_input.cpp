@@ -138,8 +138,9 @@ class ArchiveReader {
     Graph& graph = document_.graph;
     const auto first = static_cast<NodeId>(graph.size());
     const NodeId root = [&] {
-      const SourcePtr pickle =
-          memory_source(document_.name, zip_.read(*find(name + ".pkl"), kMaxPickleBytes));
+      const ZipEntry& record = *find(name + ".pkl");
+      if (record.size >= kLargePickle && record.size <= kMaxPickleBytes) measure(record);
+      const SourcePtr pickle = memory_source(document_.name, zip_.read(record, kMaxPickleBytes));
       if (document_.storages.empty() && graph.size() < pickle->size())
         graph.reserve(std::min(pickle->size() / 4, kMaxNodes));
       Cursor cursor(*pickle, document_.name);
@@ -154,6 +155,14 @@ class ArchiveReader {
     lift_tensors(document_, first);
     if (document_.format == Format::torchscript) unwrap_type_tags(first);
     return root;
+  }
+
+  void measure(const ZipEntry& record) const {
+    Blob blob = zip_.blob(record);
+    locate({&blob, 1});
+    const SourcePtr pickle = slice_source(blob.source, blob.offset, blob.stored_size);
+    Cursor cursor(*pickle, document_.name);
+    measure_pickle(cursor);
   }
 
   void attach(const DeclaredStorage& storage, const std::string& name) {

@@ -5,6 +5,8 @@
 
 #include "base/dtype_table.h"
 #include "base/fail.h"
+#include "base/limits.h"
+#include "codec/pickle_reader.h"
 #include "codec/zip_writer.h"
 #include "formats/torch/host_copies.h"
 #include "formats/torch/tensor_writer.h"
@@ -120,6 +122,19 @@ void warn_of_lost_metadata(const Document& document, OutputPlan& plan) {
            document.name, listed(keys)));
 }
 
+/// Refusing would cost the caller the checkpoint, which PyTorch can still open.
+void warn_if_beyond_limits(const Source& pickle, OutputPlan& plan) {
+  if (pickle.size() <= kMaxNodes) return;  // Each value takes at least a byte.
+  try {
+    Cursor cursor(pickle, pickle.name());
+    measure_pickle(cursor);
+  } catch (const Error&) {
+    plan.warnings.emplace_back(
+        "The output holds more values than tensorferry reads, so only torch.load will open it. Keep long "
+        "lists of numbers as tensors.");
+  }
+}
+
 }  // namespace
 
 // There is no `.format_version` record: it would promise the exact offsets of PyTorch's own zip writer.
@@ -131,12 +146,13 @@ OutputPlan plan_torch_zip(const Document& document) {
     plan.blob_storages.push_back(storage);
   };
   const auto add_text = [&](std::string_view name, std::string bytes) {
-    const std::uint64_t size = bytes.size();
-    add(name, {.source = memory_source(document.name, std::move(bytes)), .stored_size = size}, kNoStorage);
+    SourcePtr source = memory_source(document.name, std::move(bytes));
+    add(name, {.source = source, .stored_size = source->size()}, kNoStorage);
+    return source;
   };
 
   FileWriter writer(document);
-  add_text("data.pkl", writer.write(document.root));
+  warn_if_beyond_limits(*add_text("data.pkl", writer.write(document.root)), plan);
   add_text("byteorder", "little");
   std::size_t key = 0;
   for (const StorageId id : writer.storages())

@@ -1,0 +1,97 @@
+// A library for LD_PRELOAD that brings a fault about at a chosen step of a write. It replaces no call: each
+// reaches the kernel unless it is the one to fail.
+//
+//   FAULT=kill|interrupt|ENOSPC|EIO|pause  FAULT_STEP=N   at the Nth call that changes a file or a folder
+//   FAULT=shrink  FAULT_STEP=N  FAULT_FILE=PATH           before the Nth read, cut that file to 100 bytes
+//   FAULT_NO_TMPFILE=1                                    as on NFS
+//
+// Each step is logged to stderr as "<step NAME>", and the fault as "<fault>".
+#include <dlfcn.h>
+#include <linux/fcntl.h>
+#include <sys/syscall.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdarg>
+#include <cstdlib>
+#include <string>
+
+namespace {
+
+// The headers that declare these would also declare the functions that are defined below.
+constexpr int kSigInt = 2;
+constexpr int kSigKill = 9;
+constexpr int kSigStop = 19;
+extern "C" long syscall(long number, ...) noexcept;
+
+std::string setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+void log(const std::string& line) { syscall(SYS_write, 2, line.data(), line.size()); }
+
+bool is_due() {
+  static std::atomic<int> steps = 0;
+  if (std::to_string(++steps) != setting("FAULT_STEP")) return false;
+  log("<fault>\n");
+  return true;
+}
+
+/// True if the call has to fail, with errno set.
+bool fails(const std::string& call) {
+  const std::string fault = setting("FAULT");
+  if (fault.empty() || fault == "shrink") return false;
+  log("<step " + call + ">\n");
+  if (!is_due()) return false;
+  errno = fault == "ENOSPC" ? ENOSPC : EIO;
+  if (fault.starts_with('E')) return true;
+  syscall(SYS_kill, syscall(SYS_getpid), fault == "kill" ? kSigKill : fault == "pause" ? kSigStop : kSigInt);
+  return false;
+}
+
+template <typename Result, typename... Args>
+Result real(const char* name, Args... args) {
+  return reinterpret_cast<Result (*)(Args...)>(dlsym(RTLD_NEXT, name))(args...);
+}
+
+template <typename Result = int, typename... Args>
+Result step(const char* name, Args... args) {
+  return fails(name) ? -1 : real<Result>(name, args...);
+}
+
+}  // namespace
+
+extern "C" {
+
+ssize_t pwrite(int file, const void* data, size_t size, off_t offset) {
+  return step<ssize_t>("pwrite", file, data, size, offset);
+}
+int fallocate(int file, int mode, off_t offset, off_t size) {
+  return step("fallocate", file, mode, offset, size);
+}
+int fsync(int file) { return step("fsync", file); }
+int linkat(int from_folder, const char* from, int to_folder, const char* to, int flags) {
+  return step("linkat", from_folder, from, to_folder, to, flags);
+}
+int renameat(int from_folder, const char* from, int to_folder, const char* to) noexcept {
+  return step("renameat", from_folder, from, to_folder, to);
+}
+int remove(const char* path) noexcept { return step("remove", path); }
+
+ssize_t pread(int file, void* data, size_t size, off_t offset) {
+  if (setting("FAULT") == "shrink" && is_due()) syscall(SYS_truncate, setting("FAULT_FILE").c_str(), 100);
+  return real<ssize_t>("pread", file, data, size, offset);
+}
+
+int openat(int folder, const char* path, int flags, ...) {
+  va_list rest;
+  va_start(rest, flags);
+  const mode_t mode = va_arg(rest, mode_t);
+  va_end(rest);
+  errno = EOPNOTSUPP;
+  if ((flags & O_TMPFILE) == O_TMPFILE && !setting("FAULT_NO_TMPFILE").empty()) return -1;
+  return static_cast<int>(syscall(SYS_openat, folder, path, flags, mode));
+}
+}

@@ -1,0 +1,58 @@
+"""Input beyond a limit, or with a false size, is refused in bounded memory. `make bench` times that."""
+
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+
+import tensorferry
+from support import ferry
+from support.beyond_limits import BEYOND_LIMITS, FALSE_SIZES
+
+
+def refusal(write, memory):
+    write(Path("in.pt"))
+    try:
+        done = ferry(
+            "verify",
+            "in.pt",
+            status=1,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (memory, memory)),
+        )
+    finally:
+        Path("in.pt").unlink()
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", BEYOND_LIMITS)
+def test_beyond_a_limit(name):
+    assert "in.pt is beyond a limit" in refusal(BEYOND_LIMITS[name], 2**30)
+
+
+@pytest.mark.parametrize("name", FALSE_SIZES)
+def test_a_false_size_is_never_allocated(name):
+    message = refusal(FALSE_SIZES[name], 2**26)
+    assert "in.pt is damaged" in message or "in.pt is truncated" in message
+
+
+def test_nesting_just_below_the_limit():
+    Path("in.pt").write_bytes(b"\x80\x02" + b"](" * 9_999 + b"N" + b"e" * 9_999 + b".")
+    ferry("convert", "in.pt", "out.pt")
+    ferry("diff", "in.pt", "out.pt")
+    value, depth = tensorferry.load("out.pt"), 0
+    while value is not None:
+        (value,), depth = value, depth + 1
+    assert depth == 9_999
+
+
+def test_a_large_pickle_is_measured_and_then_read_whole():
+    text = "long" * 2**25
+    torch.save({"text": text, "w": torch.ones(2)}, "in.pt")
+    assert tensorferry.load("in.pt")["text"] == text
+
+
+def test_saving_beyond_a_limit_warns_and_loses_nothing():
+    with pytest.warns(UserWarning, match="only torch.load will open it"):
+        tensorferry.save([None] * 20_000_001, "out.pt")
+    assert len(torch.load("out.pt", weights_only=False)) == 20_000_001

@@ -1,0 +1,170 @@
+"""No command and no default load imports or calls what a file names, in whichever container it lies."""
+
+import contextlib
+import json
+import os
+import pickle
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import tensorferry as ferry
+from support.archives import write_zip
+from tensorferry.lightning import FerryIO
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+TRAP = """
+open("imported", "w").close()
+def spring(*args): pass
+class Trap:
+    def __init__(self, *args): pass
+"""
+
+
+@pytest.fixture
+def trap(monkeypatch, tmp_path):
+    """A module that leaves a file behind when it is imported."""
+    Path("trap.py").write_text(TRAP)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    yield Path("imported")
+    sys.modules.pop("trap", None)
+
+
+def in_bytes(body):
+    return b"B" + struct.pack("<I", len(body) + 3) + b"\x80\x02" + body + b"."
+
+
+SPRING = b"ctrap\nspring\n"
+TENSOR = pickle.dumps(torch.ones(1), 2)[2:-1]
+DRESS = b"ctorch._tensor\n_rebuild_from_type_v2\n"
+CALLS = {
+    "global": SPRING,
+    "stack global": b"Vtrap\nVspring\n\x93",
+    "reduce": SPRING + b")R",
+    "inst": b"(itrap\nTrap\n",
+    "obj": b"(ctrap\nTrap\nK\1o",
+    "newobj": b"ctrap\nTrap\n)\x81",
+    "newobj_ex": b"ctrap\nTrap\n)}\x92",
+    "discarded": SPRING + b")R0N",
+    "as a key": b"}" + SPRING + b")RNs",
+    "in a set": b"\x8f(" + SPRING + b")R\x90",
+    "setter": b"cargparse\nNamespace\n)\x81q\0" + SPRING + b"h\0}\x86R0",
+    "factory": b"ccollections\ndefaultdict\n" + SPRING + b"\x85R",
+    "call of a result": b"cbuiltins\n__import__\nVtrap\n\x85R",
+    "eval": b"cbuiltins\neval\nV__import__('trap')\n\x85R",
+    "shell": b"cos\nsystem\nVtouch imported\n\x85R",
+    "nested file": b"ctorch.storage\n_load_from_bytes\n" + in_bytes(SPRING + b")R") + b"\x85R",
+    "nested pickle": b"cpickle\nloads\n" + in_bytes(SPRING + b")R") + b"\x85R",
+    "maker of a subclass": DRESS + b"(" + SPRING + b"ctorch\nTensor\n)}tR",
+    "hook": b"ctorch._utils\n_rebuild_parameter\n" + TENSOR + b"\x88}K\0" + SPRING + b"s\x87R",
+}
+OWN_NAMES = {
+    "resolve": b"cferry\nresolve\nVtrap\nVspring\n\x86R",
+    "private": b"ctensorferry._builders\n_import\nVtrap\nVspring\n\x86R",
+    "dotted": b"\x80\x04Vtorch\nVserialization.sys.modules\n\x93",
+    "codec": b"c_codecs\nencode\nVa\nVtrap\n\x86R",
+    "persistent id": b"Ptrap\n",
+    "extension": b"\x82\1",
+}
+
+
+def plain(content):
+    Path("in.pkl").write_bytes(content)
+    return "in.pkl"
+
+
+def zipped(content):
+    return write_zip("in.pt", {"data.pkl": content, "version": b"3"})
+
+
+def legacy(content):
+    head = [torch.serialization.MAGIC_NUMBER, torch.serialization.PROTOCOL_VERSION, {}]
+    return plain(b"".join(pickle.dumps(part, 2) for part in head) + content + pickle.dumps([], 2))
+
+
+def in_legacy_preamble(content):
+    head = [torch.serialization.MAGIC_NUMBER, torch.serialization.PROTOCOL_VERSION]
+    return plain(b"".join(pickle.dumps(part, 2) for part in head) + content + pickle.dumps([], 2) * 2)
+
+
+def as_a_shard(content):
+    shard = zipped(b"\x80\x02}Vw\n" + content[2:-1] + b"s.")
+    Path("model.index.json").write_text(json.dumps({"weight_map": {"w": shard}}))
+    return "model.index.json"
+
+
+def as_distributed_metadata(content):
+    os.makedirs("metadata", exist_ok=True)
+    Path("metadata/.metadata").write_bytes(content)
+    return "metadata"
+
+
+def as_a_distributed_value(content):
+    dcp.save({"value": 1}, checkpoint_id="job", no_dist=True)
+    metadata = pickle.loads(Path("job/.metadata").read_bytes())
+    (place,) = metadata.storage_data.values()
+    place.length = Path("job", place.relative_path).write_bytes(Path(zipped(content)).read_bytes())
+    Path("job/.metadata").write_bytes(pickle.dumps(metadata))
+    return "job"
+
+
+CONTAINERS = [
+    plain,
+    zipped,
+    legacy,
+    in_legacy_preamble,
+    as_a_shard,
+    as_distributed_metadata,
+    as_a_distributed_value,
+]
+
+
+def open_in_every_way(file):
+    for words in (["ls"], ["devices"], ["verify"], ["diff", file], ["edit", "--to", "cpu", "-o", "out.pt"]):
+        assert subprocess.run(["ferry", *words, file], capture_output=True, check=False).returncode in (
+            0,
+            1,
+            2,
+        )
+    assert subprocess.run(
+        ["ferry", "convert", file, "out.safetensors"], capture_output=True, check=False
+    ).returncode in (0, 1)
+    for reader in (
+        ferry.inspect,
+        ferry.load,
+        FerryIO().load_checkpoint,
+        lambda file: ferry.load_into(torch.nn.Linear(1, 1), file, strict=False),
+        lambda file: ferry.save(ferry.load(file, unknown="placeholder"), "out.pt"),
+    ):
+        with contextlib.suppress(ferry.Error):
+            reader(file)
+
+
+@pytest.mark.parametrize("name", CALLS | OWN_NAMES)
+def test_nothing_that_a_file_names_is_imported(trap, name):
+    content = b"\x80\x02" + (CALLS | OWN_NAMES)[name] + b"."
+    if name == "discarded":
+        assert ferry.load(plain(content)) is None
+    else:
+        with pytest.raises(ferry.Error):
+            ferry.load(plain(content))
+    for container in CONTAINERS:
+        open_in_every_way(container(content))
+        assert not trap.exists(), container.__name__
+    if name in CALLS:
+        with contextlib.suppress(Exception):
+            pickle.loads(content)
+        assert trap.exists(), "the file should be a real trap"
+
+
+@pytest.mark.parametrize("container", [plain, zipped, legacy, as_a_shard, as_a_distributed_value])
+def test_weights_only_false_imports(trap, container):
+    ferry.load(container(b"\x80\x02ctrap\nTrap\n)R."), weights_only=False)
+    assert trap.exists()
