@@ -2,7 +2,9 @@
 # make demo-libtorch  build examples/libtorch against an installed prefix, and run it
 # make test      run every test, with real PyTorch
 # make lint      clang-format, clang-tidy, ruff and mypy; `make format` fixes what they can
-# make sanitize  run the C++ tests under ASan and UBSan
+# make test-installs  install from a wheel, an sdist and a git URL into clean environments
+# make sanitize  run the C++ tests and a short fuzz under ASan and UBSan, and the I/O tests under TSan
+# make fuzz      fuzz each parser for ten minutes; ARGS= goes to fuzz/run.py
 # make bench     measure against the targets; ARGS= goes to bench/run.py
 #
 # All of them make and reuse .venv. PYTHON=/path/to/python uses that environment instead.
@@ -25,9 +27,11 @@ IN_ENV = PATH="$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_path("sc
 TORCH_DIR = $$("$(PYTHON)" -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')/share/cmake/Torch
 
 CXX_FILES = $(shell find include src cli python sim libtorch tests examples bench fuzz -name '*.h' -o -name '*.cpp')
-SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+SANITIZE := -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 # Plain CMake on the distribution's packages. A folder compiles as one unit, which parses each header once.
 CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON -DCMAKE_UNITY_BUILD=ON
+CONFIGURE_SANITIZED = $(CONFIGURE_CHECK) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=Debug \
+  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1" -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
 
 # $(call install_wheel,ON|OFF[,pip options]), with or without the C++ tests: both use one build of the core.
 install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install --disable-pip-version-check --no-build-isolation \
@@ -36,9 +40,10 @@ install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install --disable-pip-version-check
 # A host may have no zlib to link but the one from PyPI that the wheel was built with.
 SAME_ZLIB = $$(sed -nE 's/^ZLIB_(INCLUDE_DIR|LIBRARY_RELEASE):/-D&/p' $(WHEEL_BUILD)/CMakeCache.txt)
 WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
+IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
-.PHONY: demo demo-libtorch install test lint lint-cpp lint-python format sanitize bench clean
-.PHONY: deps-build deps-test deps-lint googletest
+.PHONY: demo demo-libtorch install test test-installs lint lint-cpp lint-python format sanitize fuzz bench clean
+.PHONY: deps-build deps-test deps-lint googletest sanitized-build
 .NOTPARALLEL:
 
 demo: install
@@ -61,14 +66,20 @@ demo-libtorch: deps-build deps-test
 install: deps-build
 	@$(call install_wheel,OFF)
 
+test: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
 test: googletest deps-build deps-test
 	@$(call install_wheel,ON,$(WITH_LIBTORCH))
-	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure
+	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --parallel $(JOBS)
+ifdef ARGS
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(ARGS)
-ifndef ARGS
-	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices -m "not gpu"
+else
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL)
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m "not gpu"
 	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices -m gpu -q
 endif
+
+test-installs: deps-build deps-test
+	@$(IN_ENV) "$(PYTHON)" -m pytest tests/release/test_installs.py -m installs
 
 lint: lint-python lint-cpp
 
@@ -80,7 +91,7 @@ lint-python: deps-lint deps-test
 lint-cpp: googletest deps-build deps-test
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(CONFIGURE_CHECK) -B build/tidy -DCMAKE_BUILD_TYPE=Debug -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	  -DTorch_DIR="$(TORCH_DIR)" -DFERRY_BUILD_PYTHON=ON \
+	  -DTorch_DIR="$(TORCH_DIR)" -DFERRY_BUILD_PYTHON=ON -DFERRY_BUILD_FUZZER=ON \
 	  -DPython_EXECUTABLE="$$("$(PYTHON)" -c 'import sys; print(sys.executable)')"
 	run-clang-tidy -p build/tidy -j $(JOBS) -quiet '^(?!.*nanobind)'
 
@@ -89,11 +100,19 @@ format: deps-lint
 	"$(PYTHON)" -m ruff check --fix-only
 	"$(PYTHON)" -m ruff format
 
-sanitize: googletest
-	$(CONFIGURE_CHECK) -B build/sanitize -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 \
-	  -DCMAKE_CXX_FLAGS="$(SANITIZE)" -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+sanitized-build: googletest
+	$(CONFIGURE_SANITIZED) -B build/sanitize -DCMAKE_CXX_FLAGS="$(SANITIZE)" -DFERRY_BUILD_FUZZER=ON
 	cmake --build build/sanitize
-	ctest --test-dir build/sanitize --output-on-failure
+
+sanitize: sanitized-build
+	ctest --test-dir build/sanitize --output-on-failure --parallel $(JOBS)
+	python3 fuzz/run.py build/sanitize/ferry_fuzz
+	$(CONFIGURE_SANITIZED) -B build/threads -DCMAKE_CXX_FLAGS=-fsanitize=thread
+	cmake --build build/threads --target ferry_tests
+	TSAN_OPTIONS=halt_on_error=1 setarch -R build/threads/ferry_tests --gtest_brief=1
+
+fuzz: sanitized-build
+	python3 fuzz/run.py build/sanitize/ferry_fuzz --seconds 600 $(ARGS)
 
 bench: deps-build deps-test
 	@$(call install_wheel,OFF,$(WITH_LIBTORCH))

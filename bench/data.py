@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -16,6 +18,19 @@ def large(folder: Path) -> Path:
 def many(folder: Path) -> Path:
     """M: 50,000 tensors of 16 values."""
     return _made(folder / "M.pt", _tiny_shapes)
+
+
+def very_many(folder: Path) -> Path:
+    """XM: ten times M."""
+    return _made(folder / "XM.pt", partial(_tiny_shapes, 500_000))
+
+
+def huge(folder: Path) -> Path:
+    """XL: 10 GiB, of which the tensor "big" has 4.5."""
+    path = folder / "XL.pt"
+    if not path.exists():
+        _in_a_process(_write_huge, path)
+    return path
 
 
 def _transformer_shapes() -> Shapes:
@@ -31,27 +46,46 @@ def _transformer_shapes() -> Shapes:
     return shapes
 
 
-def _tiny_shapes() -> Shapes:
-    return {f"blocks.{i // 10}.part{i % 10}.weight": (4, 4) for i in range(50_000)}
+def _tiny_shapes(count: int = 50_000) -> Shapes:
+    return {f"blocks.{i // 10}.part{i % 10}.weight": (4, 4) for i in range(count)}
 
 
 def _made(path: Path, shapes: Callable[[], Shapes]) -> Path:
     if not path.exists():
-        # In a process of its own, since PyTorch cannot forget a way of tagging.
-        writer = multiprocessing.get_context("spawn").Process(target=_write, args=(path, shapes()))
-        writer.start()
-        writer.join()
-        if writer.exitcode != 0:
-            raise RuntimeError(f"could not write {path}")
+        _in_a_process(_write_random, path, shapes())
     return path
 
 
-def _write(path: Path, shapes: Shapes) -> None:
+def _in_a_process(write: Callable[..., None], path: Path, *args: object) -> None:
+    """PyTorch cannot forget a way of tagging."""
+    writer = multiprocessing.get_context("spawn").Process(target=write, args=(path, *args))
+    writer.start()
+    writer.join()
+    if writer.exitcode != 0:
+        raise RuntimeError(f"could not write {path}")
+
+
+def _write_random(path: Path, shapes: Shapes) -> None:
     import torch
 
     torch.manual_seed(0)
+    _save({name: torch.rand(shape) for name, shape in shapes.items()}, path)
+
+
+def _write_huge(path: Path) -> None:
+    """The other tensors borrow the memory of "big", but each is a storage of its own."""
+    import torch
+
+    torch.manual_seed(0)
+    big = torch.rand(9 * 2**27)
+    _save({"big": big} | {f"w{i}": torch.from_numpy(big.numpy()[i : i + 2**27]) for i in range(11)}, path)
+
+
+def _save(state: dict[str, Any], path: Path) -> None:
+    import torch
+
     torch.serialization.register_package(0, lambda storage: "cuda:3", lambda storage, tag: None)
-    partial = path.with_suffix(".partial")
-    torch.save({name: torch.rand(shape) for name, shape in shapes.items()}, partial)
-    partial.rename(path)
+    unfinished = path.with_suffix(".partial")
+    torch.save(state, unfinished)
+    unfinished.rename(path)
     os.sync()

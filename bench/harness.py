@@ -1,5 +1,6 @@
 """Times a job against a peer in interleaved runs, so that both meet the same host in the same state."""
 
+import gc
 import os
 import re
 import statistics
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 MIB = 2**20
 
@@ -74,6 +76,23 @@ def processes(name: str, *commands: Command, output: Path | None = None) -> Cont
         for command in commands:
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - start
+        discard(output)
+        return seconds
+
+    return Contender(name, run)
+
+
+def call(name: str, work: Callable[[], Any], output: Path | None = None) -> Contender:
+    """Its result dies, and its `output` is removed, outside the timing."""
+
+    def run() -> float:
+        gc.collect()
+        start = time.perf_counter()
+        result = work()
+        seconds = time.perf_counter() - start
+        if hasattr(result, "result"):
+            result.result()
+        del result
         discard(output)
         return seconds
 

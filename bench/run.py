@@ -49,8 +49,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", action="append", choices=names, help="default: all of them")
     parser.add_argument("--only", default="", metavar="TEXT", help="the jobs with TEXT in their name")
-    parser.add_argument("--rounds", type=int, default=7, help="timed runs of each side (default: 7)")
-    parser.add_argument("--folder", type=Path, default=folder, help="on the disk to measure; needs 7 GB")
+    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each side (default: 5)")
+    parser.add_argument("--folder", type=Path, default=folder, help="on the disk to measure; needs 27 GB")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
 

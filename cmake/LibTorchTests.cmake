@@ -4,9 +4,16 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 set(made "${PROJECT_BINARY_DIR}/made")
 set(judge "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tests/libtorch/judge.py")
 
+# Copied out when configuring, since clang-tidy needs them and builds nothing.
+file(GLOB manual_pages README.md docs/*.md tests/support/manual.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${manual_pages})
+execute_process(COMMAND_ERROR_IS_FATAL ANY
+  COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/tests/support/manual.py" "${PROJECT_BINARY_DIR}/copied/manual")
+
 add_executable(ferry_torch_tests tests/libtorch/libtorch_test.cpp)
 target_link_libraries(ferry_torch_tests PRIVATE tensorferry::torch tensorferry::sim GTest::gmock)
 target_compile_definitions(ferry_torch_tests PRIVATE FERRY_SOURCE="${PROJECT_SOURCE_DIR}" FERRY_MADE="${made}")
+target_include_directories(ferry_torch_tests PRIVATE "${PROJECT_BINARY_DIR}/copied")
 target_compile_options(ferry_torch_tests PRIVATE -O0 -Wall -Wextra)
 
 add_test(NAME libtorch_inputs COMMAND ${judge} before "${made}")

@@ -10,6 +10,10 @@ target_compile_definitions(ferry_tests PRIVATE FERRY_FIXTURES="${PROJECT_SOURCE_
 target_compile_options(ferry_tests PRIVATE -O0)
 add_test(NAME unit COMMAND ferry_tests --gtest_brief=1)
 
+# Never built: it gives clang-tidy a compile command for what tests/faults compiles itself.
+add_library(ferry_inject OBJECT EXCLUDE_FROM_ALL tests/faults/inject.cpp)
+target_compile_features(ferry_inject PRIVATE cxx_std_20)
+
 set(prefix "${PROJECT_BINARY_DIR}/package/prefix")
 add_test(NAME package_installs
   COMMAND "${CMAKE_COMMAND}" --install . --component development --prefix "${prefix}")

@@ -37,13 +37,6 @@ dcp.save(state, checkpoint_id=folder)
 dist.destroy_process_group()
 """
 
-# Untouched pages cost no memory, and the file takes no room where the file system has holes.
-TEN_GIB = """
-import sys, torch
-with torch.serialization.skip_data():
-    torch.save({f"w{i}": torch.empty(2**28) for i in range(10)}, sys.argv[1])
-"""
-
 
 def two_ranks(source: Path) -> Path:
     folder = source.with_name(f"{source.stem}.dcp")
@@ -59,14 +52,6 @@ def two_ranks(source: Path) -> Path:
             raise RuntimeError(f"could not write {folder}")
         os.sync()
     return folder
-
-
-def ten_gibibytes(folder: Path) -> Path:
-    path = folder / "XL.pt"
-    if not path.exists():
-        script = "import torch; torch.serialization.set_crc32_options(False)" + TEN_GIB
-        subprocess.run([sys.executable, "-c", script, path], check=True)
-    return path
 
 
 def jobs(folder: Path) -> Iterator[Job]:
@@ -86,12 +71,12 @@ def jobs(folder: Path) -> Iterator[Job]:
             Memory(partial(peak_anonymous_memory, ours, out), HEAP_LIMIT),
         )
 
-    # The output is thrown away, so that showing the heap at ten times the size takes no disk.
+    # The output is thrown away, which shows the heap at ten times the size without the disk's time.
     for name, edits in (("to safetensors", ["--format", "safetensors"]), ("cast", ["--cast", "bf16"])):
-        huge: Command = ["ferry", "convert", ten_gibibytes(folder), os.devnull, *edits]
+        huge: Command = ["ferry", "convert", data.huge(folder), os.devnull, *edits]
         tenth: Command = ["ferry", "convert", large, os.devnull, *edits]
         yield Job(
-            processes(f"ferry convert, 10 GiB {name}, unwritten", huge),
+            processes(f"ferry convert, XL {name}, unwritten", huge),
             processes("L ten times", *[tenth] * 10),
             target=None,
             memory=Memory(partial(peak_anonymous_memory, huge), HEAP_LIMIT),

@@ -1,6 +1,5 @@
 """`load`, `save` and `save_async` within one process, against PyTorch and beside safetensors."""
 
-import gc
 import mmap
 import os
 import sys
@@ -16,7 +15,7 @@ import torch
 
 import data
 import tensorferry
-from harness import MIB, Contender, Job, Memory, discard, peak_anonymous_memory
+from harness import MIB, Contender, Job, Memory, call, discard, peak_anonymous_memory
 
 IDLE_SECONDS = 4
 
@@ -24,23 +23,6 @@ IDLE_SECONDS = 4
 PRELUDE = "import sys, time, torch, tensorferry as ferry; ferry.load, ferry.save; "
 LOAD = ("pass", "state = ferry.load(sys.argv[1], 'cpu')")
 SAVE = ("state = ferry.load(sys.argv[1], 'cpu')", "ferry.save(state, sys.argv[2])")
-
-
-def call(name: str, work: Callable[[], Any], output: Path | None = None) -> Contender:
-    """Its result dies, and its `output` is removed, outside the timing."""
-
-    def run() -> float:
-        gc.collect()
-        start = time.perf_counter()
-        result = work()
-        seconds = time.perf_counter() - start
-        if hasattr(result, "result"):
-            result.result()
-        del result
-        discard(output)
-        return seconds
-
-    return Contender(name, run)
 
 
 def after_idling(job: Job) -> Job:

@@ -10,6 +10,7 @@ inline constexpr std::uint64_t kMaxPickleBytes = 2ULL << 30U;
 inline constexpr std::uint64_t kMaxPickleSteps = 100'000'000;
 inline constexpr std::uint64_t kMaxNodes = 20'000'000;
 inline constexpr std::uint64_t kMaxNesting = 10'000;
+inline constexpr std::int64_t kMaxClassNesting = 16;  ///< The dots in Outer.Inner.
 inline constexpr std::uint64_t kMaxDimensions = 128;
 inline constexpr std::uint64_t kMaxPathBytes = 1ULL << 30U;  ///< Of all tensors together.
 inline constexpr std::uint64_t kMaxInflatedBytes = 256ULL << 30U;

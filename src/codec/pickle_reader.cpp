@@ -267,7 +267,9 @@ class Machine {
       return !part.empty() && part.size() <= kLongestName && part.find('\n') == std::string_view::npos &&
              is_utf8(part);
     };
-    if (!is_name(module) || !is_name(name) || name.starts_with('.')) malformed("has a malformed class name");
+    if (!is_name(module) || !is_name(name) || name.starts_with('.') ||
+        std::ranges::count(name, '.') > kMaxClassNesting)
+      malformed("has a malformed class name");
     std::tie(module, name) = python3_name(module, name);
     charge_copy(module.size() + name.size());
     return graph_.add_global(module, name);

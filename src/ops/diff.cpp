@@ -23,8 +23,7 @@ using What = Change::What;
 /// The name of a class or function. Before protocol 4 a nested one is spelled getattr(Outer, "Inner").
 std::optional<std::string> imported_name(const Graph& graph, NodeId node) {
   std::string attributes;
-  constexpr int kDeepest = 16;
-  for (int depth = 0; depth < kDeepest && graph.is_call(node, "builtins", "getattr"); ++depth) {
+  for (int depth = 0; depth < kMaxClassNesting && graph.is_call(node, "builtins", "getattr"); ++depth) {
     const Object& call = graph.object(node);
     const std::span<const NodeId> args = graph.items(call.args);
     const bool altered = call.state != kNoNode || call.items != kNoNode || call.pairs != kNoNode;

@@ -99,6 +99,21 @@ def test_plain_pickle_with_nested_storages(protocol):
     assert_same(on_cpu("in.pkl"), state)
 
 
+class Embedded:
+    """Pickles as a storage does outside torch.save."""
+
+    def __reduce__(self):
+        with device_tags({}, "cuda:3"):
+            return torch.arange(3, dtype=torch.uint8).untyped_storage().__reduce__()
+
+
+@both_containers
+def test_a_storage_embedded_in_a_saved_file(legacy):
+    save({"inner": Embedded()}, "in.pt", legacy=legacy)
+    assert facts("in.pt") == {"inner": ("uint8", [3], "cuda:3")}
+    assert on_cpu("in.pt")["inner"].tolist() == [0, 1, 2]
+
+
 def test_every_dtype_that_torch_saves():
     state = {}
     for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:

@@ -1,5 +1,6 @@
 // One translation unit, since LibTorch's headers take far longer to compile than any test.
 #include "loading.h"
+#include "manual.h"
 #include "moving.h"
 #include "saving.h"
 

@@ -25,6 +25,10 @@ _lock = threading.Lock()
 _enabled: "Runtime | None" = None
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def enable(devices: int = 4, memory: int | str | None = None) -> None:
     """Adds the devices `sim:0` to `sim:{devices - 1}`. Call it before the process's first `backward()`.
 

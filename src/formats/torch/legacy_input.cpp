@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "base/little_endian.h"
 #include "codec/pickle_reader.h"
+#include "formats/torch/embedded_storages.h"
 #include "formats/torch/lift_tensors.h"
 #include "formats/torch/persistent_ids.h"
 
@@ -66,12 +67,14 @@ void find_storage_data(const SourcePtr& source, Cursor& cursor, Document& docume
   }
 }
 
-NodeId read_legacy(const SourcePtr& source, Cursor& cursor, Document& document) {
+/// An embedded file embeds no others, so that nothing recurses.
+NodeId read_legacy(const SourcePtr& source, Cursor& cursor, Document& document, bool is_embedded) {
   read_preamble(cursor);
   const auto first = static_cast<NodeId>(document.graph.size());
   const NodeId root = read_pickle(cursor, document.graph);
   const Declarations declared = resolve_persistent_ids(document, first);
   find_storage_data(source, cursor, document, declared);
+  if (!is_embedded) lift_embedded_storages(document, first, nullptr);
   lift_tensors(document, first, declared.views);
   return root;
 }
@@ -88,13 +91,13 @@ bool looks_like_legacy(std::string_view head) {
 void read_torch_legacy(const SourcePtr& source, Document& document) {
   Cursor cursor(*source, document.name);
   document.format = Format::torch_legacy;
-  document.root = read_legacy(source, cursor, document);
+  document.root = read_legacy(source, cursor, document, false);
   document.trailing_bytes = cursor.remaining();
 }
 
 NodeId read_embedded_legacy(const SourcePtr& source, Document& document) {
   Cursor cursor(*source, document.name);
-  return read_legacy(source, cursor, document);
+  return read_legacy(source, cursor, document, true);
 }
 
 }  // namespace ferry::detail

@@ -1,0 +1,102 @@
+"""Describes what programs may rely on, one promise per line. As a script, it writes `RECORD`."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+RECORD = ROOT / "tests/release/surface.txt"
+MODULES = ("tensorferry", "tensorferry.sim", "tensorferry.lightning")
+BUILT_BY_USERS = ("DeviceMap", "ExplainDevices", "FerryIO")
+PROTOCOLS = ("__call__", "__enter__", "__exit__", "__iter__", "__len__", "__getitem__", "__setitem__")
+
+
+def _signature(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def _class_lines(name, cls):
+    bases = [base.__name__ for base in cls.__bases__ if base is not object]
+    yield f"class {name}" + (_signature(cls) if cls.__name__ in BUILT_BY_USERS else "")
+    yield from (f"{name} is a {base}" for base in bases)
+    if dataclasses.is_dataclass(cls):
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(cls))
+    for member, value in vars(cls).items():
+        if not member.startswith("_") or member in PROTOCOLS:
+            yield f"{name}.{member}" + (_signature(value) if inspect.isfunction(value) else "")
+
+
+def python_lines():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            value, full = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.isclass(value):
+                yield from _class_lines(full, value)
+            else:
+                yield full + (_signature(value) if callable(value) else "")
+
+
+def _ferry(*words):
+    return subprocess.run(["ferry", *map(str, words)], capture_output=True, text=True, check=False).stdout
+
+
+def command_lines():
+    for command in re.findall(r"(?m)^  (\w+)  ", _ferry("--help")):
+        yield f"ferry {command}"
+        for spellings, value in re.findall(
+            r"(?m)^ +((?:-\w, )?--[\w-]+)( [A-Z=]+)?  ", _ferry("help", command)
+        ):
+            yield from (f"ferry {command} {flag}{value}" for flag in spellings.split(", "))
+
+
+def _fields(value, path=""):
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _fields(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _fields(item, f"{path}[]")
+    elif value is not None:
+        yield f"{path}: " + {str: "string", bool: "boolean"}.get(type(value), "number")
+
+
+def json_lines():
+    """From files that have every kind of finding."""
+    example = ROOT / "examples/model.ckpt"
+    with tempfile.TemporaryDirectory() as folder:
+        a, b = Path(folder, "a.pt"), Path(folder, "b.pt")
+        torch.save({"view": torch.zeros(1000)[:1], "device": "cuda:3"}, a)
+        torch.save({"view": torch.ones(1)}, b)
+        runs = {
+            "ls": [["ls", example]],
+            "ls --depth": [["ls", example, "--depth", 1]],
+            "devices": [["devices", example], ["devices", a]],
+            "diff": [["diff", a, b]],
+        }
+        for name, commands in runs.items():
+            for words in commands:
+                yield from (
+                    f"ferry {name} --json {line}" for line in _fields(json.loads(_ferry(*words, "--json")))
+                )
+
+
+def header_lines():
+    """The C++ tests and the manual's examples use what is in them."""
+    return (f"#include <{file.relative_to(ROOT / 'include')}>" for file in (ROOT / "include").rglob("*.h"))
+
+
+def surface():
+    parts = (python_lines, command_lines, json_lines, header_lines)
+    return [line for part in parts for line in sorted(set(part()))]
+
+
+if __name__ == "__main__":
+    RECORD.write_text("\n".join(surface()) + "\n")
