@@ -1,4 +1,4 @@
-// What untrusted input may ask for. docs/formats.md states the same figures.
+// What untrusted input may ask for. docs/safety.md states the same figures.
 #pragma once
 
 #include <cstdint>

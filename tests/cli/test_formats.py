@@ -34,6 +34,7 @@ from support import (
     tensors_in,
 )
 from support.archives import records, write_zip
+from support.states import tensor_of_each_dtype, training_state
 from support.strategies import CLASSIC_DTYPES, random_tensor
 
 both_containers = pytest.mark.parametrize("legacy", [False, True], ids=["zip", "legacy"])
@@ -54,15 +55,6 @@ def facts_of(state, device):
 def on_cpu(file, **options):
     """Moves `file` to the CPU and opens it with stock torch.load, which fails here if a GPU tag is left."""
     return torch.load(edited(file, "--to", "cpu"), **options)
-
-
-def training_state():
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
-    optimizer = torch.optim.Adam(model.parameters())
-    model(torch.rand(5, 4)).sum().backward()
-    optimizer.step()
-    return {"epoch": 3, "state_dict": model.state_dict(), "optimizer": optimizer.state_dict()}
 
 
 @pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
@@ -115,15 +107,7 @@ def test_a_storage_embedded_in_a_saved_file(legacy):
 
 
 def test_every_dtype_that_torch_saves():
-    state = {}
-    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
-        if not str(dtype).startswith(("torch.qint", "torch.quint")):
-            try:
-                load(save(tensor := random_tensor((2, 3), dtype), "probe.pt"))
-            except KeyError:  # The sub-byte integers have a name, but no storage type.
-                continue
-            state[str(dtype)] = tensor
-    assert len(state) >= 25
+    state = tensor_of_each_dtype()
     save(state, "in.pt", "cuda:3")
     assert facts("in.pt") == facts_of(state, "cuda:3")
     assert {path: row["nbytes"] for path, row in listing("in.pt").items()} == {

@@ -22,19 +22,11 @@ from hypothesis import strategies as st
 import tensorferry as ferry
 from support import FIXTURES, assert_same, device_tags, load, save
 from support.archives import flip_bit, records, write_zip
+from support.states import training_state
 from support.strategies import CLASSIC_DTYPES, devices, random_tensor, states
 
 both_containers = pytest.mark.parametrize("legacy", [False, True], ids=["zip", "legacy"])
 MIB = 2**20
-
-
-def training_state():
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
-    optimizer = torch.optim.Adam(model.parameters())
-    model(torch.rand(5, 4)).sum().backward()
-    optimizer.step()
-    return {"epoch": 3, "state_dict": model.state_dict(), "optimizer": optimizer.state_dict()}
 
 
 def saved_bytes(state, **options):

@@ -7,19 +7,15 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import tensorferry as ferry
 from support import assert_same, load, save
+from support.states import tensor_of_each_dtype
 from support.strategies import random_tensor
 
 
 def test_every_dtype_that_torch_saves():
-    state = {}
-    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
-        if not str(dtype).startswith(("torch.qint", "torch.quint")):
-            try:
-                load(save(tensor := random_tensor((2, 3), dtype), "probe.pt"))
-            except KeyError:  # The sub-byte integers have a name, but no storage type.
-                continue
-            state[str(dtype)] = [dtype, tensor, random_tensor((4,), dtype)[1:]]
-    assert len(state) >= 20
+    state = {
+        name: [tensor.dtype, tensor, random_tensor((4,), tensor.dtype)[1:]]
+        for name, tensor in tensor_of_each_dtype().items()
+    }
     assert_same(ferry.load(save(state, "in.pt")), load("in.pt"))
 
 

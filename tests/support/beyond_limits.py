@@ -1,4 +1,4 @@
-"""Inputs just beyond each limit of docs/formats.md, and ones that declare sizes that they do not have.
+"""Inputs just beyond each limit of docs/safety.md, and ones that declare sizes that they do not have.
 
 Each function writes one to a path. bench/suites/limits.py times the same inputs.
 """
