@@ -19,6 +19,14 @@ OutputFormat chosen_format(const Arguments& arguments, const std::filesystem::pa
   return name == "torch" ? OutputFormat::torch : OutputFormat::safetensors;
 }
 
+/// There, shards under another name would leave the old ones to be loaded.
+bool is_folder_of_index(const std::filesystem::path& out, const detail::Document& document) {
+  std::error_code ignored;
+  return document.format == detail::Format::hf_index &&
+         document.parts.front().string().ends_with(".index.json") &&
+         std::filesystem::equivalent(document.parts.front().parent_path() / ".", out, ignored);
+}
+
 Exit run_convert(const Arguments& arguments) {
   check_edit_options("convert", arguments);
   const std::filesystem::path out = arguments.operands[1];
@@ -38,6 +46,10 @@ Exit run_convert(const Arguments& arguments) {
                "Add --max-shard-size, or name one file as OUT.");
   }
   detail::Document document = detail::open_document(input_path(arguments.operands[0]));
+  if (!arguments.has("--format") && is_folder_of_index(out, document)) {
+    destination.path = out / document.parts.front().filename();
+    destination.format = chosen_format(arguments, *destination.path);
+  }
   rewrite(document, arguments, destination);
   return Exit::done;
 }

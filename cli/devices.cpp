@@ -228,7 +228,7 @@ Exit run_devices(const Arguments& arguments) {
   const std::string& file = arguments.operands.front();
   const detail::Document document = open_for_reading(file);
   const DeviceReport report = detail::report_devices(document);
-  const Advice advice = advise(file, document, report);
+  const Advice advice = advise(input_path(file).string(), document, report);
   print_result((arguments.has(kJsonOption.name) ? devices_json : devices_text)(document, report, advice));
   return Exit::done;
 }

@@ -147,6 +147,7 @@ void print_warnings(const std::vector<std::string>& warnings) {
 // Each returns the report's last line.
 
 std::string write_whole(const detail::Document& document, const Destination& destination) {
+  if (destination.path) detail::refuse_own_part(document, *destination.path);
   const detail::OutputPlan plan = detail::plan_output(document, destination.format);
   print_warnings(plan.warnings);
   if (!destination.dry_run) {

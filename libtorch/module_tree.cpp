@@ -17,8 +17,8 @@ std::string TensorVisitor::join(const std::string& path, const std::string& name
   return path + '/' + key_path(name);
 }
 
-void MovableAccess::visit_tracked(MovableBase& module, const std::string& prefix,
-                                  const TensorVisitor::Callback& callback) {
+void detail::MovableAccess::visit_tracked(MovableBase& module, const std::string& prefix,
+                                          const TensorVisitor::Callback& callback) {
   for (const auto& [name, visit] : module.tracked_)
     visit(module, TensorVisitor(callback, key_path(prefix + name)));
 }

@@ -8,7 +8,7 @@
 #include "tensorferry/inventory.h"
 #include "tensorferry/torch/move.h"
 
-namespace ferry {
+namespace ferry::detail {
 
 /// What the rest of the library needs of a Movable's private side.
 struct MovableAccess {
@@ -16,8 +16,6 @@ struct MovableAccess {
                             const TensorVisitor::Callback& callback);
   static void notify(MovableBase& module, const MoveOptions& options);
 };
-
-namespace detail {
 
 struct TreeModule {
   torch::nn::Module* module;
@@ -37,5 +35,4 @@ void for_each_own_tensor(const TreeModule& owner,
 void move_tensors(const std::vector<TreeModule>& owners, const MoveOptions& options,
                   const std::unordered_set<const void*>& staying = {});
 
-}  // namespace detail
-}  // namespace ferry
+}  // namespace ferry::detail

@@ -153,7 +153,7 @@ at::Tensor Move::operator()(const at::Tensor& tensor) const {
   return tensor.defined() ? detail::converted(tensor, asked_) : tensor;
 }
 
-void MovableAccess::notify(MovableBase& module, const MoveOptions& options) {
+void detail::MovableAccess::notify(MovableBase& module, const MoveOptions& options) {
   if (options.device) module.device_ = at::empty({0}, *options.device).device();  // With its index.
   module.dtype_ = options.dtype.value_or(module.dtype_);
   module.on_move(Move(options.device ? module.device_ : module.device(), module.dtype(), options));
@@ -161,17 +161,17 @@ void MovableAccess::notify(MovableBase& module, const MoveOptions& options) {
 
 void MovableBase::finish_move(const MoveOptions& options) {
   detail::move_tensors({{&dynamic_cast<torch::nn::Module&>(*this), "", 0}}, options);
-  MovableAccess::notify(*this, options);
+  detail::MovableAccess::notify(*this, options);
 }
 
 void MovableBase::finish_clone(torch::nn::Module& clone, const std::optional<c10::Device>& device) const {
   std::map<std::string, const at::Tensor*> originals;
-  MovableAccess::visit_tracked(
+  detail::MovableAccess::visit_tracked(
       const_cast<MovableBase&>(*this), "",
       [&](const std::string& path, at::Tensor& tensor) { originals.emplace(path, &tensor); });
   detail::Twins twins(dynamic_cast<const torch::nn::Module&>(*this), clone, device);
   auto& movable = dynamic_cast<MovableBase&>(clone);
-  MovableAccess::visit_tracked(movable, "", [&](const std::string& path, at::Tensor& tensor) {
+  detail::MovableAccess::visit_tracked(movable, "", [&](const std::string& path, at::Tensor& tensor) {
     const auto original = originals.find(path);
     if (original == originals.end()) {  // reset() added it.
       tensor = tensor.to(device.value_or(tensor.device()));
@@ -179,7 +179,7 @@ void MovableBase::finish_clone(torch::nn::Module& clone, const std::optional<c10
       tensor = twins.of(*original->second);
     }
   });
-  if (device) MovableAccess::notify(movable, {.device = device});
+  if (device) detail::MovableAccess::notify(movable, {.device = device});
 }
 
 c10::Device MovableBase::device() const {
@@ -205,7 +205,8 @@ void to(torch::nn::Module& module, const MoveOptions& options) {
   std::unordered_set<MovableBase*> notified;
   for (std::size_t i = tree.size(); i-- > 0;) {  // Children first.
     auto* movable = dynamic_cast<MovableBase*>(tree[i].module);
-    if (movable != nullptr && notified.insert(movable).second) MovableAccess::notify(*movable, options);
+    if (movable != nullptr && notified.insert(movable).second)
+      detail::MovableAccess::notify(*movable, options);
   }
 }
 

@@ -18,6 +18,7 @@ namespace detail {
 struct Document;
 }
 
+/// Later releases may add formats.
 enum class OutputFormat : std::uint8_t { torch, safetensors };
 
 struct SaveOptions {

@@ -11,6 +11,7 @@
 
 namespace ferry {
 
+/// Later releases may add kinds, and roles.
 enum class TensorKind : std::uint8_t { dense, sparse, quantized, nested, meta, wrapper, storage };
 
 /// What a tensor is to the model. A file does not record this, so there it is inferred from the layout.

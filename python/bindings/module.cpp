@@ -1,4 +1,5 @@
 // The module, and the errors and text that cross into Python.
+#include "base/dtype_table.h"
 #include "base/text.h"
 #include "bindings.h"
 #include "tensorferry/error.h"
@@ -60,6 +61,8 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   module.attr("version") = FERRY_VERSION;
   module.def("escaped", [](const nb::str& raw) { return escaped(to_bytes(raw)); });
+  module.def("parse_dtype",
+             [](std::string_view typed) { return std::string(to_string(parse_dtype(typed))); });
   module.def("parse_size", parse_size);
   bind_devices(module);
   bind_inventory(module);

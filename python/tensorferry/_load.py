@@ -1,5 +1,6 @@
 """`load`: open, edit, then materialise."""
 
+import codecs
 import os
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -55,6 +56,7 @@ def load(
         raise ArgumentError(
             f"root={root!r} is not a path.\n  Give one string, such as 'state_dict' or 'models/0'."
         )
+    _check_encoding(encoding)
     places = _places(place)
     overruled = trusts_file and os.environ.get(_FORBID_IMPORTS, "").lower() in ("1", "y", "yes", "true")
     options = Options("import" if trusts_file and not overruled else unknown, bool(mmap), verify, encoding)
@@ -70,6 +72,15 @@ def load(
             if overruled:
                 error.add_note(f"weights_only=False has no effect while {_FORBID_IMPORTS} is set.")
             raise
+
+
+def _check_encoding(encoding: str) -> None:
+    try:
+        codecs.lookup("ascii" if encoding == "bytes" else encoding)
+    except (LookupError, TypeError):
+        raise ArgumentError(
+            f"encoding={encoding!r} is not an encoding.\n  Pass one such as 'utf-8' or 'latin1', or 'bytes'."
+        ) from None
 
 
 def _places(place: Mapping[str, Device] | None) -> list[tuple[str, Device]]:

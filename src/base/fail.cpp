@@ -62,7 +62,8 @@ void fail_truncated(std::string_view file, std::string_view detail) {
 
 void fail_limit(std::string_view file, std::string_view detail) {
   fail(ErrorKind::limit, text("{} is beyond a limit: {}.", file, detail),
-       "Real checkpoints stay far below this, so it is probably damaged. If you trust it, use torch.load.");
+       "Real checkpoints stay far below this, so it may be damaged. If you trust it, use torch.load and "
+       "torch.save.");
 }
 
 }  // namespace ferry::detail

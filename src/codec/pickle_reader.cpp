@@ -267,9 +267,9 @@ class Machine {
       return !part.empty() && part.size() <= kLongestName && part.find('\n') == std::string_view::npos &&
              is_utf8(part);
     };
-    if (!is_name(module) || !is_name(name) || name.starts_with('.') ||
-        std::ranges::count(name, '.') > kMaxClassNesting)
-      malformed("has a malformed class name");
+    if (!is_name(module) || !is_name(name) || name.starts_with('.')) malformed("has a malformed class name");
+    if (std::ranges::count(name, '.') > kMaxClassNesting)
+      fail_limit(cursor_.file(), text("it names a class within more than {} others", kMaxClassNesting));
     std::tie(module, name) = python3_name(module, name);
     charge_copy(module.size() + name.size());
     return graph_.add_global(module, name);
@@ -302,8 +302,15 @@ class Machine {
     const NodeId folded =
         how == Object::Call::reduce ? fold_builtin_call(graph_, callable, args, copied) : kNoNode;
     charge_copy(copied);
-    if (graph_.is(folded, Kind::set) || graph_.is(folded, Kind::frozenset) || graph_.is(folded, Kind::object))
-      items_ += copied / sizeof(NodeId);
+    if (folded == kNoNode) {
+      // Each of these gets a path.
+      for (const bool has_part :
+           {args != Graph::kEmptyTuple, kwargs != kNoNode, !graph_.is(callable, Kind::global)})
+        items_ += has_part ? 1 : 0;
+    } else if (graph_.kind(folded) > Kind::global &&
+               (copied_items_ += copied / sizeof(NodeId)) > most_values_) {
+      too_many(most_values_, "value");
+    }
     push(folded != kNoNode ? folded : graph_.add_object({how, callable, args, kwargs}));
   }
 
@@ -335,6 +342,7 @@ class Machine {
     Object& object = graph_.object(target);
     if (object.state != kNoNode) unsupported("sets one object's state twice");
     object.state = state;
+    ++items_;
     return object;
   }
 
@@ -454,6 +462,7 @@ class Machine {
   std::uint64_t items_ = 0;  ///< Of all containers. A value that is held twice counts twice.
   std::uint64_t held_bytes_ = 0;
   std::uint64_t copied_bytes_ = 0;
+  std::uint64_t copied_items_ = 0;
 };
 
 }  // namespace

@@ -73,7 +73,8 @@ std::vector<Entry>& ChildLister::list(NodeId node, bool inline_attributes) {
 
 void ChildLister::add_field(std::string_view name, NodeId node) {
   if (node == kNoNode || node == Graph::kNone || node == Graph::kEmptyTuple) return;
-  if (!graph_.is(node, Kind::global)) children_.push_back({.segment = Segment::special(name), .node = node});
+  if (name == "state" || !graph_.is(node, Kind::global))
+    children_.push_back({.segment = Segment::special(name), .node = node});
 }
 
 void ChildLister::add_items(NodeId container, Slot slot) {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -51,6 +52,7 @@ struct Document {
   std::vector<Storage> storages;  ///< May include some that nothing uses any more.
   std::vector<Attachment> attachments;
   std::vector<std::pair<std::string, std::string>> metadata;  ///< Safetensors' `__metadata__`.
+  std::vector<std::filesystem::path> parts;  ///< If sharded: the file that lists the shards, then those.
   bool has_checksums = false;
   std::uint64_t file_size = 0;
   std::uint64_t trailing_bytes = 0;  ///< After the checkpoint's end, such as a second save to the same file.

@@ -24,7 +24,7 @@ class StreamSink final : public Sink {
   StreamSink(const fs::path& path, std::string name, bool durable)
       : name_(std::move(name)),
         durable_(durable),
-        stream_(open_at(AT_FDCWD, path.c_str(), O_WRONLY | O_TRUNC | O_NOCTTY)) {
+        stream_(open_at(AT_FDCWD, path.c_str(), O_WRONLY | O_NOCTTY)) {
     if (!stream_) fail_system(errno, "write", name_);
   }
 
@@ -54,20 +54,6 @@ bool is_in_proc(const fs::path& link) {
   return ::statfs(folder.c_str(), &system) == 0 && system.f_type == PROC_SUPER_MAGIC;
 }
 
-/// True if this process has the file open only to read it, as it has every input.
-bool is_being_read(const struct stat& file) {
-  std::error_code ignored;
-  for (fs::directory_iterator entry("/proc/self/fd", ignored); entry != fs::directory_iterator();
-       entry.increment(ignored)) {
-    const int number = std::stoi(entry->path().filename().string());
-    struct stat other {};
-    if (::fstat(number, &other) == 0 && other.st_dev == file.st_dev && other.st_ino == file.st_ino &&
-        (::fcntl(number, F_GETFL) & O_ACCMODE) == O_RDONLY)
-      return true;
-  }
-  return false;
-}
-
 /// Where a chain of symlinks ends, whether or not a file is there. Nothing if it ends in an open
 /// descriptor, as /dev/stdout does: whoever holds that would not see a file put in its place.
 std::optional<fs::path> follow_links(fs::path path, const std::string& name) {
@@ -93,10 +79,10 @@ std::unique_ptr<Sink> create_file(const fs::path& path, bool durable) {
   if (S_ISDIR(status.st_mode)) fail_system(EISDIR, "write", name);
 
   const auto target = exists && !S_ISREG(status.st_mode) ? std::nullopt : follow_links(path, name);
-  if (!target && S_ISREG(status.st_mode) && is_being_read(status)) {
+  if (!target && S_ISREG(status.st_mode) && status.st_size > 0) {
     fail(ErrorKind::unsupported,
-         text("{} leads to a file that is being read, which writing through it would destroy.", name),
-         "Give that file's own name, under which it is replaced atomically.");
+         text("{} leads to a file that holds data, which writing through a descriptor would destroy.", name),
+         "Give that file's own name, under which it is replaced atomically, or empty it first.");
   }
   if (!target) return std::make_unique<StreamSink>(path, std::move(name), durable);
   if (!target->has_filename()) fail_system(EISDIR, "write", name);

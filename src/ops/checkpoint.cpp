@@ -25,6 +25,7 @@ Inventory Checkpoint::inventory(const std::vector<std::string>& selectors) const
 EditReport Checkpoint::edit(const Edits& edits) { return detail::apply_edits(*document_, edits); }
 
 SaveReport Checkpoint::save(const std::filesystem::path& path, const SaveOptions& options) const {
+  detail::refuse_own_part(*document_, path);
   const detail::OutputPlan plan =
       detail::plan_output(*document_, options.format.value_or(detail::format_for_name(path)));
   detail::write_output(*document_, plan, *detail::create_file(path, options.durable), options.progress);

@@ -183,8 +183,9 @@ class Differ {
     for (const EntryId child : id == kNoEntry ? std::vector<EntryId>() : outline.children(id)) {
       const Entry& entry = outline[child];
       if (entry.slot == Entry::Slot::attribute && entry.segment.is_name("_metadata")) continue;
-      // In these two places only one spelling of a nested class has a path.
-      const bool is_part = entry.slot == Entry::Slot::field || entry.slot == Entry::Slot::key;
+      // In these places only one spelling of a nested class has a path.
+      const bool is_part = entry.slot == Entry::Slot::key ||
+                           (entry.slot == Entry::Slot::field && entry.segment.text != "state");
       if (!is_part || !imported_name(graph, entry.node)) found.emplace_back(pairing_key(graph, entry), child);
     }
     return found;

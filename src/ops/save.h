@@ -6,6 +6,9 @@
 
 namespace ferry::detail {
 
+/// Throws if `path` is one of the files of a sharded document, which one whole file cannot stand in for.
+void refuse_own_part(const Document& document, const std::filesystem::path& path);
+
 /// Writes, and leaves the commit to the caller.
 void stream_output(const Document& document, const OutputPlan& plan, Sink& sink,
                    const Progress& progress = {});

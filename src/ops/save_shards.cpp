@@ -116,7 +116,7 @@ std::vector<std::string> warn_of_rivals(const fs::path& index, const fs::path& u
   }
   const auto rival = std::ranges::find_if(rivals, is_taken);
   if (rival == rivals.end()) return {};
-  return {text("{} is still there, and transformers loads it rather than the new shards.",
+  return {text("{} is still there, and what opens the folder may load it rather than the new shards.",
                escaped(rival->string()))};
 }
 

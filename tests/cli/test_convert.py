@@ -112,6 +112,23 @@ def test_a_folder_is_resharded_onto_itself():
         assert_same(tensorferry.load("out"), weights())
 
 
+def test_resharding_in_place_keeps_the_format_and_the_index():
+    torch.save(weights(), "a.pt")
+    ferry("convert", "a.pt", "out/net.safetensors", "--max-shard-size", "2000")
+    ferry("convert", "out", "out", "--max-shard-size", "2000", "--cast", "f64")
+    assert all(name.startswith("net") and ".safetensors" in name for name in os.listdir("out"))
+    assert torch.float32 not in {tensor.dtype for tensor in tensorferry.load("out").values()}
+
+
+def test_one_file_never_replaces_a_part_of_its_input():
+    torch.save(weights(), "a.pt")
+    ferry("convert", "a.pt", "out", *SHARDS, "2000")
+    before = contents("out")
+    for name in before:
+        assert "part of the sharded input" in ferry("edit", "out", "-o", f"out/{name}", status=1).stderr
+    assert contents("out") == before
+
+
 def test_a_checkpoint_that_transformers_would_prefer_is_a_warning():
     torch.save(weights(), "a.pt")
     ferry("convert", "a.pt", "out", *SHARDS, "2000")

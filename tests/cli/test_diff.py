@@ -179,3 +179,17 @@ def test_a_nested_class_equals_its_spelling_in_another_protocol():
 def test_keys_that_only_their_position_names_are_compared(old, new):
     assert changes({old: EYE}, {old: EYE}, status=0) == []
     assert kinds({old: EYE}, {new: EYE}) == [("<value 0>", "removed"), ("<value 0>", "added")]
+
+
+class Setting:
+    def __init__(self, value):
+        self.value = value
+
+    def __getstate__(self):
+        return self.value
+
+
+@pytest.mark.parametrize(("old", "new"), [(torch.float16, torch.bfloat16), (Outer.Inner, Outer.Other)])
+def test_a_state_that_is_only_a_name_is_compared(old, new):
+    assert changes(Setting(old), Setting(old), status=0) == []
+    assert kinds(Setting(old), Setting(new)) == [("<state>", "type")]

@@ -66,6 +66,8 @@ def test_spellings_of_a_dtype(typed, dtype):
     assert {row["dtype"] for row in listing(edited(save(STATE, "in.pt"), "--cast", typed)).values()} == {
         dtype
     }
+    for moved in (tensorferry.to(torch.ones(1), typed), tensorferry.to(torch.ones(1), "cpu", typed)):
+        assert moved.dtype == getattr(torch, dtype)
 
 
 WAYS_TO_NAME_A_DEVICE = {

@@ -1,4 +1,5 @@
 // Reading and replacing real files.
+#include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,6 +10,7 @@
 #include <thread>
 
 #include "io/atomic_file.h"
+#include "io/descriptor.h"
 #include "io/write_layout.h"
 #include "io_support.h"
 
@@ -136,10 +138,11 @@ TEST_F(Files, PipesAreWrittenAndReadAsStreams) {
 }
 
 TEST_F(Files, AnOpenDescriptorIsWrittenAndNotReplaced) {
-  save(path, "a longer old content");
-  const SourcePtr held = open_file(path);
-  save("/dev/fd/" + std::to_string(held->descriptor()), "new");
-  EXPECT_EQ(read_string(*held, 0, 3), "new");
+  const Descriptor held = open_at(AT_FDCWD, path.c_str(), O_RDWR | O_CREAT, 0600);
+  const std::string through = "/dev/fd/" + std::to_string(held.get());
+  save(through, "new");
+  EXPECT_EQ(content(through), "new");
+  EXPECT_TRUE(fails_with(ErrorKind::unsupported, "holds data", [&] { save(through, "newer"); }));
   EXPECT_EQ(content(path), "new");
 }
 

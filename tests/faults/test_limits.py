@@ -1,5 +1,6 @@
 """Input beyond a limit, or with a false size, is refused in bounded memory. `make bench` times that."""
 
+import re
 import resource
 from pathlib import Path
 
@@ -25,9 +26,27 @@ def refusal(write, memory):
     return done.stdout + done.stderr
 
 
+LIMIT_OF = {
+    "2.0 GiB outside tensors": ["one huge string", "many strings"],
+    "larger than 2.0 GiB": ["pickle that inflates too far"],
+    "20,000,000 values": ["values", "values, deflated", "items", "paths"],
+    "100,000,000 opcodes": ["opcodes", "opcodes, deflated"],
+    "copies its own values": ["strings copied from one"],
+    "10,000 levels": ["nesting"],
+    "16 others": ["nested class"],
+    "paths of its tensors": ["length of paths"],
+    "128 dimensions": ["dimensions"],
+    "20,000,000 records": ["zip records"],
+    "256.0 GiB": ["inflated size"],
+    "100,000,000 bytes": ["safetensors header", "index"],
+    "nested too deeply": ["nesting of an index"],
+}
+
+
 @pytest.mark.parametrize("name", BEYOND_LIMITS)
 def test_beyond_a_limit(name):
-    assert "in.pt is beyond a limit" in refusal(BEYOND_LIMITS[name], 2**30)
+    (limit,) = (words for words, names in LIMIT_OF.items() if name in names)
+    assert re.search(f"in.pt is beyond a limit: .*{limit}", refusal(BEYOND_LIMITS[name], 2**30))
 
 
 @pytest.mark.parametrize("name", FALSE_SIZES)

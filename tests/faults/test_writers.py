@@ -183,9 +183,11 @@ def test_a_rival_that_writes_between_any_two_steps(run, sources, writer, record_
 @pytest.mark.parametrize("fault", ["", "kill", "ENOSPC"])
 def test_output_equal_to_input(run, writer, fault):
     start_with_the_old(writer)
+    before = {os.stat(f"out/{name}").st_ino for name in files_in_use(writer)}
     outcome = run(Job(writer, target_of(writer), target_of(writer), {"FAULT": fault, "FAULT_STEP": "3"}))
     assert (outcome.status == 0) == (not fault), outcome.log
     assert (whole_value(writer), litter(writer)) == (OLD, set())
+    assert ({os.stat(f"out/{name}").st_ino for name in files_in_use(writer)} == before) == bool(fault)
 
 
 @pytest.mark.parametrize(

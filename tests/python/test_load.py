@@ -240,6 +240,7 @@ def test_stream_that_was_not_rewound():
     [
         ({"unknown": "skip"}, "'error' or 'placeholder'"),
         ({"unknown": "placeholder", "weights_only": False}, "one of them"),
+        ({"encoding": "utf8x"}, "not an encoding"),
         ({"keep": [0]}, "not a selector"),
         ({"keep": "state_dicts"}, r"state_dicts(?s:.*)state_dict\b"),
         ({"root": 0}, "not a path"),

@@ -102,6 +102,8 @@ def test_the_main_job_runs_and_sim_builds(source, request, work):
     run(sys.executable, "-m", "pip", "--python", python, "install", request.getfixturevalue(source))
     shutil.copyfile(ROOT / "examples/model.ckpt", "model.ckpt")
 
+    for binary in (ferry, *prefix.rglob("_core*.so")):
+        assert "PATH)" not in run("readelf", "--dynamic", binary)  # No RPATH or RUNPATH into the build.
     assert "cuda:3" in run(ferry, "devices", "model.ckpt", env={})
     run(
         ferry,

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 RECORD = ROOT / "tests/release/surface.txt"
 MODULES = ("tensorferry", "tensorferry.sim", "tensorferry.lightning")
 BUILT_BY_USERS = ("DeviceMap", "ExplainDevices", "FerryIO")
+DOCUMENTED = ("Placeholder._name", "Placeholder._args", "Placeholder._state")
 PROTOCOLS = ("__call__", "__enter__", "__exit__", "__iter__", "__len__", "__getitem__", "__setitem__")
 
 
@@ -30,7 +31,7 @@ def _class_lines(name, cls):
     if dataclasses.is_dataclass(cls):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(cls))
     for member, value in vars(cls).items():
-        if not member.startswith("_") or member in PROTOCOLS:
+        if not member.startswith("_") or member in PROTOCOLS or f"{cls.__name__}.{member}" in DOCUMENTED:
             yield f"{name}.{member}" + (_signature(value) if inspect.isfunction(value) else "")
 
 
@@ -49,6 +50,7 @@ def _ferry(*words):
 
 
 def command_lines():
+    yield from (f"ferry {word}" for word in ("help", "--help", "--version") if _ferry(word))
     for command in re.findall(r"(?m)^  (\w+)  ", _ferry("--help")):
         yield f"ferry {command}"
         for spellings, value in re.findall(

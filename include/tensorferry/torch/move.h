@@ -16,6 +16,10 @@
 
 namespace ferry {
 
+namespace detail {
+struct MovableAccess;
+}
+
 /// Finds the tensors in a member: a tensor, or an optional, pointer, pair, tuple, range or map of such
 /// things. A type of your own takes part by listing its fields:
 ///
@@ -25,10 +29,6 @@ namespace ferry {
 ///     };
 class TensorVisitor {
  public:
-  using Callback = std::function<void(const std::string& path, at::Tensor& tensor)>;
-
-  TensorVisitor(const Callback& callback, std::string path) : callback_(callback), path_(std::move(path)) {}
-
   template <typename T>
   void operator()(const std::string& name, T& member) const {
     TensorVisitor(callback_, join(path_, name)).enter(member);
@@ -57,6 +57,11 @@ class TensorVisitor {
   }
 
  private:
+  friend struct detail::MovableAccess;
+  using Callback = std::function<void(const std::string& path, at::Tensor& tensor)>;
+
+  TensorVisitor(const Callback& callback, std::string path) : callback_(callback), path_(std::move(path)) {}
+
   /// A pair may hold a score or a name beside its tensor.
   template <typename T>
   void visit_part(std::size_t index, T& part) const {
@@ -81,9 +86,6 @@ struct MoveOptions {
 /// A move that has happened.
 class Move {
  public:
-  Move(c10::Device now_on, c10::ScalarType now_as, MoveOptions asked)
-      : device(now_on), dtype(now_as), asked_(asked) {}
-
   /// Converts a tensor as the module's were.
   [[nodiscard]] at::Tensor operator()(const at::Tensor& tensor) const;
 
@@ -91,6 +93,11 @@ class Move {
   c10::ScalarType dtype;  ///< The type of its floats now.
 
  private:
+  friend struct detail::MovableAccess;
+
+  Move(c10::Device now_on, c10::ScalarType now_as, MoveOptions asked)
+      : device(now_on), dtype(now_as), asked_(asked) {}
+
   MoveOptions asked_;
 };
 
@@ -118,7 +125,7 @@ class MovableBase {
   }
 
  private:
-  friend struct MovableAccess;
+  friend struct detail::MovableAccess;
   template <typename Base>
   friend class BasicMovable;
 

@@ -1,10 +1,11 @@
 """`ferry.to`."""
 
+import contextlib
 from typing import TypeVar
 
 import torch
 
-from tensorferry import _host
+from tensorferry import _core, _host
 from tensorferry._arguments import Selectors, selector_list
 from tensorferry._collector import collector_paused
 from tensorferry._device_map import Device, device_tag
@@ -19,7 +20,7 @@ T = TypeVar("T")
 def to(
     obj: T,
     device_or_dtype: Device | torch.dtype | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     *,
     skip: Selectors = (),
     non_blocking: bool = False,
@@ -32,7 +33,7 @@ def to(
     Args:
         obj: A module, an optimizer, a batch, a distribution, or anything that holds such things.
         device_or_dtype: Where to, or else the dtype.
-        dtype: A floating point dtype. Only floats are cast.
+        dtype: A floating point dtype, or its name such as "bf16". Only floats are cast.
         skip: Selectors of what stays as it is, by the paths that `audit` prints.
         non_blocking: As in `Tensor.to`.
     """
@@ -47,7 +48,14 @@ def to(
         return moved
 
 
-def _request(device: Device | torch.dtype | None, dtype: torch.dtype | None, non_blocking: bool) -> Request:
+def _request(
+    device: Device | torch.dtype | None, dtype: torch.dtype | str | None, non_blocking: bool
+) -> Request:
+    if isinstance(device, str):
+        with contextlib.suppress(ArgumentError):
+            device = _named_dtype(device)
+    if isinstance(dtype, str):
+        dtype = _named_dtype(dtype)
     if isinstance(device, torch.dtype):
         if dtype is not None:
             raise ArgumentError(
@@ -59,6 +67,13 @@ def _request(device: Device | torch.dtype | None, dtype: torch.dtype | None, non
             f"{dtype!r} is not a floating point dtype.\n  Only floats are cast, as to torch.bfloat16."
         )
     return Request(None if device is None else _usable(device), dtype, non_blocking)
+
+
+def _named_dtype(typed: str) -> torch.dtype:
+    name = _core.parse_dtype(typed)
+    if isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        return dtype
+    raise ArgumentError(f"PyTorch {torch.__version__} has no dtype {name}.\n  Update PyTorch.")
 
 
 def _usable(device: Device) -> torch.device:

@@ -132,7 +132,7 @@ void read_dcp(const std::filesystem::path& path, const Source& metadata, Documen
   }
   document.root = nesting.root();
   document.format = Format::dcp;
-  document.file_size += files.total_size();
+  files.describe_in(document);
 }
 
 }  // namespace ferry::detail

@@ -47,7 +47,7 @@ void read_hf_index(const std::filesystem::path& path, const Source& index, Docum
     fail_damaged(document.name, text("it lists tensors that are missing: {}", listed(absent)));
   document.root = graph.add_container(Kind::dict, pairs);
   document.format = Format::hf_index;
-  document.file_size += files.total_size();
+  files.describe_in(document);
 }
 
 }  // namespace ferry::detail

@@ -23,7 +23,7 @@ void allow_open_files(std::size_t count) {
 }
 
 ShardFiles::ShardFiles(const std::filesystem::path& listing)
-    : folder_(listing.parent_path()), listing_(escaped(listing.string())) {}
+    : path_(listing), folder_(listing.parent_path()), listing_(escaped(listing.string())) {}
 
 void ShardFiles::open(const std::vector<std::string>& names) {
   std::vector<std::string> missing;
@@ -36,6 +36,10 @@ void ShardFiles::open(const std::vector<std::string>& names) {
     if (std::error_code ignored; !std::filesystem::is_regular_file(folder_ / name, ignored))
       missing.push_back(escaped(name));
   }
+  if (!missing.empty() && (folder_ == "/dev" || folder_ == "/dev/fd")) {
+    fail(ErrorKind::unsupported, text("{} lists shards, which cannot be found from a stream.", listing_),
+         "Give the path of the index, or of its folder.");
+  }
   if (!missing.empty()) {
     fail(ErrorKind::damaged,
          text("{} is incomplete: {} {} missing.", listing_, listed(missing, 10),
@@ -46,10 +50,12 @@ void ShardFiles::open(const std::vector<std::string>& names) {
   for (auto& [name, file] : files_) file = open_file(folder_ / name);
 }
 
-std::uint64_t ShardFiles::total_size() const {
-  std::uint64_t size = 0;
-  for (const auto& [name, file] : files_) size += file->size();
-  return size;
+void ShardFiles::describe_in(Document& document) const {
+  document.parts = {path_};
+  for (const auto& [name, file] : files_) {
+    document.parts.push_back(folder_ / name);
+    document.file_size += file->size();
+  }
 }
 
 }  // namespace ferry::detail

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "graph/document.h"
 #include "io/source.h"
 
 namespace ferry::detail {
@@ -25,9 +26,11 @@ class ShardFiles {
   void open(const std::vector<std::string>& names);
 
   [[nodiscard]] const SourcePtr& at(const std::string& name) const { return files_.at(name); }
-  [[nodiscard]] std::uint64_t total_size() const;
+  /// Records their paths and adds their sizes.
+  void describe_in(Document& document) const;
 
  private:
+  std::filesystem::path path_;
   std::filesystem::path folder_;
   std::string listing_;
   std::map<std::string, SourcePtr> files_;
