@@ -120,6 +120,14 @@ void ValueDifference::include(const ValueDifference& other) {
 std::optional<ValueDifference> compare_values(const Document& a, const Tensor& in_a, const Document& b,
                                               const Tensor& in_b, Tolerance tolerance,
                                               const std::function<void(std::uint64_t)>& advance) {
+  if (!has_plain_values(in_a) && in_a.dtype == in_b.dtype && in_a.conjugate == in_b.conjugate &&
+      in_a.negative == in_b.negative) {
+    // The same signs are pending on both, so the stored values tell as much.
+    Tensor stored_a = in_a;
+    Tensor stored_b = in_b;
+    stored_a.conjugate = stored_a.negative = stored_b.conjugate = stored_b.negative = false;
+    return compare_values(a, stored_a, b, stored_b, tolerance, advance);
+  }
   ValueDifference found{.count = element_count(in_a.shape),
                         .by_bits = !component(in_a.dtype) || !component(in_b.dtype)};
   if ((found.by_bits && in_a.dtype != in_b.dtype) || !has_plain_values(in_a) || !has_plain_values(in_b))

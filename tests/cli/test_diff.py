@@ -193,3 +193,11 @@ class Setting:
 def test_a_state_that_is_only_a_name_is_compared(old, new):
     assert changes(Setting(old), Setting(old), status=0) == []
     assert kinds(Setting(old), Setting(new)) == [("<state>", "type")]
+
+
+def test_lazy_signs_that_cannot_be_resolved_are_compared_as_stored():
+    def negated(*values):
+        return torch._neg_view(tensor(values).to(torch.float8_e5m2))
+
+    assert changes([negated(1, 2)], [negated(1, 2)], status=0) == []
+    assert kinds([negated(1, 2)], [negated(1, 3)]) == [("0", "values")]

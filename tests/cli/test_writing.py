@@ -11,7 +11,6 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
-from torch.utils.serialization import config
 
 from support import FIXTURES, assert_same, edited, ferry, listing, load, load_tags, refused, save
 from support.archives import flip_bit, payload_offsets
@@ -56,9 +55,9 @@ def test_mmap_finds_the_right_data_after_a_drop(source):
     expected = {key: value for key, value in STATE.items() if key != "t2"}
     assert_same(torch.load(out, mmap=True), expected)
     # Recent PyTorch can compute offsets instead of reading them, if the file promises their layout.
-    if hasattr(config.load, "calculate_storage_offsets"):
-        with config.patch({"load.calculate_storage_offsets": True}):
-            assert_same(torch.load(out, mmap=True), expected)
+    config = pytest.importorskip("torch.utils.serialization").config
+    with config.patch({"load.calculate_storage_offsets": True}):
+        assert_same(torch.load(out, mmap=True), expected)
 
 
 def test_the_same_edit_writes_the_same_bytes(source):

@@ -54,7 +54,7 @@ def save_sharded(state, folder):
 
 
 def save_distributed(state, folder):
-    dcp.save(state, checkpoint_id=folder, no_dist=True)
+    dcp.save(state, checkpoint_id=folder)
 
 
 # The state, how it is saved, the file within a folder that is damaged, and whether checksums cover that.

@@ -107,7 +107,7 @@ def as_distributed_metadata(content):
 
 
 def as_a_distributed_value(content):
-    dcp.save({"value": 1}, checkpoint_id="job", no_dist=True)
+    dcp.save({"value": 1}, checkpoint_id="job")
     metadata = pickle.loads(Path("job/.metadata").read_bytes())
     (place,) = metadata.storage_data.values()
     place.length = Path("job", place.relative_path).write_bytes(Path(zipped(content)).read_bytes())

@@ -35,7 +35,7 @@ def test_commands_print_what_is_shown(page):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_commands_without_output_succeed():
     torch.save({"w": torch.ones(2)}, "big.pt")
-    dcp.save({"w": torch.ones(2)}, checkpoint_id="step_1000", no_dist=True)
+    dcp.save({"w": torch.ones(2)}, checkpoint_id="step_1000")
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [line for line in lines if line.startswith("ferry ")]
     assert commands
