@@ -36,6 +36,19 @@ def after_idling(job: Job) -> Job:
     return Job(ours, replace(job.peer, run=partial(late, job.peer)), target=1)
 
 
+def with_warm_memory(job: Job, size: int) -> Job:
+    """Both sides find memory that a virtual machine has just fetched from its host, as on bare metal."""
+
+    def warmed(contender: Contender) -> float:
+        with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
+        return contender.run()
+
+    ours = Contender(f"{job.ours.name}, warm memory", partial(warmed, job.ours))
+    return Job(ours, replace(job.peer, run=partial(warmed, job.peer)), target=None)
+
+
 def extra_memory(statements: tuple[str, str], source: Path, out: Path) -> int:
     before, after = (
         peak_anonymous_memory([sys.executable, "-c", f"{PRELUDE}{code}; time.sleep(0.1)", source, out], out)
@@ -98,6 +111,8 @@ def jobs(folder: Path) -> Iterator[Job]:
         )
         their_save = partial(synced, safetensors.torch.save_file, state, out)
         yield from (load, after_idling(load))
+        if large:
+            yield with_warm_memory(load, 2 * source.stat().st_size)
         yield Job(load.ours, call("safetensors, owned", partial(owned_safetensors, twin)), target=None)
         yield from (save, after_idling(save))
         yield Job(save.ours, call("safetensors, fsync", their_save, out), target=None)

@@ -7,6 +7,7 @@ namespace ferry::detail {
 namespace {
 
 constexpr std::size_t kFirstArenaBlock = 64 << 10;
+constexpr std::size_t kManyNodes = 1 << 20;
 
 template <typename T>
 T* allocate(std::pmr::memory_resource& arena, std::size_t count) {
@@ -23,6 +24,8 @@ Graph::Graph() : arena_(std::make_unique<std::pmr::monotonic_buffer_resource>(kF
 }
 
 NodeId Graph::add_scalar(Kind kind, std::int64_t value) {
+  // Doubling would spend half the time of a large graph on copies. Room that stays unused costs nothing.
+  if (nodes_.size() == nodes_.capacity() && nodes_.size() >= kManyNodes) nodes_.reserve(5 * nodes_.size());
   nodes_.push_back({kind, 0, 0, {value}});
   return static_cast<NodeId>(nodes_.size() - 1);
 }
