@@ -4,7 +4,7 @@
 # make lint      clang-format, clang-tidy, ruff and mypy; `make format` fixes what they can
 # make test-installs  install from a wheel, an sdist and a git URL into clean environments
 # make sanitize  run the C++ tests and a short fuzz under ASan and UBSan, and the I/O tests under TSan
-# make fuzz      fuzz each parser for ten minutes; ARGS= goes to fuzz/run.py
+# make fuzz      fuzz each parser for ten minutes; ARGS= goes to fuzz/drive.py
 # make bench     measure against the targets; ARGS= goes to bench/run.py
 #
 # All of them make and reuse .venv. PYTHON=/path/to/python uses that environment instead.
@@ -106,13 +106,13 @@ sanitized-build: googletest
 
 sanitize: sanitized-build
 	ctest --test-dir build/sanitize --output-on-failure --parallel $(JOBS)
-	python3 fuzz/run.py build/sanitize/ferry_fuzz
+	python3 fuzz/drive.py build/sanitize/ferry_fuzz
 	$(CONFIGURE_SANITIZED) -B build/threads -DCMAKE_CXX_FLAGS=-fsanitize=thread
 	cmake --build build/threads --target ferry_tests
 	TSAN_OPTIONS=halt_on_error=1 setarch -R build/threads/ferry_tests --gtest_brief=1
 
 fuzz: sanitized-build
-	python3 fuzz/run.py build/sanitize/ferry_fuzz --seconds 600 $(ARGS)
+	python3 fuzz/drive.py build/sanitize/ferry_fuzz --seconds 600 $(ARGS)
 
 bench: deps-build deps-test
 	@$(call install_wheel,OFF,$(WITH_LIBTORCH))

@@ -12,7 +12,7 @@ LABELS = {
     "load L": "Load 1 GiB",
     "save L": "Save 1 GiB, flushed to disk",
 }
-WIDTH, LEFT, DECADE, ROW, TOP = 720, 260, 135, 28, 44
+WIDTH, LEFT, DECADE, ROW, TOP = 740, 285, 135, 28, 44
 
 
 def ratios() -> dict[str, str]:
