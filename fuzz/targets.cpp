@@ -87,10 +87,10 @@ void add_option(std::string_view line, Edits& edits) {
   const std::string left = typed.substr(0, equals);
   const std::string right = typed.substr(std::min(equals + 1, typed.size()));
   switch (line.front()) {
-    case 'k': return edits.keep.push_back(typed);
-    case 'd': return edits.drop.push_back(typed);
-    case 'p': return edits.place.push_back({left, parse_device(right, {})});
-    case 'n': return edits.rename.push_back({left, right});
+    case 'k': edits.keep.push_back(typed); break;
+    case 'd': edits.drop.push_back(typed); break;
+    case 'p': edits.place.emplace_back(left, parse_device(right, {})); break;
+    case 'n': edits.rename.emplace_back(left, right); break;
     case 'm': edits.map = DeviceMap::Pairs{{Device(left), Device(right)}}; break;
     case 'c': edits.cast = parse_dtype(typed); break;
     case 's': edits.strip_prefix = typed; break;

@@ -9,21 +9,16 @@
 #include <dlfcn.h>
 #include <linux/fcntl.h>
 #include <sys/syscall.h>
-#include <sys/types.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
+#include <csignal>
 #include <cstdarg>
 #include <cstdlib>
 #include <string>
 
 namespace {
-
-// The headers that declare these would also declare the functions that are defined below.
-constexpr int kSigInt = 2;
-constexpr int kSigKill = 9;
-constexpr int kSigStop = 19;
-extern "C" long syscall(long number, ...) noexcept;
 
 std::string setting(const char* name) {
   const char* value = std::getenv(name);
@@ -47,7 +42,7 @@ bool fails(const std::string& call) {
   if (!is_due()) return false;
   errno = fault == "ENOSPC" ? ENOSPC : EIO;
   if (fault.starts_with('E')) return true;
-  syscall(SYS_kill, syscall(SYS_getpid), fault == "kill" ? kSigKill : fault == "pause" ? kSigStop : kSigInt);
+  kill(getpid(), fault == "kill" ? SIGKILL : fault == "pause" ? SIGSTOP : SIGINT);
   return false;
 }
 
