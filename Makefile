@@ -31,7 +31,7 @@ SANITIZE := -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=al
 # Plain CMake on the distribution's packages. A folder compiles as one unit, which parses each header once.
 CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON -DCMAKE_UNITY_BUILD=ON
 CONFIGURE_SANITIZED = $(CONFIGURE_CHECK) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=Debug \
-  -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1" -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+  -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
 
 # $(call install_wheel,ON|OFF[,pip options]), with or without the C++ tests: both use one build of the core.
 install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install --disable-pip-version-check --no-build-isolation \
@@ -101,7 +101,7 @@ format: deps-lint
 	"$(PYTHON)" -m ruff format
 
 sanitized-build: googletest
-	$(CONFIGURE_SANITIZED) -B build/sanitize -DCMAKE_CXX_FLAGS="$(SANITIZE)" -DFERRY_BUILD_FUZZER=ON
+	$(CONFIGURE_SANITIZED) -B build/sanitize -DCMAKE_CXX_FLAGS="-O1 $(SANITIZE)" -DFERRY_BUILD_FUZZER=ON
 	cmake --build build/sanitize
 
 sanitize: sanitized-build
