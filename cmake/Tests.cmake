@@ -13,6 +13,7 @@ add_test(NAME unit COMMAND ferry_tests --gtest_brief=1)
 # Never built: it gives clang-tidy a compile command for what tests/faults compiles itself.
 add_library(ferry_inject OBJECT EXCLUDE_FROM_ALL tests/faults/inject.cpp)
 target_compile_features(ferry_inject PRIVATE cxx_std_20)
+set_target_properties(ferry_inject PROPERTIES UNITY_BUILD OFF)  # So that the .clang-tidy beside it applies.
 
 set(prefix "${PROJECT_BINARY_DIR}/package/prefix")
 add_test(NAME package_installs
