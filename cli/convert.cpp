@@ -2,6 +2,7 @@
 #include "base/fail.h"
 #include "command.h"
 #include "formats/formats.h"
+#include "formats/sharded/index_json.h"
 #include "input.h"
 #include "rewrite.h"
 
@@ -10,7 +11,8 @@ namespace {
 
 OutputFormat chosen_format(const Arguments& arguments, const std::filesystem::path& out) {
   const std::optional<std::string> typed = arguments.value("--format");
-  if (!typed) return detail::format_for_name(out.string().ends_with(".index.json") ? out.stem().stem() : out);
+  if (!typed)
+    return detail::format_for_name(out.string().ends_with(detail::kIndexSuffix) ? out.stem().stem() : out);
   const std::string name = detail::lowercase(*typed);
   if (name != "torch" && name != "safetensors") {
     fail_usage("convert", detail::text("'{}' is not an output format.", detail::escaped(*typed)),
@@ -23,7 +25,7 @@ OutputFormat chosen_format(const Arguments& arguments, const std::filesystem::pa
 bool is_folder_of_index(const std::filesystem::path& out, const detail::Document& document) {
   std::error_code ignored;
   return document.format == detail::Format::hf_index &&
-         document.parts.front().string().ends_with(".index.json") &&
+         document.parts.front().string().ends_with(detail::kIndexSuffix) &&
          std::filesystem::equivalent(document.parts.front().parent_path() / ".", out, ignored);
 }
 
@@ -38,7 +40,7 @@ Exit run_convert(const Arguments& arguments) {
     destination.max_shard_size = detail::parse_size(*size);
     if (destination.max_shard_size == 0U)
       fail_usage("convert", "a shard cannot have 0 bytes.", "Give a size such as 2GB.");
-  } else if (std::error_code ignored; !out.has_filename() || out.string().ends_with(".index.json") ||
+  } else if (std::error_code ignored; !out.has_filename() || out.string().ends_with(detail::kIndexSuffix) ||
                                       std::filesystem::is_directory(out, ignored)) {
     fail_usage("convert",
                detail::text("{} is a place for shards, but no size is given for them.",

@@ -15,6 +15,7 @@
 #include "ops/edit.h"
 #include "ops/save.h"
 #include "ops/verify.h"
+#include "string_sink.h"
 
 namespace ferry::fuzz {
 namespace {
@@ -24,16 +25,6 @@ using namespace detail;
 /// A small file can describe a huge broadcast tensor. Writing that out is slow, but not wrong.
 constexpr std::uint64_t kLargestOutput = 1U << 18U;
 constexpr std::size_t kPathsToTry = 8;
-
-struct StringSink final : Sink {
-  std::string bytes;
-
-  [[nodiscard]] bool sequential() const override { return true; }
-  void write(std::uint64_t /*offset*/, std::span<const std::byte> block) override {
-    bytes.append(reinterpret_cast<const char*>(block.data()), block.size());
-  }
-  void commit() override {}
-};
 
 bool is_safe_to_print(std::string_view text) {
   return std::ranges::none_of(text, [](unsigned char c) { return (c < ' ' && c != '\n') || c == 0x7f; });

@@ -12,6 +12,7 @@
 #include "graph/outline.h"
 #include "graph/values.h"
 #include "ops/save.h"
+#include "string_sink.h"
 
 namespace ferry::detail {
 
@@ -49,14 +50,7 @@ struct Builder {
 };
 
 inline std::string file_bytes(const Document& document, OutputFormat format = OutputFormat::torch) {
-  struct StringSink final : Sink {
-    std::string bytes;
-    [[nodiscard]] bool sequential() const override { return true; }
-    void write(std::uint64_t /*offset*/, std::span<const std::byte> block) override {
-      bytes.append(reinterpret_cast<const char*>(block.data()), block.size());
-    }
-    void commit() override {}
-  } sink;
+  StringSink sink;
   write_output(document, plan_output(document, format), sink);
   return sink.bytes;
 }
