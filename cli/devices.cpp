@@ -70,7 +70,7 @@ class Screen {
                  "an accelerator here follows --map and --to");
     add_mentions(report.device_strings, "device string",
                  "text does not follow --map, so check the code that reads it");
-    add_drags(report.drags);
+    add_small_views(report.small_views);
     add_advice(report, advice);
     return std::move(out_);
   }
@@ -149,10 +149,10 @@ class Screen {
     add_list(mentions, noun, remark, [](const DeviceReport::Mention& m) { return device_name(m.device); });
   }
 
-  void add_drags(const std::vector<DeviceReport::Drag>& drags) {
-    add_list(drags, "small view", "a view is saved with its whole storage",
-             [](const DeviceReport::Drag& drag) {
-               return text("uses {} of {}", human_size(drag.nbytes), human_size(drag.storage_nbytes));
+  void add_small_views(const std::vector<DeviceReport::SmallView>& small_views) {
+    add_list(small_views, "small view", "a view is saved with its whole storage",
+             [](const DeviceReport::SmallView& view) {
+               return text("uses {} of {}", human_size(view.nbytes), human_size(view.storage_nbytes));
              });
   }
 
@@ -216,8 +216,8 @@ std::string devices_json(const detail::Document& document, const DeviceReport& r
   });
   write_list(json, "device_values", report.device_values, write_place);
   write_list(json, "device_strings", report.device_strings, write_place);
-  write_list(json, "small_views", report.drags, [&](const DeviceReport::Drag& drag) {
-    json.field("path", drag.path).field("nbytes", drag.nbytes).field("storage_nbytes", drag.storage_nbytes);
+  write_list(json, "small_views", report.small_views, [&](const DeviceReport::SmallView& view) {
+    json.field("path", view.path).field("nbytes", view.nbytes).field("storage_nbytes", view.storage_nbytes);
   });
   write_list(json, "fixes", advice.fixes,
              [&](const Fix& fix) { json.field("purpose", fix.purpose).field("command", fix.command); });

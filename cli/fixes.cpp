@@ -93,14 +93,14 @@ StrayMoves onto_one_gpu(const DeviceReport& report, const std::vector<Device>& n
 std::vector<Fix> suggest_fixes(const std::string& file, const DeviceReport& report) {
   std::vector<Fix> fixes;
   const auto offer = [&](std::string purpose, std::string_view words, std::string_view label) {
-    fixes.push_back({std::move(purpose),
-                     text("ferry edit {}{}{} -o {}", file_word(file), words,
-                          report.drags.empty() ? "" : " --compact", file_word(unused_name(file, label)))});
+    fixes.push_back({std::move(purpose), text("ferry edit {}{}{} -o {}", file_word(file), words,
+                                              report.small_views.empty() ? "" : " --compact",
+                                              file_word(unused_name(file, label)))});
   };
   const bool strays_can_move = report.strays.empty() || !report.moves.empty();
   if (!report.moves.empty()) {
     offer("To put the strays with their weights", move_words(report.moves), "fixed");
-  } else if (report.strays.empty() && !report.drags.empty()) {
+  } else if (report.strays.empty() && !report.small_views.empty()) {
     offer("To save the space", "", "compact");
   }
   const std::vector<Device> needed = needed_accelerators(report);

@@ -110,17 +110,6 @@ std::string describe_changes(const Edits& edits, const EditReport& report) {
   return out.empty() ? "No tensor or value changed.\n" : out;
 }
 
-/// Fails a dry run as creating the file would, but creates nothing.
-void require_writable(const std::filesystem::path& path) {
-  const std::string name = escaped(path.string());
-  std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored)) detail::fail_system(EISDIR, "write", name);
-  if (std::filesystem::is_other(path, ignored)) return;
-  const std::filesystem::path target =
-      std::filesystem::exists(path, ignored) ? std::filesystem::canonical(path, ignored) : path;
-  if (::access((target.parent_path() / ".").c_str(), W_OK) != 0) detail::fail_system(errno, "write", name);
-}
-
 bool is_standard_output(const std::filesystem::path& path) {
   struct stat file {};
   struct stat output {};
@@ -156,7 +145,7 @@ std::string write_whole(const detail::Document& document, const Destination& des
       detail::write_output(document, plan, *sink, progress);
     });
   } else if (destination.path) {
-    require_writable(*destination.path);
+    detail::check_writable(*destination.path, plan.layout.size());
   }
   return describe_output(document, destination, plan.layout.size());
 }

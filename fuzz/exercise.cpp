@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/sharded/shard_plan.h"
-#include "graph/inventory.h"
 #include "graph/selection.h"
-#include "io/write_layout.h"
-#include "load/recipe.h"
+#include "inventory/inventory.h"
+#include "io/transfer/write_layout.h"
+#include "load/sanitized_pickle.h"
 #include "ops/device_report.h"
 #include "ops/diff.h"
 #include "ops/edit.h"
@@ -104,8 +104,8 @@ void exercise(Document& document) {
   attempt([&] { check_listing(document); });
   attempt([&] { static_cast<void>(report_devices(document)); });
   attempt([&] { static_cast<void>(verify_document(document)); });
-  for (const auto unknown : {RecipeOptions::Unknown::error, RecipeOptions::Unknown::placeholder})
-    attempt([&] { static_cast<void>(write_recipe(document, {.unknown = unknown})); });
+  for (const auto unknown : {SanitizeOptions::Unknown::error, SanitizeOptions::Unknown::placeholder})
+    attempt([&] { static_cast<void>(sanitize_pickle(document, {.unknown = unknown})); });
   attempt([&] { static_cast<void>(plan_shards(document, OutputFormat::torch, 64)); });
   check_rewriting(document);
   const Edits edits{.map = Device("cuda:1"), .cast = DType::bfloat16, .compact = true};

@@ -15,8 +15,8 @@
 #include "formats/torch/legacy_input.h"
 #include "formats/torch/pickle_input.h"
 #include "formats/torch/zip_input.h"
-#include "graph/inventory.h"
 #include "graph/selector.h"
+#include "inventory/inventory.h"
 #include "ops/edit.h"
 
 namespace ferry::fuzz {

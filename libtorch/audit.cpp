@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "bridge.h"
-#include "graph/strays.h"
+#include "inventory/strays.h"
 #include "module_tree.h"
 #include "optimizers.h"
 

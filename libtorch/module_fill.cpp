@@ -58,7 +58,7 @@ ModuleFill::ModuleFill(const NamedTensors& targets, const Value& checkpoint,
     tensors.push_back(tensor);
   }
   StateMatch match =
-      match_state(captured.document, slots, options.strict, root ? *root + '/' : "", Language::cpp);
+      match_state(captured.document, slots, options.strict, root ? *root + '/' : "", ApiLanguage::cpp);
   for (std::size_t i = 0; i < slots.size(); ++i) {
     if (match.values[i] == kNoNode) continue;
     const at::Tensor value = captured.tensors.at(match.values[i]).detach();

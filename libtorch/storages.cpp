@@ -7,7 +7,7 @@
 
 #include "bridge.h"
 #include "graph/values.h"
-#include "io/blob_windows.h"
+#include "io/transfer/staged_reader.h"
 #include "load/host_storages.h"
 #include "ops/verify.h"
 
@@ -37,11 +37,11 @@ void read_to_device(const Document& document, const std::vector<StorageId>& ids,
         targets.emplace_back(at::empty({size}, at::TensorOptions(at::kByte).device(device))).storage();
   }
   if (device.is_meta()) return;
-  BlobWindows windows(blobs_of(document, ids), true);
+  StagedReader windows(blobs_of(document, ids), true);
   const at::Tensor buffer = staging_buffer(kWindowBytes, device);
   const std::span window(static_cast<std::byte*>(buffer.data_ptr()), buffer.nbytes());
   for (auto slices = windows.fill(window); !slices.empty(); slices = windows.fill(window)) {
-    for (const BlobWindows::Slice& slice : slices) {
+    for (const StagedReader::Slice& slice : slices) {
       const auto size = static_cast<std::int64_t>(slice.size);
       targets[slice.blob]
           .narrow(0, static_cast<std::int64_t>(slice.offset), size)
@@ -61,7 +61,7 @@ std::vector<c10::Storage> read_torch_storages(const Document& document, const st
     if (device.is_accelerator()) accelerators.push_back(device);
   }
   if (!accelerators.empty())
-    require_devices(host_devices(), accelerators, saved, document.name, Language::cpp);
+    require_devices(host_devices(), accelerators, saved, document.name, ApiLanguage::cpp);
 
   std::vector<c10::Storage> storages(document.storages.size());
   for (const auto& [device, ids] : groups) {

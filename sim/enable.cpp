@@ -19,14 +19,14 @@ void check_can_register() {
       c10::impl::hasDeviceGuardImpl(kSim) || has_fallback) {
     throw Error(ErrorKind::unsupported,
                 "sim cannot be enabled: PyTorch allows one PrivateUse1 backend, and '" +
-                    c10::get_privateuse1_backend() +
-                    "' is registered already.\n  Use a process that does not import it.");
+                    c10::get_privateuse1_backend() + "' is registered already.",
+                "Use a process that does not import it.");
   }
   if (autograd_has_started()) {
     throw Error(
         ErrorKind::unsupported,
-        "sim cannot be enabled after the first backward pass, when autograd fixes its set of devices.\n"
-        "  Enable it at the start of the program, or in conftest.py.");
+        "sim cannot be enabled after the first backward pass, when autograd fixes its set of devices.",
+        "Enable it at the start of the program, or in conftest.py.");
   }
 }
 
@@ -36,8 +36,8 @@ void enable(const Options& options) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   if (options.devices < 1 || options.devices > kMostDevices) {
-    throw Error(ErrorKind::argument, c10::str("sim cannot have ", options.devices,
-                                              " devices.\n  Ask for 1 to ", kMostDevices, "."));
+    throw Error(ErrorKind::argument, c10::str("sim cannot have ", options.devices, " devices."),
+                c10::str("Ask for 1 to ", kMostDevices, "."));
   }
   if (device_count() == 0) {
     check_can_register();
@@ -45,10 +45,10 @@ void enable(const Options& options) {
     register_kernels();
     register_autocast();
   } else if (device_count() != options.devices) {
-    throw Error(ErrorKind::unsupported,
-                c10::str("sim is enabled already with devices=", device_count(),
-                         ", which is fixed for the process.\n  Start another one for devices=",
-                         options.devices, "."));
+    throw Error(
+        ErrorKind::unsupported,
+        c10::str("sim is enabled already with devices=", device_count(), ", which is fixed for the process."),
+        c10::str("Start another one for devices=", options.devices, "."));
   }
   set_memory_limit(options.memory);
 }
@@ -58,17 +58,22 @@ void enable(const Options& options) {
 // For ctypes. No exception may cross, so the caller checks device indices first.
 extern "C" {
 
-/// Returns null or the error, which lasts until the thread's next call. A negative `memory` is no limit.
-const char* ferry_sim_enable(int devices, std::int64_t memory, bool* bad_argument) noexcept {
-  thread_local std::string message;
+/// Returns null, or the cause of the error and sets its `remedy`. Both last until the thread's next call.
+/// A negative `memory` means no limit.
+const char* ferry_sim_enable(int devices, std::int64_t memory, bool* bad_argument,
+                             const char** remedy) noexcept {
+  thread_local std::optional<ferry::Error> failure;
   try {
     ferry::sim::enable({devices, memory < 0 ? std::nullopt : std::optional<std::uint64_t>(memory)});
     return nullptr;
+  } catch (const ferry::Error& error) {
+    failure = error;
   } catch (const std::exception& error) {
-    const auto* const ours = dynamic_cast<const ferry::Error*>(&error);
-    *bad_argument = ours != nullptr && ours->kind() == ferry::ErrorKind::argument;
-    return (message = error.what()).c_str();
+    failure.emplace(ferry::ErrorKind::unsupported, error.what());
   }
+  *bad_argument = failure->kind() == ferry::ErrorKind::argument;
+  *remedy = failure->remedy().c_str();
+  return failure->cause().c_str();
 }
 
 int ferry_sim_current_device() { return ferry::sim::current_device().index(); }

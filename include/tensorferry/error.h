@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -19,21 +20,49 @@ enum class ErrorKind {
   mismatch,     ///< The input's keys or shapes are not those of the module that it is loaded into.
 };
 
-/// The one exception that the library throws. what() gives the file and the cause on its first line and
-/// the remedy on the following, indented ones. Control characters from the input are already escaped.
+/// The one exception that the library throws. what() is the cause, followed by the remedy on indented lines.
+/// Control characters from the input are already escaped in both.
 class Error : public std::runtime_error {
  public:
+  Error(ErrorKind kind, const std::string& cause, const std::string& remedy, int system_code = 0)
+      : std::runtime_error(join(cause, remedy)),
+        kind_(kind),
+        system_code_(system_code),
+        parts_(std::make_shared<const Parts>(Parts{cause, remedy})) {}
+
+  /// Makes an error that has no remedy.
   Error(ErrorKind kind, const std::string& message, int system_code = 0)
-      : std::runtime_error(message), kind_(kind), system_code_(system_code) {}
+      : Error(kind, message, std::string(), system_code) {}
 
   [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
 
-  /// The errno value behind an ErrorKind::io, otherwise 0.
+  /// Says what went wrong, and in which file.
+  [[nodiscard]] const std::string& cause() const noexcept { return parts_->cause; }
+
+  /// Says what to do about it. It may have several lines, or be empty.
+  [[nodiscard]] const std::string& remedy() const noexcept { return parts_->remedy; }
+
+  /// Returns the errno value behind an ErrorKind::io, and otherwise 0.
   [[nodiscard]] int system_code() const noexcept { return system_code_; }
 
  private:
+  struct Parts {
+    std::string cause;
+    std::string remedy;
+  };
+
+  static std::string join(std::string message, const std::string& remedy) {
+    if (!remedy.empty()) message += "\n  ";
+    for (const char c : remedy) {
+      message += c;
+      if (c == '\n') message += "  ";
+    }
+    return message;
+  }
+
   ErrorKind kind_;
   int system_code_;
+  std::shared_ptr<const Parts> parts_;  // It is shared so that copying the exception cannot throw.
 };
 
 }  // namespace ferry

@@ -43,7 +43,7 @@ bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
 
 class Capture {
  public:
-  /// `torch` is a tensorferry._capture.TorchFacts. `omitted` are objects that must not be pickled.
+  /// `torch` is a tensorferry._saving.capture.TorchFacts. `omitted` are objects that must not be pickled.
   Capture(nb::handle torch, const nb::list& omitted)
       : tensor_type_(torch.attr("tensor")),
         parameter_type_(torch.attr("parameter")),
@@ -118,12 +118,8 @@ class Capture {
   static void lift_live_tensors(Document& document, NodeId first) {
     try {
       lift_tensors(document, first);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::damaged) throw;
-      const std::string_view message = error.what();
-      const std::size_t detail = message.find(": ") + 2;
-      fail(ErrorKind::unsupported,
-           text("a tensor cannot be saved: {}", message.substr(detail, message.find('\n') - detail)),
+    } catch (const DamageError& error) {
+      fail(ErrorKind::unsupported, text("a tensor cannot be saved: {}.", error.detail()),
            "A tensor whose storage was freed, as under FSDP, has no values to save. Gather it first, or drop "
            "it.");
     }

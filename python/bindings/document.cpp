@@ -1,8 +1,8 @@
 // Looking at a document and editing it.
 #include "bindings.h"
-#include "graph/inventory.h"
 #include "graph/selection.h"
 #include "graph/values.h"
+#include "inventory/inventory.h"
 #include "ops/device_report.h"
 #include "ops/edit.h"
 #include "ops/move_devices.h"

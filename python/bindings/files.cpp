@@ -7,7 +7,7 @@
 #include "callback_source.h"
 #include "formats/formats.h"
 #include "io/damage.h"
-#include "io/file_source.h"
+#include "io/sources/file_source.h"
 #include "ops/save.h"
 
 namespace ferry::python {

@@ -1,8 +1,8 @@
 // The inventory of live objects. Python's walk supplies the facts, and the engine judges and renders them.
 #include "base/dtype_table.h"
 #include "base/fail.h"
-#include "bindings.h"
-#include "graph/strays.h"
+#include "inventory/strays.h"
+#include "records.h"
 
 namespace ferry::python {
 namespace {

@@ -1,11 +1,11 @@
-// The recipe for a document's objects, and the storages that it needs.
+// The sanitized for a document's objects, and the storages that it needs.
 #include <map>
 
 #include "dlpack.h"
 #include "graph/values.h"
-#include "load/recipe.h"
+#include "load/sanitized_pickle.h"
 #include "ops/verify.h"
-#include "windows.h"
+#include "staged_storages.h"
 
 namespace ferry::python {
 namespace {
@@ -14,19 +14,19 @@ using Ids = std::vector<StorageId>;
 
 struct Loader {
   const Document* document;
-  Recipe recipe;
+  SanitizedPickle sanitized;
   Ids storages;
 };
 
 Loader make_loader(const Held& held, std::string_view unknown, const std::vector<std::string>& trusted,
                    bool whole_tensors) {
-  using Unknown = RecipeOptions::Unknown;
-  const RecipeOptions options{unknown == "import"        ? Unknown::import
-                              : unknown == "placeholder" ? Unknown::placeholder
-                                                         : Unknown::error,
-                              {trusted.begin(), trusted.end()},
-                              whole_tensors};
-  return {&held.document, write_recipe(held.document, options), used_storages(held.document)};
+  using Unknown = SanitizeOptions::Unknown;
+  const SanitizeOptions options{unknown == "import"        ? Unknown::import
+                                : unknown == "placeholder" ? Unknown::placeholder
+                                                           : Unknown::error,
+                                {trusted.begin(), trusted.end()},
+                                whole_tensors};
+  return {&held.document, sanitize_pickle(held.document, options), used_storages(held.document)};
 }
 
 std::vector<std::pair<std::string, Ids>> by_device(const Loader& loader) {
@@ -48,7 +48,7 @@ std::vector<std::uint64_t> sizes(const Loader& loader, const Ids& ids) {
   return bytes;
 }
 
-/// Puts a CPU tensor or untyped storage, as the recipe wants it, into `slots[id]`.
+/// Puts a CPU tensor or untyped storage, as the sanitized wants it, into `slots[id]`.
 void read_host(const Loader& loader, const Ids& ids, const nb::list& slots, const TensorMaker& maker,
                bool verify, Mapping mapping) {
   const Document& document = *loader.document;
@@ -56,7 +56,7 @@ void read_host(const Loader& loader, const Ids& ids, const nb::list& slots, cons
     return std::make_unique<HostStorages>(document, ids, HostOptions{verify, mapping, check_signals});
   });
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (const NodeId node = loader.recipe.whole_tensors.at(ids[i]); node != kNoNode) {
+    if (const NodeId node = loader.sanitized.whole_tensors.at(ids[i]); node != kNoNode) {
       const Tensor& tensor = document.graph.tensor(node);
       slots[ids[i]] = maker.make(host->take(i), tensor.dtype, tensor.shape, tensor.strides);
       continue;
@@ -68,14 +68,14 @@ void read_host(const Loader& loader, const Ids& ids, const nb::list& slots, cons
   }
 }
 
-Windows open_windows(const Loader& loader, const Ids& ids, bool verify) {
-  return {loader.document, ids, BlobWindows(blobs_of(*loader.document, ids), verify)};
+StagedStorages open_windows(const Loader& loader, const Ids& ids, bool verify) {
+  return {loader.document, ids, StagedReader(blobs_of(*loader.document, ids), verify)};
 }
 
 /// Each slice is (index, offset in that blob, size, offset in the window).
-auto fill(Windows& windows, std::uintptr_t address, std::size_t size) {
+auto fill(StagedStorages& windows, std::uintptr_t address, std::size_t size) {
   std::vector<std::tuple<std::size_t, std::uint64_t, std::uint64_t, std::uint64_t>> slices;
-  for (const BlobWindows::Slice& slice : windows.blobs.fill({to_pointer(address), size}, check_signals)) {
+  for (const StagedReader::Slice& slice : windows.blobs.fill({to_pointer(address), size}, check_signals)) {
     slices.emplace_back(slice.blob, slice.offset, slice.size, slice.at);
   }
   if (const std::optional<BlobDamage>& damage = windows.blobs.damage()) {
@@ -94,13 +94,13 @@ void bind_loading(nb::module_& module) {
       .value("shared", Mapping::shared);
   nb::class_<TensorMaker>(module, "TensorMaker")
       .def(nb::init<nb::handle, nb::object>(), nb::arg().none(), nb::arg());
-  nb::class_<Windows>(module, "Windows").def("fill", fill, Released());
+  nb::class_<StagedStorages>(module, "StagedStorages").def("fill", fill, Released());
   nb::class_<Loader>(module, "Loader")
       .def_static("prepare", make_loader, nb::keep_alive<0, 1>(), Released())
       .def_prop_ro("slot_count", [](const Loader& loader) { return loader.document->storages.size(); })
       .def("pickle",
            [](const Loader& loader) {
-             return nb::bytes(loader.recipe.pickle.data(), loader.recipe.pickle.size());
+             return nb::bytes(loader.sanitized.pickle.data(), loader.sanitized.pickle.size());
            })
       .def("devices", storage_devices)
       .def("by_device", by_device)

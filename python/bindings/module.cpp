@@ -22,12 +22,18 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::str message = to_str(error.what());
-    // Given an errno, OSError becomes the subclass that `open` would raise.
-    const nb::object raised =
-        error.kind() == ErrorKind::io
-            ? nb::handle(PyExc_OSError)(error.system_code(), message)
-            : nb::module_::import_("tensorferry._errors").attr(exception_name(error.kind()))(message);
+    const nb::str cause = to_str(error.cause());
+    const nb::str remedy = to_str(error.remedy());
+    nb::object raised;
+    if (error.kind() == ErrorKind::io) {
+      // Given an errno, OSError becomes the subclass that `open` would raise.
+      raised = nb::handle(PyExc_OSError)(error.system_code(), to_str(error.what()));
+      raised.attr("cause") = cause;
+      raised.attr("remedy") = remedy;
+    } else {
+      const nb::object type = nb::module_::import_("tensorferry._errors").attr(exception_name(error.kind()));
+      raised = type(cause, nb::arg("remedy") = remedy);
+    }
     PyErr_SetObject(raised.type().ptr(), raised.ptr());
   }
 }

@@ -6,7 +6,7 @@
 #include "graph/values.h"
 #include "load/state_match.h"
 #include "ops/verify.h"
-#include "windows.h"
+#include "staged_storages.h"
 
 namespace ferry::python {
 namespace {
@@ -75,8 +75,8 @@ class State {
                   {.verify = false, .progress = check_signals});
   }
 
-  [[nodiscard]] Windows windows(const Indices& indices) const {
-    return {document_, storages(indices), BlobWindows(blobs(indices), false)};
+  [[nodiscard]] StagedStorages windows(const Indices& indices) const {
+    return {document_, storages(indices), StagedReader(blobs(indices), false)};
   }
 
  private:

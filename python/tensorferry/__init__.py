@@ -12,7 +12,6 @@ from tensorferry._inventory import Inventory, TensorRow, inspect
 from tensorferry._placeholder import Placeholder
 
 if TYPE_CHECKING:
-    from tensorferry._background import save_async
     from tensorferry._device_map import DeviceMap
     from tensorferry._exclude import exclude, exclude_frozen
     from tensorferry._explain.explain import explain
@@ -21,15 +20,16 @@ if TYPE_CHECKING:
     from tensorferry._live.move import Move
     from tensorferry._live.own_movers import register_mover
     from tensorferry._live.to import to
-    from tensorferry._load import load
-    from tensorferry._load_into import KeyReport, load_into
-    from tensorferry._save import save
+    from tensorferry._loading.load import load
+    from tensorferry._loading.load_into import KeyReport, load_into
+    from tensorferry._saving.background import save_async
+    from tensorferry._saving.save import save
 else:
     _NEEDS_TORCH = {
         "DeviceMap": "_device_map",
-        "KeyReport": "_load_into",
-        "load": "_load",
-        "load_into": "_load_into",
+        "KeyReport": "_loading.load_into",
+        "load": "_loading.load",
+        "load_into": "_loading.load_into",
         "Handle": "_live.hooks",
         "Movable": "_live.hooks",
         "Move": "_live.move",
@@ -40,8 +40,8 @@ else:
         "to": "_live.to",
         "exclude": "_exclude",
         "exclude_frozen": "_exclude",
-        "save": "_save",
-        "save_async": "_background",
+        "save": "_saving.save",
+        "save_async": "_saving.background",
     }
 
     def __getattr__(name: str) -> object:

@@ -14,6 +14,6 @@ def selector_list(selectors: Selectors | None) -> list[str]:
     for selector in listed:
         if not isinstance(selector, str):
             raise ArgumentError(
-                f"{selector!r} is not a selector.\n  Give a string such as 'state_dict/encoder'."
+                f"{selector!r} is not a selector.", remedy="Give a string such as 'state_dict/encoder'."
             )
     return listed

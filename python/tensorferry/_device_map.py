@@ -5,8 +5,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tensorferry import _compat, _core, _host
+from tensorferry import _core
 from tensorferry._errors import ArgumentError
+from tensorferry._torch import compat, host
 
 Device: TypeAlias = str | int | torch.device
 MapLocation: TypeAlias = Device | Mapping[Any, Device | None] | Callable[[Any, str], Any] | None
@@ -17,14 +18,15 @@ def device_tag(device: object, present: Sequence[str] = ()) -> str:
     if isinstance(device, torch.device):
         return _core.parse_device(str(device), [device.type])
     if isinstance(device, int) and not isinstance(device, bool):
-        device = f"{_host.accelerator_type()}:{device}"
+        device = f"{host.accelerator_type()}:{device}"
     if isinstance(device, bytes):
         device = device.decode()
     if not isinstance(device, str):
         raise ArgumentError(
-            f"{device!r} is not a device.\n  Give a string such as 'cuda:0', a torch.device or an index."
+            f"{device!r} is not a device.",
+            remedy="Give a string such as 'cuda:0', a torch.device or an index.",
         )
-    return _core.parse_device(device, [*present, _compat.custom_backend()])
+    return _core.parse_device(device, [*present, compat.custom_backend()])
 
 
 class DeviceMap:
@@ -41,7 +43,8 @@ class DeviceMap:
             spec is None or callable(spec) or isinstance(spec, str | bytes | int | torch.device | Mapping)
         ):
             raise ArgumentError(
-                f"{spec!r} is not a device map.\n  Give a device, a dict of devices, a function or 'auto'."
+                f"{spec!r} is not a device map.",
+                remedy="Give a device, a dict of devices, a function or 'auto'.",
             )
         self._spec: Any = dict(spec) if isinstance(spec, Mapping) else spec
 
@@ -53,7 +56,7 @@ class DeviceMap:
         answer = self._answer(storage, location) if self._is_function else self._native([location])(location)
         if not isinstance(answer, str):
             return answer
-        _host.require([answer], [location], "the checkpoint")
+        host.require([answer], [location], "the checkpoint")
         return torch.serialization.default_restore_location(storage, answer)  # type: ignore[no-untyped-call]
 
     @property
@@ -64,11 +67,11 @@ class DeviceMap:
         """What the function wants: a storage that it has moved itself, or a device."""
         answer = self._spec(storage, location)
         if torch.is_storage(answer):
-            return _compat.untyped_storage(answer)
+            return compat.untyped_storage(answer)
         if not (answer is None or isinstance(answer, str | bytes | int | torch.device)):
             raise ArgumentError(
-                f"The map_location function returned a {type(answer).__name__}.\n"
-                "  Return a storage, a device, or None to keep the saved device."
+                f"The map_location function returned a {type(answer).__name__}.",
+                remedy="Return a storage, a device, or None to keep the saved device.",
             )
         return location if answer is None else device_tag(answer, [location])
 
@@ -81,9 +84,9 @@ class DeviceMap:
             return _core.Map.pairs(_pairs(spec, present))
         if spec != "auto":
             return _core.Map.to(device_tag(spec, present))
-        accelerators = [tag for tag in present if _host.is_accelerator(tag)]
-        host = _host.describe() if accelerators else None
-        return _core.Map.pairs([(tag, host.fold(tag)) for tag in accelerators] if host else [])
+        accelerators = [tag for tag in present if host.is_accelerator(tag)]
+        devices = host.describe() if accelerators else None
+        return _core.Map.pairs([(tag, devices.fold(tag)) for tag in accelerators] if devices else [])
 
 
 def _pairs(spec: dict[Any, Any], present: list[str]) -> list[tuple[str, str]]:

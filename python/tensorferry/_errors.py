@@ -9,9 +9,23 @@ _OWN_FRAMES = ("tensorferry.", "contextlib")
 
 
 class Error(RuntimeError):
-    """A checkpoint could not be read, edited or written. Failures of the system itself are OSError."""
+    """A checkpoint could not be read, edited or written. Failures of the system itself are OSError.
+
+    The message is the cause, followed by the remedy on indented lines.
+    """
 
     __module__ = "tensorferry"
+
+    cause: str
+    """What went wrong, and in which file."""
+    remedy: str
+    """What to do about it. It may have several lines, or be empty."""
+
+    def __init__(self, *args: object, remedy: str = "") -> None:
+        super().__init__(*args)
+        self.cause, self.remedy = str(self), remedy
+        if remedy:
+            self.args = ("\n  ".join([self.cause, *remedy.split("\n")]),)
 
 
 class ArgumentError(Error, ValueError):

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tensorferry import _compat, _core
+from tensorferry import _core
 from tensorferry._arguments import selector_list
 from tensorferry._errors import ArgumentError, Error, warn
 from tensorferry._fingerprints import FINGERPRINTS_KEY, decode, encode, fingerprint
 from tensorferry._live.hooks import Handle
+from tensorferry._torch import compat
 
 _EXTRA_STATE = "_extra_state"
 _COMPILED = "_orig_mod."
@@ -33,7 +34,9 @@ def exclude(module: nn.Module, *selectors: str) -> Handle:
     """
     module, exclusion = _unwrapped(module), _Exclusion(selector_list(selectors))
     if not exclusion.selectors:
-        raise ArgumentError("exclude was given no selector.\n  Name what to leave out, such as 'best_image'.")
+        raise ArgumentError(
+            "exclude was given no selector.", remedy="Name what to leave out, such as 'best_image'."
+        )
     _require_matches(module, exclusion.selectors)
     selects, parameters = _matcher(exclusion.selectors), _parameters(module)
     saved = {id(parameter) for name, parameter in parameters.items() if not selects(name)}
@@ -117,8 +120,8 @@ class _Exclusion:
         # With assign=True, an entry that is tied to a saved one would otherwise keep its old values.
         tied = {id(t): state[prefix + name] for name, t in _tensors(module).items() if prefix + name in state}
         for lead, owner in _owners(module):
-            for name, tensor in _compat.own_tensors(owner).items():
-                if name not in _compat.unsaved_buffers(owner) and selects(lead + name):
+            for name, tensor in compat.own_tensors(owner).items():
+                if name not in compat.unsaved_buffers(owner) and selects(lead + name):
                     state[prefix + lead + name] = tied.get(id(tensor), _writable(owner, name, tensor))
             if type(owner).set_extra_state is not nn.Module.set_extra_state and selects(lead + _EXTRA_STATE):
                 state[prefix + lead + _EXTRA_STATE] = owner.get_extra_state()
@@ -205,9 +208,9 @@ def _require_same(digests: dict[str, str], live: dict[str, torch.Tensor]) -> Non
     checkable = [key for key in digests if not live[key].is_meta]
     if changed := [key for key in checkable if fingerprint(live[key]) != digests[key]]:
         raise Error(
-            "The checkpoint was saved beside other frozen weights than this module has: "
-            f"{_listed(changed)}.\n"
-            "  It holds only their fingerprints. Build the module with the same pretrained weights and dtype."
+            f"The checkpoint was saved beside other frozen weights than this module has: {_listed(changed)}.",
+            remedy="It holds only their fingerprints. "
+            "Build the module with the same pretrained weights and dtype.",
         )
 
 
@@ -229,12 +232,12 @@ def _writable(owner: nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor
 
 
 def _exclusions(module: nn.Module) -> list[_Exclusion | _FrozenExclusion]:
-    owners = (getattr(hook, "__self__", None) for hook in _compat.hooks_before_loading(module))
+    owners = (getattr(hook, "__self__", None) for hook in compat.hooks_before_loading(module))
     return [owner for owner in owners if isinstance(owner, _Exclusion | _FrozenExclusion)]
 
 
 def _install(module: nn.Module, exclusion: _Exclusion | _FrozenExclusion) -> Handle:
-    handles = _compat.add_state_hooks(module, exclusion.save, exclusion.load)
+    handles = compat.add_state_hooks(module, exclusion.save, exclusion.load)
 
     def remove() -> None:
         for handle in handles:
@@ -250,7 +253,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     while True:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             module = module.module
-        elif (inner := _compat.compiled_module(module)) is not None:
+        elif (inner := compat.compiled_module(module)) is not None:
             module = inner
         else:
             return module
@@ -278,7 +281,7 @@ def _owners(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _names(module: nn.Module) -> list[str]:
-    parameters, buffers, _ = _compat.module_tables(module)
+    parameters, buffers, _ = compat.module_tables(module)
     plain = [
         name
         for name, value in vars(module).items()

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from tensorferry._errors import DamagedFileError, Error
 from tensorferry._live.conversion import views_a_storage
-from tensorferry._module_memory import was_freed
+from tensorferry._loading.module_memory import was_freed
 
 FINGERPRINTS_KEY = "_frozen_fingerprints"
 
@@ -45,12 +45,12 @@ def decode(entry: torch.Tensor | None) -> dict[str, str]:
         version, fingerprints = record["version"], dict(record.get("sha256", {}))
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
         raise DamagedFileError(
-            f"The state dict's entry {FINGERPRINTS_KEY} cannot be read: {error}.\n"
-            "  Load it as it was saved, with its values."
+            f"The state dict's entry {FINGERPRINTS_KEY} cannot be read: {error}.",
+            remedy="Load it as it was saved, with its values.",
         ) from error
     if version != _VERSION:
         raise Error(
-            f"The state dict's entry {FINGERPRINTS_KEY} has the unknown version {version!r}.\n"
-            "  Update tensorferry."
+            f"The state dict's entry {FINGERPRINTS_KEY} has the unknown version {version!r}.",
+            remedy="Update tensorferry.",
         )
     return fingerprints

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorferry import _core
-from tensorferry._files import File, opened
+from tensorferry._io.files import File, opened
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Inventory:
 
     @cached_property
     def tensors(self) -> tuple[TensorRow, ...]:
-        return tuple(TensorRow(*fields) for fields in self._native.rows())
+        return tuple(self._native.tensors)
 
     @property
     def strays(self) -> list[TensorRow]:

@@ -7,16 +7,6 @@
 namespace ferry::detail {
 namespace {
 
-std::string compose(std::string_view cause, std::string_view remedy) {
-  std::string message(cause);
-  if (!remedy.empty()) message += "\n  ";
-  for (const char c : remedy) {
-    message += c;
-    if (c == '\n') message += "  ";
-  }
-  return message;
-}
-
 std::string_view remedy_for(int code) {
   switch (code) {
     case ENOENT:
@@ -40,19 +30,21 @@ std::string_view remedy_for(int code) {
 }  // namespace
 
 void fail(ErrorKind kind, std::string_view cause, std::string_view remedy) {
-  throw Error(kind, compose(cause, remedy));
+  throw Error(kind, std::string(cause), std::string(remedy));
 }
 
 void fail_system(int code, std::string_view action, std::string_view file) {
   const std::string reason = std::generic_category().message(code);
-  throw Error(ErrorKind::io, compose(text("cannot {} {}: {}.", action, file, reason), remedy_for(code)),
+  throw Error(ErrorKind::io, text("cannot {} {}: {}.", action, file, reason), std::string(remedy_for(code)),
               code);
 }
 
-void fail_damaged(std::string_view file, std::string_view detail) {
-  fail(ErrorKind::damaged, text("{} is damaged: {}.", file, detail),
-       "Copy or download it again, or restore it from a backup.");
-}
+DamageError::DamageError(std::string_view file, std::string_view detail)
+    : Error(ErrorKind::damaged, text("{} is damaged: {}.", file, detail),
+            "Copy or download it again, or restore it from a backup."),
+      detail_(std::make_shared<const std::string>(detail)) {}
+
+void fail_damaged(std::string_view file, std::string_view detail) { throw DamageError(file, detail); }
 
 void fail_truncated(std::string_view file, std::string_view detail) {
   fail(ErrorKind::damaged, text("{} is truncated: {}.", file, detail),

@@ -14,7 +14,18 @@ namespace ferry::detail {
 /// "cannot ACTION FILE: REASON.", with a remedy that suits the errno value `code`.
 [[noreturn]] void fail_system(int code, std::string_view action, std::string_view file);
 
-/// "FILE is damaged: DETAIL."
+/// Reads "FILE is damaged: DETAIL.", and keeps the detail for a caller that reports it in other words.
+class DamageError : public Error {
+ public:
+  DamageError(std::string_view file, std::string_view detail);
+
+  [[nodiscard]] const std::string& detail() const { return *detail_; }
+
+ private:
+  std::shared_ptr<const std::string> detail_;  // It is shared so that copying the exception cannot throw.
+};
+
+/// Throws a DamageError.
 [[noreturn]] void fail_damaged(std::string_view file, std::string_view detail);
 
 /// "FILE is truncated: DETAIL."

@@ -30,7 +30,7 @@ std::string PickleWriter::write(NodeId root) {
     if (step.what != Step::What::value) {
       perform(step);
     } else if (const auto node = static_cast<NodeId>(step.number); !write_leaf(node)) {
-      spell(node);
+      emit(node);
     }
     pending_.insert(pending_.end(), deferred_.rbegin(), deferred_.rend());
     deferred_.clear();
@@ -69,7 +69,7 @@ void PickleWriter::perform(const Step& step) {
     case Step::What::decimal: return write_sized(Op::binunicode, std::to_string(step.number));
     case Step::What::literal: return write_literal(step.module, step.name);
     case Step::What::created: return finish(static_cast<NodeId>(step.number));
-    case Step::What::fill: return spell_filling(static_cast<NodeId>(step.number));
+    case Step::What::fill: return emit_filling(static_cast<NodeId>(step.number));
     case Step::What::value: return;
   }
 }
@@ -118,7 +118,7 @@ bool PickleWriter::write_leaf(NodeId node) {
   return true;
 }
 
-void PickleWriter::spell(NodeId node) {
+void PickleWriter::emit(NodeId node) {
   switch (const Kind kind = graph_.kind(node)) {
     case Kind::global:
       write_global(graph_.global_module(node), graph_.global_name(node));
@@ -133,28 +133,28 @@ void PickleWriter::spell(NodeId node) {
     case Kind::dict:
       op(kind == Kind::list ? Op::empty_list : Op::empty_dict);
       created(node);
-      return spell_items(node, kind == Kind::list ? Op::appends : Op::setitems);
+      return emit_items(node, kind == Kind::list ? Op::appends : Op::setitems);
     case Kind::set:
     case Kind::frozenset:
       global("builtins", kind == Kind::set ? "set" : "frozenset");
       op(Op::empty_list);
-      spell_items(node, Op::appends);
+      emit_items(node, Op::appends);
       op(Op::tuple1);
       op(Op::reduce);
       return created(node);
-    case Kind::object: return spell_object(node);
+    case Kind::object: return emit_object(node);
     default: fail_damaged(file_, text("it holds a {} where none can be", type_name(graph_, node)));
   }
 }
 
-void PickleWriter::spell_items(NodeId container, Op closing) {
+void PickleWriter::emit_items(NodeId container, Op closing) {
   if (container == kNoNode || graph_.items(container).empty()) return;
   op(Op::mark);
   for (const NodeId item : graph_.items(container)) value(item);
   op(closing);
 }
 
-void PickleWriter::spell_object(NodeId node) {
+void PickleWriter::emit_object(NodeId node) {
   const Object& object = graph_.object(node);
   value(object.callable);
   value(object.args);
@@ -170,12 +170,12 @@ void PickleWriter::spell_object(NodeId node) {
 
 void PickleWriter::fill_object(NodeId node) { schedule({.what = Step::What::fill, .number = node}); }
 
-void PickleWriter::spell_filling(NodeId node) {
+void PickleWriter::emit_filling(NodeId node) {
   if (filled_[node]) return;
   filled_[node] = true;
   const Object& object = graph_.object(node);
-  spell_items(object.items, Op::appends);
-  spell_items(object.pairs, Op::setitems);
+  emit_items(object.items, Op::appends);
+  emit_items(object.pairs, Op::setitems);
   if (object.state == kNoNode) return;
   if (object.setter == kNoNode || !style_.call_setters) {
     value(object.state);

@@ -17,7 +17,7 @@ struct PickleStyle {
   bool call_setters = true;   ///< Otherwise state is set in the ordinary way even if an object has a setter.
 };
 
-/// Knows Python's own values. A subclass spells the rest by overriding spell(), in terms of the protected
+/// Knows Python's own values. A subclass spells the rest by overriding emit(), in terms of the protected
 /// calls, which take effect in the order in which they are made. Views given to them must outlive write().
 class PickleWriter {
  public:
@@ -33,7 +33,7 @@ class PickleWriter {
 
  protected:
   /// Puts the value of `node` on the stack. It must call created() as soon as the value exists.
-  virtual void spell(NodeId node);
+  virtual void emit(NodeId node);
 
   void op(Op code) { schedule({.what = Step::What::op, .number = static_cast<std::int64_t>(code)}); }
   void boolean(bool value) { op(value ? Op::newtrue : Op::newfalse); }
@@ -73,9 +73,9 @@ class PickleWriter {
   void schedule(const Step& step);
   void perform(const Step& step);
   bool write_leaf(NodeId node);
-  void spell_items(NodeId container, Op closing);
-  void spell_object(NodeId node);
-  void spell_filling(NodeId node);
+  void emit_items(NodeId container, Op closing);
+  void emit_object(NodeId node);
+  void emit_filling(NodeId node);
   void finish(NodeId node);
 
   void write_op(Op code) { out_ += static_cast<char>(code); }
@@ -92,8 +92,8 @@ class PickleWriter {
   std::string_view file_;
   PickleStyle style_;
   std::string out_;
-  std::vector<Step> pending_;   ///< The next step is last.
-  std::vector<Step> deferred_;  ///< What the current spell() asked for after its first nested value.
+  std::vector<Step> pending_;             ///< The next step is last.
+  std::vector<Step> deferred_;            ///< What the current emit() asked for after its first nested value.
   std::vector<std::uint8_t> references_;  ///< To each node, counted up to two.
   std::vector<std::uint32_t> memo_;       ///< Each node's memo index.
   std::vector<bool> filled_;

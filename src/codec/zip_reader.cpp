@@ -7,8 +7,8 @@
 #include "base/limits.h"
 #include "base/little_endian.h"
 #include "codec/zip_format.h"
-#include "io/inflate.h"
-#include "io/read_blobs.h"
+#include "io/sources/inflate.h"
+#include "io/transfer/read_blobs.h"
 
 namespace ferry::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "graph/values.h"
 #include "io/filters.h"
-#include "io/gather.h"
+#include "io/sources/gather.h"
 
 namespace ferry::detail {
 namespace {

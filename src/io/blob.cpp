@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "io/read_plan.h"
+#include "io/transfer/read_plan.h"
 
 namespace ferry::detail {
 namespace {

@@ -3,21 +3,6 @@
 #include "base/fail.h"
 
 namespace ferry::detail {
-namespace {
-
-/// The wording belongs to fail_damaged, which only throws.
-Error damaged(std::string_view file, std::string_view cause) {
-  try {
-    fail_damaged(file, cause);
-  } catch (const Error& error) {
-    return error;
-  }
-}
-
-}  // namespace
-
-BlobError::BlobError(std::string_view file, std::string_view cause)
-    : Error(damaged(file, cause)), cause_(std::make_shared<const std::string>(cause)) {}
 
 std::optional<std::string> checksum_mismatch(const Blob& blob, std::uint32_t actual) {
   if (!blob.crc || *blob.crc == actual) return std::nullopt;

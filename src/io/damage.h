@@ -7,22 +7,16 @@
 #include <string>
 #include <string_view>
 
+#include "base/fail.h"
 #include "io/blob.h"
-#include "tensorferry/error.h"
 
 namespace ferry::detail {
 
 /// An ErrorKind::damaged that leaves the rest of the file readable, such as an invalid deflate stream. The
 /// transfer engines report it as a BlobDamage. Every other exception stops them.
-class BlobError : public Error {
+class BlobError : public DamageError {
  public:
-  BlobError(std::string_view file, std::string_view cause);
-
-  /// As BlobDamage::cause.
-  [[nodiscard]] const std::string& cause() const { return *cause_; }
-
- private:
-  std::shared_ptr<const std::string> cause_;  // Shared, so that copying the exception cannot throw.
+  using DamageError::DamageError;
 };
 
 /// The cause of damage if `blob` records a checksum other than `actual`.

@@ -6,7 +6,7 @@
 
 #include "base/dtype_table.h"
 #include "base/fail.h"
-#include "io/casts.h"
+#include "kernels/casts.h"
 
 namespace ferry::detail {
 namespace {

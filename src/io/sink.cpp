@@ -70,6 +70,16 @@ std::optional<fs::path> follow_links(fs::path path, const std::string& name) {
 
 }  // namespace
 
+void check_writable(const fs::path& path, std::uint64_t /*size*/) {
+  const std::string name = escaped(path.string());
+  std::error_code ignored;
+  if (std::filesystem::is_directory(path, ignored)) fail_system(EISDIR, "write", name);
+  if (std::filesystem::is_other(path, ignored)) return;
+  const std::filesystem::path target =
+      std::filesystem::exists(path, ignored) ? std::filesystem::canonical(path, ignored) : path;
+  if (::access((target.parent_path() / ".").c_str(), W_OK) != 0) fail_system(errno, "write", name);
+}
+
 std::unique_ptr<Sink> create_file(const fs::path& path, bool durable) {
   std::string name = escaped(path.native());
   // Asking the kernel first also applies its rules on whose symlinks may be followed.

@@ -37,4 +37,8 @@ class Sink {
 /// A pipe or device is written to directly.
 [[nodiscard]] std::unique_ptr<Sink> create_file(const std::filesystem::path& path, bool durable);
 
+/// Throws what create_file() and a write of `size` bytes would throw before any data is written, but creates
+/// nothing. A dry run calls it.
+void check_writable(const std::filesystem::path& path, std::uint64_t size);
+
 }  // namespace ferry::detail

@@ -16,15 +16,15 @@ std::string device_list(std::span<const Device> devices) {
 }
 
 /// The map_location that spells out what `auto` would do.
-std::string working_argument(const HostDevices& host, std::span<const Device> saved, Language language) {
+std::string working_argument(const HostDevices& host, std::span<const Device> saved, ApiLanguage language) {
   std::string pairs;
   for (const Device& device : saved) {
     if (host.has(device)) continue;
     const std::string from = escaped(device.str());
     const Device to = host.fold(device);
     pairs += pairs.empty() ? "" : ", ";
-    pairs += language == Language::cpp ? text(R"({{"{}", "{}"}})", from, to.str())
-                                       : text(R"("{}": "{}")", from, to.str());
+    pairs += language == ApiLanguage::cpp ? text(R"({{"{}", "{}"}})", from, to.str())
+                                          : text(R"("{}": "{}")", from, to.str());
   }
   if (host.accelerators.empty()) return R"("cpu")";
   return pairs.empty() ? text(R"("{}")", host.accelerators.front().str()) : text("{{{}}}", pairs);
@@ -47,7 +47,7 @@ Device HostDevices::fold(const Device& saved) const {
 }
 
 void require_devices(const HostDevices& host, std::span<const Device> wanted, std::span<const Device> saved,
-                     std::string_view file, Language language) {
+                     std::string_view file, ApiLanguage language) {
   std::vector<Device> missing(wanted.begin(), wanted.end());
   std::erase_if(missing, [&](const Device& device) { return host.has(device); });
   if (missing.empty()) return;
@@ -55,10 +55,12 @@ void require_devices(const HostDevices& host, std::span<const Device> wanted, st
   available.insert(available.end(), host.accelerators.begin(), host.accelerators.end());
   fail(
       ErrorKind::device,
-      text("{} would load onto {}, which this host does not have.", file, device_list(missing)),
-      text("It was saved on {0}. This host has {1}{2}.\nPass {3}{4}, or {3}\"auto\" to suit any host.",
-           device_list(saved), host.accelerators.empty() ? "only " : "", device_list(available),
-           language == Language::cpp ? ".map = " : "map_location=", working_argument(host, saved, language)));
+      text("{} would load onto {}, which this host does not have.\n  It was saved on {}. This host has {}{}.",
+           file, device_list(missing), device_list(saved), host.accelerators.empty() ? "only " : "",
+           device_list(available)),
+      text("Pass {0}{1}, or {0}\"auto\" to suit any host.",
+           language == ApiLanguage::cpp ? ".map = " : "map_location=",
+           working_argument(host, saved, language)));
 }
 
 }  // namespace ferry::detail

@@ -23,10 +23,10 @@ struct HostDevices {
 };
 
 /// That in which a remedy is spelled.
-enum class Language : std::uint8_t { python, cpp };
+enum class ApiLanguage : std::uint8_t { python, cpp };
 
 /// Throws ErrorKind::device unless the host has all of `wanted`. `saved` are the devices in `file`.
 void require_devices(const HostDevices& host, std::span<const Device> wanted, std::span<const Device> saved,
-                     std::string_view file, Language language = Language::python);
+                     std::string_view file, ApiLanguage language = ApiLanguage::python);
 
 }  // namespace ferry::detail

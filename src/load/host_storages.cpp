@@ -4,7 +4,7 @@
 #include <map>
 
 #include "graph/values.h"
-#include "io/locate.h"
+#include "io/transfer/locate.h"
 #include "ops/verify.h"
 
 namespace ferry::detail {

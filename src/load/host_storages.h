@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "graph/document.h"
-#include "io/host_memory.h"
-#include "io/mapped_file.h"
+#include "io/memory/host_memory.h"
+#include "io/memory/mapped_file.h"
 #include "tensorferry/progress.h"
 
 namespace ferry::detail {

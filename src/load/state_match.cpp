@@ -33,7 +33,7 @@ std::optional<std::string> most_frequent(const std::map<std::string, std::size_t
 
 /// The usual causes: the state dict lies deeper in the file, or one side was wrapped, as by DataParallel.
 std::string likely_fix(const Document& document, const StateMatch& match, std::string_view lead,
-                       Language language) {
+                       ApiLanguage language) {
   const Keys missing(match.missing.begin(), match.missing.end());
   const std::string base = escaped(lead);
   const Outline outline(document);
@@ -48,7 +48,7 @@ std::string likely_fix(const Document& document, const StateMatch& match, std::s
   }
   if (const std::optional<std::string> path = most_frequent(roots, missing.size())) {
     return text("The module's keys are under {0} in the file: pass {1}\"{0}\".", *path,
-                language == Language::cpp ? ".root = " : "root=");
+                language == ApiLanguage::cpp ? ".root = " : "root=");
   }
   const Keys unexpected(match.unexpected.begin(), match.unexpected.end());
   std::map<std::string, std::size_t> wrappers;
@@ -60,7 +60,7 @@ std::string likely_fix(const Document& document, const StateMatch& match, std::s
   }
   return text(
       "Build the module as it was when the file was saved, or pass {} to load only the keys that both have.",
-      language == Language::cpp ? ".strict = false" : "strict=False");
+      language == ApiLanguage::cpp ? ".strict = false" : "strict=False");
 }
 
 std::string section(std::string_view title, const std::vector<std::string>& lines) {
@@ -110,7 +110,7 @@ StateMatch pair_keys(const Document& document, std::span<const StateSlot> slots)
 }  // namespace
 
 StateMatch match_state(const Document& document, std::span<const StateSlot> slots, bool strict,
-                       std::string_view lead, Language language) {
+                       std::string_view lead, ApiLanguage language) {
   StateMatch match = pair_keys(document, slots);
   std::unordered_set<std::uint64_t> filled_ties;
   std::vector<std::string> misfits;

@@ -30,6 +30,6 @@ struct StateMatch {
 /// The document's root is the state dict. `lead` is what precedes its keys in the file's own paths. Throws
 /// ErrorKind::mismatch, listing all that is wrong, for any wrong shape and, if `strict`, for any other key.
 [[nodiscard]] StateMatch match_state(const Document& document, std::span<const StateSlot> slots, bool strict,
-                                     std::string_view lead = {}, Language language = Language::python);
+                                     std::string_view lead = {}, ApiLanguage language = ApiLanguage::python);
 
 }  // namespace ferry::detail

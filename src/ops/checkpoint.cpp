@@ -1,7 +1,7 @@
 #include "tensorferry/checkpoint.h"
 
 #include "formats/formats.h"
-#include "graph/inventory.h"
+#include "inventory/inventory.h"
 #include "ops/cast.h"
 #include "ops/edit.h"
 #include "ops/save.h"

@@ -6,7 +6,7 @@
 #include "base/dtype_table.h"
 #include "graph/values.h"
 #include "io/buffer.h"
-#include "io/gather.h"
+#include "io/sources/gather.h"
 
 namespace ferry::detail {
 namespace {

@@ -7,8 +7,8 @@
 #include <set>
 
 #include "base/devices.h"
-#include "graph/inventory.h"
 #include "graph/values.h"
+#include "inventory/inventory.h"
 #include "ops/compact.h"
 
 namespace ferry::detail {
@@ -88,20 +88,21 @@ void find_mentions(const Outline& outline, DeviceReport& report) {
   std::stable_partition(report.device_strings.begin(), report.device_strings.end(), on_accelerator);
 }
 
-std::vector<DeviceReport::Drag> find_drags(const Document& document, const Listing& listing) {
+std::vector<DeviceReport::SmallView> find_small_views(const Document& document, const Listing& listing) {
   std::map<StorageId, std::uint64_t> unreported = compacted_sizes(document);
-  std::vector<DeviceReport::Drag> drags;
+  std::vector<DeviceReport::SmallView> small_views;
   for (const TensorRow& row : listing.rows) {
     const auto found = row.storage ? unreported.find(*row.storage) : unreported.end();
     if (found == unreported.end()) continue;
     const std::uint64_t size = document.storages[found->first].blob.size();
     const std::uint64_t needed = found->second;
-    if (needed <= size / 2 && size - needed >= kLeastWaste) drags.push_back({row.path, needed, size});
+    if (needed <= size / 2 && size - needed >= kLeastWaste) small_views.push_back({row.path, needed, size});
     unreported.erase(found);
   }
-  std::ranges::stable_sort(drags, std::greater<>(),
-                           [](const DeviceReport::Drag& drag) { return drag.storage_nbytes - drag.nbytes; });
-  return drags;
+  std::ranges::stable_sort(small_views, std::greater<>(), [](const DeviceReport::SmallView& view) {
+    return view.storage_nbytes - view.nbytes;
+  });
+  return small_views;
 }
 
 }  // namespace
@@ -116,7 +117,7 @@ DeviceReport report_devices(const Document& document) {
   }
   if (!report.strays.empty()) report.moves = plan_stray_moves(outline, listing);
   find_mentions(outline, report);
-  report.drags = find_drags(document, listing);
+  report.small_views = find_small_views(document, listing);
   return report;
 }
 

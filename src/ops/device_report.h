@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "graph/document.h"
-#include "ops/stray_moves.h"
+#include "inventory/stray_moves.h"
 #include "tensorferry/device.h"
 
 namespace ferry::detail {
@@ -36,7 +36,7 @@ struct DeviceReport {
     Device device;
   };
   /// A storage of which its views use only a small part.
-  struct Drag {
+  struct SmallView {
     std::string path;      ///< Of the first view.
     std::uint64_t nbytes;  ///< That all its views use.
     std::uint64_t storage_nbytes;
@@ -48,7 +48,7 @@ struct DeviceReport {
   StrayMoves moves;                     ///< Edits that put all the strays right, if there are such.
   std::vector<Mention> device_values;   ///< Stored `torch.device` values.
   std::vector<Mention> device_strings;  ///< Strings that spell a device.
-  std::vector<Drag> drags;              ///< Most waste first.
+  std::vector<SmallView> small_views;   ///< Most waste first.
 };
 
 [[nodiscard]] DeviceReport report_devices(const Document& document);

@@ -1,7 +1,7 @@
 #include "ops/save.h"
 
 #include "base/fail.h"
-#include "io/write_layout.h"
+#include "io/transfer/write_layout.h"
 #include "ops/verify.h"
 
 namespace ferry::detail {

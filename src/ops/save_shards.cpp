@@ -12,7 +12,7 @@
 #include "formats/sharded/index_json.h"
 #include "formats/sharded/shard_files.h"
 #include "io/folder_lock.h"
-#include "io/write_layout.h"
+#include "io/transfer/write_layout.h"
 #include "ops/save.h"
 
 namespace ferry::detail {
@@ -58,31 +58,31 @@ std::optional<std::set<std::string>> own_shards(const fs::path& index, const fs:
 }
 
 /// Removes what it is given, last first, unless it is released.
-struct Litter {
+struct RemoveOnFailure {
   std::vector<fs::path> paths;
 
-  Litter() = default;
-  Litter(const Litter&) = delete;
-  Litter& operator=(const Litter&) = delete;
-  ~Litter() {
+  RemoveOnFailure() = default;
+  RemoveOnFailure(const RemoveOnFailure&) = delete;
+  RemoveOnFailure& operator=(const RemoveOnFailure&) = delete;
+  ~RemoveOnFailure() {
     std::error_code ignored;
     for (auto path = paths.rbegin(); path != paths.rend(); ++path) fs::remove(*path, ignored);
   }
 };
 
-void make_folder(const fs::path& folder, Litter& litter) {
+void make_folder(const fs::path& folder, RemoveOnFailure& created) {
   fs::path partial;
   for (const fs::path& part : folder) {
     std::error_code error;
-    if (fs::create_directory(partial /= part, error)) litter.paths.push_back(partial);
+    if (fs::create_directory(partial /= part, error)) created.paths.push_back(partial);
     if (error)
       fail_system(error.value() == EEXIST ? ENOTDIR : error.value(), "create the folder",
                   escaped(partial.string()));
   }
 }
 
-void commit_shard(Sink& sink, const fs::path& path, Litter& litter) {
-  litter.paths.push_back(path);
+void commit_shard(Sink& sink, const fs::path& path, RemoveOnFailure& created) {
+  created.paths.push_back(path);
   try {
     sink.commit();
   } catch (const Error& error) {
@@ -147,9 +147,9 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
          "Choose another name.");
   std::uint64_t total = 0;
   for (const ShardPlan& shard : shards) total += shard.output.layout.size();
-  Descriptor lock;  // It outlives the litter, whose names another writer could take.
-  Litter litter;
-  make_folder(folder, litter);
+  Descriptor lock;  // It outlives the created, whose names another writer could take.
+  RemoveOnFailure created;
+  make_folder(folder, created);
   lock = lock_folder(folder, [&] {
     if (progress) progress(0, total);
   });
@@ -175,16 +175,16 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
   listing.add_bytes(index_json(weights, data_bytes));
   static_cast<void>(write_layout(listing, *index_sink));
 
-  for (std::size_t i = 0; i < shards.size(); ++i) commit_shard(*sinks[i], folder / names[i], litter);
+  for (std::size_t i = 0; i < shards.size(); ++i) commit_shard(*sinks[i], folder / names[i], created);
   try {
     index_sink->commit();
   } catch (const Error&) {
     // It may have been renamed all the same, so the shards go only if it plainly does not list them.
     const auto listed = own_shards(index, unsharded);
-    if (!listed || listed->contains(names.front())) litter.paths.clear();
+    if (!listed || listed->contains(names.front())) created.paths.clear();
     throw;
   }
-  litter.paths.clear();
+  created.paths.clear();
   std::vector<std::string> warnings = warn_of_rivals(index, unsharded);
   for (const std::string& name : older) remove_old_shard(folder / name, warnings);
   return warnings;

@@ -4,7 +4,7 @@
 
 #include "graph/values.h"
 #include "io/buffer.h"
-#include "io/read_blobs.h"
+#include "io/transfer/read_blobs.h"
 #include "ops/verify.h"
 
 namespace ferry::detail {

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "graph/document.h"
-#include "io/host_memory.h"
+#include "io/memory/host_memory.h"
 #include "tensorferry/progress.h"
 
 namespace ferry::detail {

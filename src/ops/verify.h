@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "graph/document.h"
-#include "io/read_blobs.h"
+#include "io/transfer/read_blobs.h"
 #include "tensorferry/checkpoint.h"
 
 namespace ferry::detail {

@@ -1,5 +1,5 @@
 // Arrays put together from random tilings, against the array that was cut.
-#include "io/assembly.h"
+#include "io/sources/assembly.h"
 
 #include <algorithm>
 

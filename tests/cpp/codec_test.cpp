@@ -5,7 +5,7 @@
 #include "codec/pickle_reader.h"
 #include "codec/pickle_writer.h"
 #include "documents.h"
-#include "graph/inventory.h"
+#include "inventory/inventory.h"
 
 namespace ferry::detail {
 namespace {

@@ -3,8 +3,8 @@
 
 #include "base/devices.h"
 #include "documents.h"
-#include "graph/inventory.h"
 #include "graph/selection.h"
+#include "inventory/inventory.h"
 #include "ops/edit.h"
 
 namespace ferry::detail {

@@ -2,13 +2,13 @@
 #include <array>
 #include <bit>
 
-#include "io/casts.h"
-#include "io/crc32.h"
-#include "io/crc32_kernels.h"
 #include "io/filters.h"
-#include "io/gather.h"
-#include "io/inflate.h"
+#include "io/sources/gather.h"
+#include "io/sources/inflate.h"
 #include "io_support.h"
+#include "kernels/casts.h"
+#include "kernels/crc32.h"
+#include "kernels/crc32_kernels.h"
 
 namespace ferry::detail::io_test {
 namespace {

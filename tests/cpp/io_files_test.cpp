@@ -11,7 +11,7 @@
 
 #include "io/atomic_file.h"
 #include "io/descriptor.h"
-#include "io/write_layout.h"
+#include "io/transfer/write_layout.h"
 #include "io_support.h"
 
 namespace ferry::detail::io_test {

@@ -7,10 +7,10 @@
 #include <thread>
 
 #include "io/filters.h"
-#include "io/host_memory.h"
-#include "io/inflate.h"
-#include "io/prefault.h"
-#include "io/write_layout.h"
+#include "io/memory/host_memory.h"
+#include "io/memory/prefault.h"
+#include "io/sources/inflate.h"
+#include "io/transfer/write_layout.h"
 #include "io_support.h"
 
 namespace ferry::detail::io_test {

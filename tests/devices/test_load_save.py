@@ -14,7 +14,7 @@ import tensorferry.sim
 from support import assert_same, load_tags, save, tensors_in
 from support.archives import flip_bit
 from support.processes import run_python
-from tensorferry._staging import CHUNK_BYTES, WINDOW_BYTES
+from tensorferry._torch.staging import CHUNK_BYTES, WINDOW_BYTES
 
 CPU = torch.device("cpu")
 MIB = 2**20

@@ -13,19 +13,19 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import tensorferry as ferry
 from support import assert_same, save
-from tensorferry import _compat
+from tensorferry._torch import compat
 
 
 def test_every_name_has_a_test():
     borrowed = {"AbstractContextManager", "Any", "Callable", "TorchDispatchMode", "torch"}
-    names = {name for name in vars(_compat) if not name.startswith("_")} - borrowed
+    names = {name for name in vars(compat) if not name.startswith("_")} - borrowed
     assert {name for name in names if f"test_{name.lower()}" not in globals()} == set()
 
 
 def test_storage_identity():
     base = torch.ones(4)
     own, view, other = (
-        getattr(t.untyped_storage(), _compat.STORAGE_IDENTITY) for t in (base, base[1:], -base)
+        getattr(t.untyped_storage(), compat.STORAGE_IDENTITY) for t in (base, base[1:], -base)
     )
     assert own == view != other
 
@@ -34,7 +34,7 @@ def test_rebuilders():
     noted, parameter = torch.ones(2), torch.nn.Parameter(torch.ones(2))
     noted.note = parameter.note = 1
     quantized = torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)
-    untested = dict(_compat.REBUILDERS)
+    untested = dict(compat.REBUILDERS)
     for tensor in (
         noted,
         parameter,
@@ -48,27 +48,27 @@ def test_rebuilders():
     assert old_form(torch.ones, torch.nn.Parameter, (1,), {"note": 1}).note == 1
 
 
-@pytest.mark.parametrize("exchange", [_compat.DLPACK_EXCHANGE, None], ids=["as found", "absent"])
+@pytest.mark.parametrize("exchange", [compat.DLPACK_EXCHANGE, None], ids=["as found", "absent"])
 def test_dlpack_exchange(exchange, monkeypatch):
-    monkeypatch.setattr(_compat, "DLPACK_EXCHANGE", exchange)
+    monkeypatch.setattr(compat, "DLPACK_EXCHANGE", exchange)
     state = [torch.rand(2, 3).t(), torch.tensor(True), torch.ones(4)[1:]]
     assert_same(ferry.load(io.BytesIO(save(state, io.BytesIO()).getvalue())), state)
 
 
 def test_from_dlpack_capsule():
     tensor = torch.ones(2)
-    assert _compat.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(tensor)).data_ptr() == tensor.data_ptr()
+    assert compat.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(tensor)).data_ptr() == tensor.data_ptr()
 
 
 def test_nested_view():
     tables = torch.tensor([[1], [2]]), torch.tensor([[1], [1]]), torch.tensor([0, 1])
-    assert [row.tolist() for row in _compat.nested_view(torch.arange(3), *tables).unbind()] == [[0], [1, 2]]
+    assert [row.tolist() for row in compat.nested_view(torch.arange(3), *tables).unbind()] == [[0], [1, 2]]
 
 
 def test_typed_storage():
     tensor = torch.ones(3)
     with warnings.catch_warnings(action="error"):
-        typed = _compat.typed_storage(tensor.untyped_storage(), torch.float32)
+        typed = compat.typed_storage(tensor.untyped_storage(), torch.float32)
     assert (typed.dtype, typed.size(), typed.data_ptr()) == (torch.float32, 3, tensor.data_ptr())
 
 
@@ -76,31 +76,31 @@ def test_untyped_storage():
     tensor = torch.ones(3)
     untyped, typed = tensor.untyped_storage(), tensor.storage()
     with warnings.catch_warnings(action="error"):
-        assert _compat.untyped_storage(typed) is _compat.untyped_storage(untyped) is untyped
+        assert compat.untyped_storage(typed) is compat.untyped_storage(untyped) is untyped
 
 
 def test_set_lazy_bits():
     tensor = torch.tensor([1 + 2j])
-    _compat.set_lazy_bits(tensor, {"conj": True, "neg": True})
+    compat.set_lazy_bits(tensor, {"conj": True, "neg": True})
     assert tensor.resolve_conj().resolve_neg().item() == -1 + 2j
 
 
 def test_set_backward_hooks():
     tensor = torch.ones(1, requires_grad=True)
-    _compat.set_backward_hooks(tensor, collections.OrderedDict({0: lambda grad: grad * 3}))
+    compat.set_backward_hooks(tensor, collections.OrderedDict({0: lambda grad: grad * 3}))
     tensor.sum().backward()
     assert tensor.grad.item() == 3
 
 
 def test_custom_backend():
-    assert torch.device(_compat.custom_backend()).type == torch.device("privateuseone").type
+    assert torch.device(compat.custom_backend()).type == torch.device("privateuseone").type
 
 
 REGISTRATION = """
 import types, torch
-from tensorferry import _compat
-_compat.register_backend("toy", module := types.ModuleType("toy"))
-assert _compat.custom_backend() == torch.device("toy:1").type == "toy"
+from tensorferry._torch import compat
+compat.register_backend("toy", module := types.ModuleType("toy"))
+assert compat.custom_backend() == torch.device("toy:1").type == "toy"
 assert torch.toy is module and not torch.ones(1).is_toy and callable(torch.UntypedStorage.toy)
 """
 
@@ -110,8 +110,8 @@ def test_register_backend():
 
 
 def test_tags_cpu_storages_as_cpu():
-    assert not _compat.tags_cpu_storages_as_cpu(), "support.tagged has registered a way of tagging"
-    code = "from tensorferry import _compat; assert _compat.tags_cpu_storages_as_cpu()"
+    assert not compat.tags_cpu_storages_as_cpu(), "support.tagged has registered a way of tagging"
+    code = "from tensorferry._torch import compat; assert compat.tags_cpu_storages_as_cpu()"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -119,7 +119,7 @@ def test_own_tensors():
     module = torch.nn.Linear(2, 2, bias=False)
     module.tied, module.child, module.plain = module.weight, torch.nn.Linear(1, 1), torch.ones(1)
     module.register_buffer("scratch", torch.ones(1), persistent=False)
-    assert list(_compat.own_tensors(module)) == ["weight", "tied", "scratch"]
+    assert list(compat.own_tensors(module)) == ["weight", "tied", "scratch"]
 
 
 def test_customises_loading():
@@ -131,7 +131,7 @@ def test_customises_loading():
     before.register_load_state_dict_pre_hook(print)
     after.register_load_state_dict_post_hook(print)
     modules = [torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1), Custom(), before, after]
-    assert [_compat.customises_loading(module) for module in modules] == [False, False, True, True, True]
+    assert [compat.customises_loading(module) for module in modules] == [False, False, True, True, True]
 
 
 def test_intercepts_loading():
@@ -139,17 +139,17 @@ def test_intercepts_loading():
     before.register_load_state_dict_pre_hook(print)
     after.register_load_state_dict_post_hook(print)
     modules = [torch.nn.BatchNorm1d(1), after, before, torch.nn.InstanceNorm1d(1)]
-    assert [_compat.intercepts_loading(module) for module in modules] == [False, False, True, True]
+    assert [compat.intercepts_loading(module) for module in modules] == [False, False, True, True]
 
 
 def test_convert_tensors():
     module = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
-    _compat.convert_tensors(module, torch.Tensor.double)
+    compat.convert_tensors(module, torch.Tensor.double)
     assert {tensor.dtype for tensor in module.state_dict().values()} == {torch.float64}
 
 
 def test_dispatchmode():
-    class Recorder(_compat.DispatchMode):
+    class Recorder(compat.DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             seen.append(func)
             return func(*args, **kwargs or {})
@@ -162,7 +162,7 @@ def test_dispatchmode():
 
 def test_subclasses_disabled():
     tensor = torch.ones(1).as_subclass(type("Image", (torch.Tensor,), {}))
-    with _compat.subclasses_disabled():
+    with compat.subclasses_disabled():
         assert type(-tensor) is torch.Tensor
     assert type(-tensor) is type(tensor)
 
@@ -170,62 +170,62 @@ def test_subclasses_disabled():
 def test_overrides_apply():
     movable = type("Fred", (ferry.Movable, torch.nn.Module), {})()
     modules = [torch.nn.Linear(1, 1), movable, torch.nn.GRU(1, 1)]
-    assert [_compat.overrides_apply(module) for module in modules] == [False, False, True]
+    assert [compat.overrides_apply(module) for module in modules] == [False, False, True]
 
 
 def test_wrap_apply(monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "_apply", torch.nn.Module._apply)  # So that it is restored.
     seen, parent = [], torch.nn.Sequential(torch.nn.ReLU())
-    _compat.wrap_apply(lambda original: lambda module, fn: seen.append(module) or original(module, fn))
+    compat.wrap_apply(lambda original: lambda module, fn: seen.append(module) or original(module, fn))
     assert seen == [parent.half(), parent[0]]
 
 
 def test_module_tables():
     module = torch.nn.BatchNorm1d(1)
     module.child = torch.nn.ReLU()
-    tables = _compat.module_tables(module)
+    tables = compat.module_tables(module)
     assert [next(iter(table)) for table in tables] == ["weight", "running_mean", "child"]
-    assert tables == [getattr(module, name) for name in _compat.MODULE_TABLES]
+    assert tables == [getattr(module, name) for name in compat.MODULE_TABLES]
 
 
 def test_is_initialised():
-    assert _compat.is_initialised(torch.nn.Module())
-    assert not _compat.is_initialised(object.__new__(torch.nn.Module))
+    assert compat.is_initialised(torch.nn.Module())
+    assert not compat.is_initialised(object.__new__(torch.nn.Module))
 
 
 def test_unsaved_buffers():
     module = torch.nn.BatchNorm1d(1)
     module.register_buffer("scratch", torch.ones(1), persistent=False)
-    assert _compat.unsaved_buffers(module) == {"scratch"}
+    assert compat.unsaved_buffers(module) == {"scratch"}
 
 
 def test_is_recomputed():
     pruned = prune.identity(torch.nn.Linear(2, 2), "weight")
     for module in (pruned, torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2))):
-        assert [_compat.is_recomputed(module, name) for name in ("weight", "bias")] == [True, False]
+        assert [compat.is_recomputed(module, name) for name in ("weight", "bias")] == [True, False]
 
 
 def test_is_wrapper():
     plain = torch.ones(1)
     tensors = [plain, torch.nn.Parameter(plain), TwoTensor(plain, plain)]
-    assert [_compat.is_wrapper(tensor) for tensor in tensors] == [False, False, True]
+    assert [compat.is_wrapper(tensor) for tensor in tensors] == [False, False, True]
 
 
 def test_has_storage():
-    assert _compat.has_storage(torch.ones(1))
-    assert not _compat.has_storage(torch.ones(1).to_sparse())
+    assert compat.has_storage(torch.ones(1))
+    assert not compat.has_storage(torch.ones(1).to_sparse())
 
 
 def test_view_base():
     base = torch.ones(2, 2)
-    assert _compat.view_base(base[1][1:]) is base
-    assert _compat.view_base(base) is None
+    assert compat.view_base(base[1][1:]) is base
+    assert compat.view_base(base) is None
 
 
 def test_sparse_parts():
     dense = torch.tensor([[0.0, 5.0], [0.0, 0.0]])
     tensors = [dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_csc()]
-    assert [[part.tolist() for part in _compat.sparse_parts(tensor)] for tensor in tensors] == [
+    assert [[part.tolist() for part in compat.sparse_parts(tensor)] for tensor in tensors] == [
         [[[0], [1]], [5]],
         [[0, 1, 1], [1], [5]],
         [[0, 0, 1], [0], [5]],
@@ -234,10 +234,10 @@ def test_sparse_parts():
 
 def test_can_assign_data():
     for parameter in (torch.nn.Parameter(torch.ones(1)), torch.nn.UninitializedParameter()):
-        assert _compat.can_assign_data(parameter, torch.ones(1).double())
-        assert not _compat.can_assign_data(parameter, torch.ones(1, device="meta"))
+        assert compat.can_assign_data(parameter, torch.ones(1).double())
+        assert not compat.can_assign_data(parameter, torch.ones(1, device="meta"))
     with torch.inference_mode():
-        assert not _compat.can_assign_data(torch.ones(1), torch.ones(1))
+        assert not compat.can_assign_data(torch.ones(1), torch.ones(1))
 
 
 def test_exchange_contents():
@@ -245,7 +245,7 @@ def test_exchange_contents():
     parameter.register_hook(lambda grad: seen.append("before"))
     parameter.register_post_accumulate_grad_hook(lambda _: seen.append("after"))
     parameter.view_of_it, other = parameter[1:], torch.zeros(3, requires_grad=True)
-    _compat.exchange_contents(parameter, other)
+    compat.exchange_contents(parameter, other)
     parameter.sum().backward()
     assert (type(parameter), parameter.tolist(), other.tolist()) == (torch.nn.Parameter, [0, 0, 0], [1, 1])
     assert (seen, parameter.view_of_it.tolist()) == (["before", "after"], [1])
@@ -253,7 +253,7 @@ def test_exchange_contents():
 
 def test_add_state_hooks():
     calls, module = [], torch.nn.PReLU()
-    handles = _compat.add_state_hooks(
+    handles = compat.add_state_hooks(
         module, *[lambda *args: calls.append((args[0], list(args[1]), args[2]))] * 2
     )
     parent = torch.nn.Sequential(module)
@@ -268,10 +268,10 @@ def test_hooks_before_loading():
     module = torch.nn.Module()
     module.register_load_state_dict_pre_hook(print)
     module.register_load_state_dict_post_hook(repr)
-    assert _compat.hooks_before_loading(module) == [print]
+    assert compat.hooks_before_loading(module) == [print]
 
 
 def test_compiled_module():
     module = torch.nn.PReLU()
-    assert _compat.compiled_module(torch.compile(module, backend="eager")) is module
-    assert _compat.compiled_module(torch.nn.ModuleDict({"_orig_mod": module})) is None
+    assert compat.compiled_module(torch.compile(module, backend="eager")) is module
+    assert compat.compiled_module(torch.nn.ModuleDict({"_orig_mod": module})) is None

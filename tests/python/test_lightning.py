@@ -17,7 +17,7 @@ import tensorferry as ferry
 from support import assert_same, save
 from support.archives import flip_bit
 from support.training import QUIET, Interrupted, batches, fine_tune, weights
-from tensorferry import _background
+from tensorferry._saving import background as background_saves
 
 lightning = pytest.importorskip("lightning")
 
@@ -156,7 +156,7 @@ def test_a_value_that_cannot_be_saved_is_named_and_can_be_dropped(pl, background
 @pytest.fixture
 def slow_disk(monkeypatch):
     """Background writes take longer than an epoch. Those to a name with a text in the returned list fail."""
-    write, failing = _background.write_document, []
+    write, failing = background_saves.write_document, []
 
     def slowly(document, path, **options):
         time.sleep(0.04)
@@ -164,7 +164,7 @@ def slow_disk(monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device", path)
         write(document, path, **options)
 
-    monkeypatch.setattr(_background, "write_document", slowly)
+    monkeypatch.setattr(background_saves, "write_document", slowly)
     return failing
 
 

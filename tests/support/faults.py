@@ -155,7 +155,7 @@ def _work(job, log):
         status = 0
     except KeyboardInterrupt:
         status = 130
-        ferry._pending.wait_for(job.target)  # As Python does at exit.
+        ferry._io.pending.wait_for(job.target)  # As Python does at exit.
     except BaseException:
         traceback.print_exc()
     finally:

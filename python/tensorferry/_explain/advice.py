@@ -1,22 +1,22 @@
 """Why a tensor is on the wrong device, and then what to do about it."""
 
+from tensorferry._explain.context import ErrorContext, Held
 from tensorferry._explain.operands import Operand
 from tensorferry._explain.origins import Origin, Suspect
-from tensorferry._explain.scene import Held, Scene
 from tensorferry._live import placement
 from tensorferry._live.walk import Link
 
 
-def advise(scene: Scene, suspect: Suspect, other: Operand | None) -> list[str]:
-    operand, held = suspect.operand, scene.held(suspect.operand)
-    target = _target(scene, held, other)
+def advise(context: ErrorContext, suspect: Suspect, other: Operand | None) -> list[str]:
+    operand, held = suspect.operand, context.held(suspect.operand)
+    target = _target(context, held, other)
     if suspect.origin is Origin.SPLIT:
         reason = f"The model is split over several devices, and this comes from its part on {operand.device}."
         return [reason, _move_it(operand, target)]
     if held:
-        return _for_held(scene, held, target)
+        return _for_held(context, held, target)
     if suspect.origin is Origin.INPUT:
-        reason = f"It was passed to {type(scene.running[0][1]).__name__} without being moved."
+        reason = f"It was passed to {type(context.running[0][1]).__name__} without being moved."
         if (name := operand.variable) not in (None, "self", operand.text):
             return [reason, f"Move the batch first: {name} = ferry.to({name}, {target})."]
         return [reason, _move_it(operand, target)]
@@ -25,13 +25,13 @@ def advise(scene: Scene, suspect: Suspect, other: Operand | None) -> list[str]:
     return ["tensorferry found no model or optimizer that holds it.", _move_it(operand, target)]
 
 
-def _target(scene: Scene, held: Held | None, other: Operand | None) -> str:
+def _target(context: ErrorContext, held: Held | None, other: Operand | None) -> str:
     """As it would be written in code."""
     if other:
         return f'"{other.device}"'
     if held and held.row.belongs_on:
         return f'"{held.row.belongs_on}"'
-    return f'"{next(iter(scene.weight_devices))}"' if len(scene.weight_devices) == 1 else "device"
+    return f'"{next(iter(context.weight_devices))}"' if len(context.weight_devices) == 1 else "device"
 
 
 def _move_it(operand: Operand, target: str) -> str:
@@ -57,9 +57,9 @@ def _for_new(suspect: Suspect, other: Operand | None, target: str) -> list[str]:
     return [f"It {comes} from a tensor {reason} in {operand.made or operand.sent}", remedy]
 
 
-def _for_held(scene: Scene, held: Held, target: str) -> list[str]:
+def _for_held(context: ErrorContext, held: Held, target: str) -> list[str]:
     place, row, module = held.place, held.row, held.module
-    move = f"ferry.to({scene.variable_for(held.root)}, {target})"
+    move = f"ferry.to({context.variable_for(held.root)}, {target})"
     remedy = f"Move the model with {move}"
     if row.device == "meta":
         return ["It has no values, so no move can help.", "Load it, or make it again on a real device."]
@@ -69,7 +69,7 @@ def _for_held(scene: Scene, held: Held, target: str) -> list[str]:
         return ["It is a gradient that did not follow its parameter.", "Clear it with zero_grad()."]
     if module is None:
         return ["No module holds it, so Module.to() does not move it.", f"Move it with {move}."]
-    if _was_never_moved(scene, held):
+    if _was_never_moved(context, held):
         return [f"All the weights of {type(held.root).__name__} are on {row.device}.", remedy + "."]
     if place.is_registered:
         cause = "added after the model was moved, or moved on its own"
@@ -84,6 +84,6 @@ def _for_held(scene: Scene, held: Held, target: str) -> list[str]:
     return [reason, f"{remedy}, or make {type(module).__name__} a ferry.Movable."]
 
 
-def _was_never_moved(scene: Scene, held: Held) -> bool:
-    registered = [other for other in scene.everything if other.place.is_registered]
+def _was_never_moved(context: ErrorContext, held: Held) -> bool:
+    registered = [other for other in context.everything if other.place.is_registered]
     return {other.row.device for other in registered if other.root is held.root} == {held.row.device}

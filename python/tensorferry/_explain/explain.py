@@ -7,14 +7,14 @@ import types
 from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 
-from tensorferry import _compat
 from tensorferry._errors import ArgumentError
 from tensorferry._explain import wording
+from tensorferry._explain.context import ErrorContext
 from tensorferry._explain.diagnosis import diagnose
 from tensorferry._explain.note import write_gradient_note, write_note
-from tensorferry._explain.scene import Scene
 from tensorferry._explain.source import frames_of
 from tensorferry._explain.tracing import Tracer
+from tensorferry._torch import compat
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,8 +68,8 @@ def explain(*objs: object, trace: bool = False) -> Explaining:
     """
     if len(objs) == 1 and type(objs[0]) is types.FunctionType:
         raise ArgumentError(
-            f"ferry.explain was given the function {objs[0].__name__}, not a model.\n"
-            "  To decorate a function, write @ferry.explain() with the parentheses."
+            f"ferry.explain was given the function {objs[0].__name__}, not a model.",
+            remedy="To decorate a function, write @ferry.explain() with the parentheses.",
         )
     return Explaining(objs, trace)
 
@@ -80,7 +80,7 @@ def add_explanation(error: BaseException, objs: Iterable[object], tracer: Tracer
         if not isinstance(error, RuntimeError | ValueError) or _EXPLAINED in vars(error):
             return
         if wording.is_mismatch(str(error)):
-            with _compat.subclasses_disabled():
+            with compat.subclasses_disabled():
                 error.add_note(_note_for(error, objs, tracer or _tracer.get()))
             vars(error)[_EXPLAINED] = True
     except Exception:  # The user's error matters more than its explanation.
@@ -91,5 +91,5 @@ def _note_for(error: BaseException, objs: Iterable[object], tracer: Tracer | Non
     message = str(error)
     if gradient := wording.bad_gradient(message):
         return write_gradient_note(*gradient)
-    scene = Scene(frames_of(error.__traceback__), objs)
-    return write_note(scene, diagnose(scene, message, tracer), traced=tracer is not None)
+    context = ErrorContext(frames_of(error.__traceback__), objs)
+    return write_note(context, diagnose(context, message, tracer), traced=tracer is not None)

@@ -4,26 +4,26 @@ from torch import nn
 
 from tensorferry import _core
 from tensorferry._explain.advice import advise
+from tensorferry._explain.context import ErrorContext
 from tensorferry._explain.diagnosis import Diagnosis
 from tensorferry._explain.operands import Operand
 from tensorferry._explain.origins import Origin, Suspect
-from tensorferry._explain.scene import Scene
 
 _MOST_CANDIDATES = 8
 _MOST_COMPANIONS = 3
 _TRACE = "Run it under ferry.explain(trace=True) to follow values back to their source."
 
 
-def write_note(scene: Scene, diagnosis: Diagnosis, *, traced: bool) -> str:
+def write_note(context: ErrorContext, diagnosis: Diagnosis, *, traced: bool) -> str:
     suspects = diagnosis.suspects
-    where = [f"in {scene.users[-1].describe()}"] if scene.users else []
+    where = [f"in {context.users[-1].describe()}"] if context.users else []
     if not suspects:
         headline = "tensorferry could not tell which tensor it is."
         lines = ["It could not see the operands, and found nothing out of place in a model or optimizer."]
     elif len(suspects) > 1 and (suspects[0].guessed or diagnosis.other is None):
-        headline, lines = _candidates(scene, diagnosis)
+        headline, lines = _candidates(context, diagnosis)
     else:
-        headline, lines = _finding(scene, diagnosis)
+        headline, lines = _finding(context, diagnosis)
     is_settled = diagnosis.is_sure and suspects[0].origin is not Origin.UNKNOWN
     return _joined(headline, where + lines + ([] if traced or is_settled else [_TRACE]))
 
@@ -42,7 +42,7 @@ def write_gradient_note(node: str, index: str, expected: str, found: str) -> str
     )
 
 
-def _finding(scene: Scene, diagnosis: Diagnosis) -> tuple[str, list[str]]:
+def _finding(context: ErrorContext, diagnosis: Diagnosis) -> tuple[str, list[str]]:
     first, *rest = diagnosis.suspects
     lines = []
     if first.through and first.origin in (Origin.HELD, Origin.INPUT):
@@ -50,21 +50,21 @@ def _finding(scene: Scene, diagnosis: Diagnosis) -> tuple[str, list[str]]:
         lines.append(f"The operand, {first.through.text}, {comes}.")
     elif first.guessed and not first.through:
         lines.append("tensorferry could not see the operation itself, so it is not sure.")
-    lines += advise(scene, first, diagnosis.other)
+    lines += advise(context, first, diagnosis.other)
     # What was made on the way to an operand has no name to go by.
-    names = [_name(scene, suspect.operand) for suspect in rest if _shown(suspect) is suspect.operand]
+    names = [_name(context, suspect.operand) for suspect in rest if _shown(suspect) is suspect.operand]
     if names:
         lines.append(f"Also out of place: {', '.join(_first_of(names, _MOST_COMPANIONS))}.")
-    headline = f"{_whereabouts(scene, _shown(first))}{_beside(scene, diagnosis.other)}."
+    headline = f"{_whereabouts(context, _shown(first))}{_beside(context, diagnosis.other)}."
     return headline, lines
 
 
-def _candidates(scene: Scene, diagnosis: Diagnosis) -> tuple[str, list[str]]:
+def _candidates(context: ErrorContext, diagnosis: Diagnosis) -> tuple[str, list[str]]:
     suspects = diagnosis.suspects
-    listed = _first_of([_whereabouts(scene, suspect.operand) for suspect in suspects], _MOST_CANDIDATES)
-    remedy = advise(scene, suspects[0], diagnosis.other)[-1]
+    listed = _first_of([_whereabouts(context, suspect.operand) for suspect in suspects], _MOST_CANDIDATES)
+    remedy = advise(context, suspects[0], diagnosis.other)[-1]
     lines = ["The candidates:", *(f"  {line}" for line in listed), f"If it is the first: {remedy}"]
-    return f"tensorferry is not sure which tensor it is{_beside(scene, diagnosis.other)}.", lines
+    return f"tensorferry is not sure which tensor it is{_beside(context, diagnosis.other)}.", lines
 
 
 def _shown(suspect: Suspect) -> Operand:
@@ -81,20 +81,20 @@ def _joined(headline: str, lines: list[str]) -> str:
     return "\n  ".join(_core.escaped(line) for line in [headline, *lines])
 
 
-def _beside(scene: Scene, other: Operand | None) -> str:
-    return f"; the other operand, {_name(scene, other)}, is on {other.device}" if other else ""
+def _beside(context: ErrorContext, other: Operand | None) -> str:
+    return f"; the other operand, {_name(context, other)}, is on {other.device}" if other else ""
 
 
-def _name(scene: Scene, operand: Operand) -> str:
-    held = scene.held(operand)
+def _name(context: ErrorContext, operand: Operand) -> str:
+    held = context.held(operand)
     return held.row.path if held else operand.text
 
 
-def _whereabouts(scene: Scene, operand: Operand) -> str:
-    held = scene.held(operand)
+def _whereabouts(context: ErrorContext, operand: Operand) -> str:
+    held = context.held(operand)
     tensor = held.operand.tensor if held else operand.tensor
     if tensor is None or nn.parameter.is_lazy(tensor):
-        return f"{_name(scene, operand)} is on {operand.device}"
+        return f"{_name(context, operand)} is on {operand.device}"
     shape = "nested" if tensor.is_nested else list(tensor.shape)
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return f"{_name(scene, operand)} ({dtype} {shape}) is on {operand.device}"
+    return f"{_name(context, operand)} ({dtype} {shape}) is on {operand.device}"

@@ -4,8 +4,8 @@ import ast
 import enum
 from dataclasses import dataclass, replace
 
+from tensorferry._explain.context import ErrorContext, passed_to
 from tensorferry._explain.operands import Operand, Reader, text_of
-from tensorferry._explain.scene import Scene, passed_to
 from tensorferry._explain.source import Frame
 from tensorferry._explain.tracing import Tracer
 
@@ -29,15 +29,15 @@ class Suspect:
     guessed: bool = False
 
 
-def users_name(scene: Scene, operand: Operand) -> list[Operand]:
+def users_name(context: ErrorContext, operand: Operand) -> list[Operand]:
     """What the user's line calls an operand of PyTorch's. Several if it is computed there, or none."""
-    if not scene.users:
+    if not context.users:
         return []
-    frame = scene.users[-1]
+    frame = context.users[-1]
     written = Reader(frame).operands()
     if same := [found for found in written if not found.within and found.shares_memory(operand)]:
         return same[:1]
-    below = scene.frames[scene.frames.index(frame) + 1 :]
+    below = context.frames[context.frames.index(frame) + 1 :]
     # Unless the line passed this very tensor, it was computed inside what the line called.
     if below and not any(found.shares_memory(operand) for found in passed_to(below[0])):
         return []
@@ -46,31 +46,31 @@ def users_name(scene: Scene, operand: Operand) -> list[Operand]:
     return computed if len({found.within or found.text for found in computed}) == 1 else []
 
 
-def named(scene: Scene, operand: Operand) -> Operand:
+def named(context: ErrorContext, operand: Operand) -> Operand:
     """An operand of PyTorch's, under the name that means most to the user."""
-    if names := users_name(scene, operand):
+    if names := users_name(context, operand):
         first = names[0]
         variable = None if first.within else first.variable
         return replace(operand, text=first.within or first.text, variable=variable, within=None)
-    if scene.running and not scene.running[-1][0].is_users:
-        text = f"{operand.within or operand.text} inside {scene.module_name(scene.running[-1][1])}"
+    if context.running and not context.running[-1][0].is_users:
+        text = f"{operand.within or operand.text} inside {context.module_name(context.running[-1][1])}"
         return replace(operand, text=text, variable=None, within=None)
     return replace(operand, variable=None)
 
 
 class Follower:
-    def __init__(self, scene: Scene, tracer: Tracer | None) -> None:
-        self._scene, self._tracer = scene, tracer
+    def __init__(self, context: ErrorContext, tracer: Tracer | None) -> None:
+        self._context, self._tracer = context, tracer
         self._steps = 0
 
     def suspects(self, operand: Operand, frame: Frame | None) -> list[Suspect]:
         """`frame` is the user's frame whose expression has the operand, if one does."""
-        name = operand if frame else named(self._scene, operand)
+        name = operand if frame else named(self._context, operand)
         if self._is_from_other_part(operand):
             return [Suspect(Origin.SPLIT, Operand(name.within, name.device) if name.within else name)]
         if found := self._plain(operand):
             return [found]
-        calls = [] if frame else users_name(self._scene, operand)
+        calls = [] if frame else users_name(self._context, operand)
         if len(calls) == 1 and not calls[0].within and (found := self._plain(calls[0])):
             return [found]  # Made on the failing line itself.
         self._steps = 0
@@ -80,17 +80,17 @@ class Follower:
         return [replace(suspect, through=name) for suspect in found_earlier]
 
     def _is_from_other_part(self, operand: Operand) -> bool:
-        devices = self._scene.weight_devices
+        devices = self._context.weight_devices
         if operand.device.type == "cpu" or operand.device not in devices or len(devices) < 2:
             return False
-        held = self._scene.held(operand)
+        held = self._context.held(operand)
         return not held.is_stray if held else not (operand.sent or self._as_input(operand))
 
     def _plain(self, operand: Operand) -> Suspect | None:
         """If the operand has no past to look into."""
         if operand.made or operand.sent:
             return Suspect(Origin.MADE if operand.made else Origin.SENT, operand, guessed=operand.guessed)
-        if self._scene.held(operand):
+        if self._context.held(operand):
             return Suspect(Origin.HELD, operand, guessed=operand.guessed)
         if given := self._as_input(operand):
             return Suspect(Origin.INPUT, given, guessed=operand.guessed)
@@ -98,14 +98,14 @@ class Follower:
 
     def _as_input(self, operand: Operand) -> Operand | None:
         """If it was passed to the outermost module: under the caller's name, or else the parameter's."""
-        given = next((found for found in self._scene.inputs if found.shares_memory(operand)), None)
+        given = next((found for found in self._context.inputs if found.shares_memory(operand)), None)
         if given is None:
             return None
-        entry = self._scene.running[0][0]
+        entry = self._context.running[0][0]
         names = []
-        if caller := self._scene.caller_of(entry):
+        if caller := self._context.caller_of(entry):
             names += [found for found in Reader(caller).operands() if found.variable not in caller.starred]
-        for frame in self._scene.frames[self._scene.frames.index(entry) :]:
+        for frame in self._context.frames[self._context.frames.index(entry) :]:
             for name in (name for name in frame.parameters if name not in frame.starred):
                 names += Reader(frame).sources(ast.Name(name, ast.Load()))
         return next((found for found in names if found.shares_memory(operand)), given)
@@ -114,7 +114,7 @@ class Follower:
         if self._tracer is None:
             return []
         # An attribute or a batch that was itself made while tracing is still the place to stop at.
-        known = [*(held.operand for held in self._scene.everything), *self._scene.inputs]
+        known = [*(held.operand for held in self._context.everything), *self._context.inputs]
         stops = self._tracer.ancestors(operand, known)
         before = [source for stop in stops for source in self._tracer.sources(stop)]
         sources = [source for source in self._tracer.sources(operand) if source not in before]
@@ -123,10 +123,10 @@ class Follower:
     def _read(self, operand: Operand, frame: Frame | None) -> list[Suspect]:
         if frame is not None:
             return self._read_back(operand, frame, frame.line)
-        if not self._scene.users:
+        if not self._context.users:
             return []
-        frame = self._scene.users[-1]
-        if names := users_name(self._scene, operand):
+        frame = self._context.users[-1]
+        if names := users_name(self._context, operand):
             return [suspect for name in names for suspect in self._read_back(name, frame, frame.line)]
         return _doubted(self._read_all(Reader(frame).operands(), operand, frame, frame.line))
 
@@ -148,7 +148,7 @@ class Follower:
             return []
         if frame.bindings(operand.variable, line):
             return self._read_assignment(operand, frame, line)
-        caller = self._scene.caller_of(frame)
+        caller = self._context.caller_of(frame)
         return self._read_argument(operand, caller) if caller and operand.variable in frame.parameters else []
 
     def _read_argument(self, operand: Operand, caller: Frame) -> list[Suspect]:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensorferry import _compat
 from tensorferry._explain.operands import Operand, tensors_in
 from tensorferry._explain.source import describe_line, is_library_code
 from tensorferry._live.conversion import views_a_storage
+from tensorferry._torch import compat
 
 _MOST_SOURCES = 6
 _MOST_ANCESTORS = 16
@@ -25,7 +25,7 @@ class _Past:
     ancestors: tuple[weakref.ref[torch.UntypedStorage], ...] = ()  # The oldest first.
 
 
-class Tracer(_compat.DispatchMode):  # type: ignore[misc]
+class Tracer(compat.DispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self) -> None:

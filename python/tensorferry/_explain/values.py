@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensorferry import _compat
 from tensorferry._explain.source import Frame
 from tensorferry._live.containers import instance_dict
+from tensorferry._torch import compat
 
 UNKNOWN: Any = object()
 
@@ -23,7 +23,7 @@ def is_a(value: object, kind: Any) -> bool:
 
 
 def is_module(value: Any) -> bool:
-    return is_a(value, nn.Module) and _compat.is_initialised(value)
+    return is_a(value, nn.Module) and compat.is_initialised(value)
 
 
 def weights_of(module: Any) -> list[torch.Tensor]:
@@ -32,7 +32,7 @@ def weights_of(module: Any) -> list[torch.Tensor]:
     while pending:
         if is_module(inner := pending.pop()) and id(inner) not in seen:
             seen.add(id(inner))
-            parameters, _, children = _compat.module_tables(inner)
+            parameters, _, children = compat.module_tables(inner)
             weights += [weight for _, weight in parameters.items() if weight is not None]
             pending += [child for _, child in children.items()][::-1]
     return weights
@@ -70,7 +70,7 @@ def elements(value: Any) -> list[Any] | None:
 def _attribute(obj: Any, name: str) -> Any:
     if obj is UNKNOWN:
         return UNKNOWN
-    for table in _compat.module_tables(obj) if is_module(obj) else ():
+    for table in compat.module_tables(obj) if is_module(obj) else ():
         if name in table:
             return table[name]
     if is_a(obj, torch.Tensor) and name == "grad" and obj.is_leaf:
@@ -95,5 +95,5 @@ def _item(obj: Any, key: Any) -> Any:
     if is_a(obj, nn.ModuleDict | nn.ParameterDict | nn.ParameterList):
         return _attribute(obj, str(key))
     is_layers = is_a(obj, nn.ModuleList | nn.Sequential)
-    items = list(_compat.module_tables(obj)[2].values()) if is_layers else elements(obj) or []
+    items = list(compat.module_tables(obj)[2].values()) if is_layers else elements(obj) or []
     return items[key] if type(key) is int and -len(items) <= key < len(items) else UNKNOWN

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensorferry import _compat, _core
+from tensorferry import _core
 from tensorferry._collector import collector_paused
 from tensorferry._inventory import Inventory
 from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping, number_optimizer_state
 from tensorferry._live.conversion import storage_id, views_a_storage
 from tensorferry._live.plan import is_recomputed
 from tensorferry._live.walk import Link, Node, Place, Walk
+from tensorferry._torch import compat
 
 
 def audit(*objs: object) -> Inventory:
@@ -96,7 +97,7 @@ def _role(place: Place, books: Bookkeeping) -> str:
 def _is_saved(place: Place, books: Bookkeeping) -> bool:
     """Whether the state dict of the model or optimizer has it."""
     if place.is_registered and place.holder is not None:
-        return place.name not in _compat.unsaved_buffers(place.holder.obj)
+        return place.name not in compat.unsaved_buffers(place.holder.obj)
     return place.node in books.parameter_of or place.node in books.settings
 
 
@@ -118,7 +119,7 @@ def _kind(tensor: torch.Tensor) -> str:
     kinds = {
         "meta": tensor.is_meta,
         "nested": tensor.is_nested,
-        "wrapper": _compat.is_wrapper(tensor),
+        "wrapper": compat.is_wrapper(tensor),
         "quantized": tensor.is_quantized,
         "sparse": "sparse" in str(tensor.layout),
     }
@@ -133,5 +134,5 @@ def _shape(tensor: torch.Tensor) -> list[Any]:
 
 def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if _kind(tensor) == "sparse":
-        return _compat.sparse_parts(tensor)
+        return compat.sparse_parts(tensor)
     return [tensor.values()] if tensor.is_nested else [tensor]

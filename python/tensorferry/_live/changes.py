@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tensorferry import _compat
 from tensorferry._live import containers
 from tensorferry._live.walk import Link, Node
+from tensorferry._torch import compat
 
 
 class Changes:
@@ -42,12 +42,12 @@ class Changes:
         """Gives a tensor other values and keeps its identity, class, attributes and hooks."""
         if tensor.grad is not None:
             self.assign(partial(setattr, tensor, "grad"), tensor.grad, None)
-        if _compat.can_assign_data(tensor, data):
+        if compat.can_assign_data(tensor, data):
             self.assign(partial(setattr, tensor, "data"), tensor.data, data)
             return
         other = data.detach().requires_grad_(tensor.requires_grad)
-        _compat.exchange_contents(tensor, other)
-        self._undo.append(partial(_compat.exchange_contents, tensor, other))
+        compat.exchange_contents(tensor, other)
+        self._undo.append(partial(compat.exchange_contents, tensor, other))
 
     def replace(self, successors: dict[Node, object]) -> None:
         """Makes all that holds each node's object hold its successor, rebuilding tuples on the way up."""

@@ -15,8 +15,8 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
-from tensorferry import _compat
-from tensorferry._contents import Step, key_step
+from tensorferry._saving.contents import Step, key_step
+from tensorferry._torch import compat
 
 Put: TypeAlias = Callable[[Any], None]
 Child: TypeAlias = tuple[Step, Any, Put | None]
@@ -26,7 +26,7 @@ Swap: TypeAlias = Callable[[Any], Any]
 
 def is_module(obj: object) -> bool:
     # `isinstance` would believe a proxy.
-    return issubclass(type(obj), torch.nn.Module) and _compat.is_initialised(obj)
+    return issubclass(type(obj), torch.nn.Module) and compat.is_initialised(obj)
 
 
 def instance_dict(obj: object) -> dict[Any, Any]:
@@ -191,7 +191,7 @@ def snapshot(obj: object) -> Callable[[], None]:
     """Returns what gives the object its present attributes and items again."""
     tables = [instance_dict(obj)]
     if is_module(obj):
-        tables += _compat.module_tables(cast(torch.nn.Module, obj))
+        tables += compat.module_tables(cast(torch.nn.Module, obj))
     steps = [_snapshot_of_dict(table) for table in (obj, *tables) if issubclass(type(table), dict)]
     if issubclass(type(obj), list):
         steps.append(partial(_refill_list, obj, list.copy(cast(list[Any], obj))))

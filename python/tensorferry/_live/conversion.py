@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from tensorferry import _compat
+from tensorferry._torch import compat
 
 
 @dataclass(frozen=True)
@@ -55,18 +55,18 @@ Job: TypeAlias = tuple[torch.Tensor, Request]
 
 def views_a_storage(tensor: torch.Tensor) -> bool:
     """True if it is nothing but sizes and strides over a storage, and its class has no `to` of its own."""
-    if nn.parameter.is_lazy(tensor) or type(tensor).to is not torch.Tensor.to or _compat.is_wrapper(tensor):
+    if nn.parameter.is_lazy(tensor) or type(tensor).to is not torch.Tensor.to or compat.is_wrapper(tensor):
         return False
     return (
         tensor.layout == torch.strided
         and not tensor.is_quantized
         and not tensor.is_nested
-        and _compat.has_storage(tensor)
+        and compat.has_storage(tensor)
     )
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return int(getattr(tensor.untyped_storage(), _compat.STORAGE_IDENTITY))
+    return int(getattr(tensor.untyped_storage(), compat.STORAGE_IDENTITY))
 
 
 def batches(jobs: Iterable[Job]) -> Iterable[list[Job]]:
@@ -85,7 +85,7 @@ def convert(batch: list[Job]) -> list[torch.Tensor]:
         return [request.apply(first.data)]
     if not views_a_storage(first):
         return [request.apply(first).detach()]
-    with _compat.subclasses_disabled():
+    with compat.subclasses_disabled():
         return _convert_views([tensor.detach() for tensor, _ in batch], request)
 
 
@@ -121,6 +121,6 @@ def _convert_views(tensors: list[torch.Tensor], request: Request) -> list[torch.
         view = view_of(storage, request.dtype_for(tensor), offset, like=tensor)
         bits = {"conj": tensor.is_conj(), "neg": tensor.is_neg()}
         if any(bits.values()):
-            _compat.set_lazy_bits(view, {name: True for name in bits if bits[name]})
+            compat.set_lazy_bits(view, {name: True for name in bits if bits[name]})
         moved.append(view)
     return moved

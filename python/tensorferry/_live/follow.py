@@ -15,7 +15,7 @@ from tensorferry._errors import warn
 from tensorferry._live.changes import Changes
 from tensorferry._live.conversion import Request, storage_id, views_a_storage
 from tensorferry._live.emptying import Ties
-from tensorferry._live.move import Settled, seeing_to, under_way
+from tensorferry._live.move import Settled, mark_moving, under_way
 from tensorferry._live.mover import Mover, walk_for_move
 from tensorferry._live.plan import is_recomputed, listed
 from tensorferry._live.probe import intent_of
@@ -94,7 +94,7 @@ def _follow(module: nn.Module, call: _Call, apply: Callable[[], Any], *, recurse
         mover.changes.replace(known)
         if call.intent.discards_values:
             ties = Ties(walk)
-            with seeing_to(modules):
+            with mark_moving(modules):
                 result = apply()
             staying |= ties.restore(mover.changes)
         else:
@@ -102,7 +102,7 @@ def _follow(module: nn.Module, call: _Call, apply: Callable[[], Any], *, recurse
         listeners = mover.run(walk, staying, own)
         call.note_successors(walk, mover.changes)
     if not call.intent.discards_values:  # The old extras are gone by now, which leaves it more room.
-        with seeing_to(modules):
+        with mark_moving(modules):
             result = apply()
     call.finish(modules)
     with Mover(request) as mover:

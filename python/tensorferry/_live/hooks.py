@@ -13,11 +13,11 @@ from typing import Any, Self, TypeAlias, TypeVar, cast
 import torch
 from torch import nn
 
-from tensorferry import _compat
 from tensorferry._live import placement
 from tensorferry._live.conversion import Request
 from tensorferry._live.follow import Convert, follow_apply
 from tensorferry._live.move import Move
+from tensorferry._torch import compat
 
 M = TypeVar("M", bound=nn.Module)
 Hook: TypeAlias = Callable[[Any, Move], object]
@@ -106,7 +106,7 @@ def _install() -> None:
 
         return apply
 
-    _compat.wrap_apply(wrap)
+    compat.wrap_apply(wrap)
 
 
 class Handle:

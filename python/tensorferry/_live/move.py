@@ -16,7 +16,7 @@ under_way: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("unde
 
 
 @contextlib.contextmanager
-def seeing_to(objs: Iterable[object]) -> Iterator[None]:
+def mark_moving(objs: Iterable[object]) -> Iterator[None]:
     token = under_way.set(under_way.get().union(map(id, objs)))
     try:
         yield

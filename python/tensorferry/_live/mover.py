@@ -11,7 +11,7 @@ from tensorferry._errors import warn
 from tensorferry._live import own_movers, placement
 from tensorferry._live.changes import Changes
 from tensorferry._live.conversion import Request
-from tensorferry._live.move import Move, seeing_to, under_way
+from tensorferry._live.move import Move, mark_moving, under_way
 from tensorferry._live.own_code import OwnCode
 from tensorferry._live.plan import make_plan
 from tensorferry._live.records import update_records
@@ -65,7 +65,7 @@ class Mover:
         nodes = [node for node in walk.nodes if node not in staying and id(node.obj) not in busy]
         modules = [node for node in nodes if node.is_module]
         own_code = OwnCode(plan, self.changes, Move(self._request.device, self._request.dtype, self._move))
-        with seeing_to(node.obj for node in modules):
+        with mark_moving(node.obj for node in modules):
             delegated = own_code.run_movers(nodes, staying)
             own_code.run_apply_overrides(walk, modules, delegated.union(left_to_caller))
         for node in nodes:
@@ -82,7 +82,7 @@ class Mover:
             placement.remember(module, self._request)
             device = self._request.device or placement.device_of(module)
             dtype = self._request.dtype or placement.dtype_of(module)
-            with seeing_to([module]):
+            with mark_moving([module]):
                 placement.call_hooks(module, Move(device, dtype, self._move))
 
     def _move(self, obj: Any) -> Any:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from tensorferry import _compat
 from tensorferry._live import own_movers
 from tensorferry._live.changes import Changes
-from tensorferry._live.move import Move, Settled, seeing_to
+from tensorferry._live.move import Move, Settled, mark_moving
 from tensorferry._live.plan import Plan
 from tensorferry._live.walk import Node, Walk
+from tensorferry._torch import compat
 
 
 class OwnCode:
@@ -58,15 +58,13 @@ class OwnCode:
         """Returns the object that is to take its place, if the mover made one."""
         obj = self._changes.latest(original)
         self._changes.guard_attributes(obj)
-        with seeing_to([obj]):
+        with mark_moving([obj]):
             result = mover(obj, self._move)
         return None if result is obj or result is self._changes.latest(obj) else result
 
     def run_apply_overrides(self, walk: Walk, modules: list[Node], exempt: set[Node]) -> None:
         """Some modules, such as RNNs and metrics, keep records that only their `_apply` brings up to date."""
-        overriding = [
-            node.obj for node in modules if node not in exempt and _compat.overrides_apply(node.obj)
-        ]
+        overriding = [node.obj for node in modules if node not in exempt and compat.overrides_apply(node.obj)]
         if not overriding:
             return
         settled = Settled(self._plan.request, {id(self._changes.latest(node.obj)) for node in walk.tensors})
@@ -77,4 +75,4 @@ class OwnCode:
             for inner in module.modules():
                 self._changes.guard_attributes(inner)
                 reached.add(id(inner))
-            _compat.convert_tensors(module, settled)
+            compat.convert_tensors(module, settled)

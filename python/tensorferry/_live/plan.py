@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from tensorferry import _compat
 from tensorferry._errors import Error
 from tensorferry._live.bookkeeping import find_bookkeeping
 from tensorferry._live.conversion import Request, storage_id, views_a_storage
 from tensorferry._live.walk import Link, Node, Walk
-from tensorferry._module_memory import was_freed
+from tensorferry._loading.module_memory import was_freed
+from tensorferry._torch import compat
 
 _BOUND_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel")
 
@@ -38,7 +38,7 @@ def is_trainable_leaf(tensor: torch.Tensor) -> bool:
 
 def trainable_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The trainable tensor that this is a view of, if the view can be made again."""
-    base = _compat.view_base(tensor) if views_a_storage(tensor) else None
+    base = compat.view_base(tensor) if views_a_storage(tensor) else None
     if base is None or not (isinstance(base, nn.Parameter) or (base.requires_grad and base.is_leaf)):
         return None
     plain = base.dtype == tensor.dtype and not tensor.is_conj() and not tensor.is_neg()
@@ -70,13 +70,14 @@ def make_plan(walk: Walk, request: Request, staying: set[Node]) -> Plan:
 def _refuse_valueless(plan: Plan) -> None:
     if plan.request.needs_values and (empty := [node for node in plan.requests if node.obj.is_meta]):
         raise Error(
-            f"Nothing was moved, because there are no values to move in {listed(empty)}, on meta.\n"
-            "  Fill the module with ferry.load_into or Module.to_empty first, or exempt them with skip=."
+            f"Nothing was moved, because there are no values to move in {listed(empty)}, on meta.",
+            remedy="Fill the module with ferry.load_into or Module.to_empty "
+            "first, or exempt them with skip=.",
         )
     if freed := [node for node in plan.requests if views_a_storage(node.obj) and was_freed(node.obj)]:
         raise Error(
-            f"Nothing was moved, because the memory of {listed(freed)} has been freed, as sharding does.\n"
-            "  Gather the values first, or exempt them with skip=."
+            f"Nothing was moved, because the memory of {listed(freed)} has been freed, as sharding does.",
+            remedy="Gather the values first, or exempt them with skip=.",
         )
 
 
@@ -88,8 +89,8 @@ def _refuse_bound_wrappers(walk: Walk, plan: Plan) -> None:
         if names and any(walk.find(parameter) in plan.requests for parameter in node.obj.parameters()):
             raise Error(
                 f"Nothing was moved, because {node.first.path} is a {names[0]}, "
-                "which would silently stop synchronising gradients.\n"
-                "  Move the module inside it, and then wrap that again."
+                "which would silently stop synchronising gradients.",
+                remedy="Move the module inside it, and then wrap that again.",
             )
 
 
@@ -109,7 +110,7 @@ def _warn_of_computed_values(plan: Plan) -> None:
 def is_recomputed(node: Node) -> bool:
     """True for what weight_norm, spectral_norm and pruning compute afresh before each forward."""
     holder, name = node.first.holder, node.first.name
-    return holder is not None and holder.is_module and _compat.is_recomputed(holder.obj, name)
+    return holder is not None and holder.is_module and compat.is_recomputed(holder.obj, name)
 
 
 def _warn_of_parted_views(walk: Walk, plan: Plan) -> None:

@@ -4,11 +4,11 @@ from functools import partial
 
 import torch
 
-from tensorferry import _compat
 from tensorferry._live.changes import Changes
 from tensorferry._live.conversion import Job, batches, convert, storage_id
 from tensorferry._live.plan import Plan, is_trainable_leaf
 from tensorferry._live.walk import Walk
+from tensorferry._torch import compat
 
 
 def move_tensors(walk: Walk, plan: Plan, changes: Changes) -> None:
@@ -48,7 +48,7 @@ def _converted(walk: Walk, batch: list[Job]) -> dict[int, torch.Tensor]:
 
 def _successor(old: torch.Tensor, values: torch.Tensor, base: torch.Tensor | None) -> torch.Tensor:
     """The tensor that takes the place of one without an identity to keep. `base` has been moved already."""
-    if _compat.is_wrapper(old):
+    if compat.is_wrapper(old):
         return values
     new = values
     with torch.set_grad_enabled(old.grad_fn is not None):

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from tensorferry import _core, _host
+from tensorferry import _core
 from tensorferry._arguments import Selectors, selector_list
 from tensorferry._collector import collector_paused
 from tensorferry._device_map import Device, device_tag
@@ -13,6 +13,7 @@ from tensorferry._errors import ArgumentError, DeviceError
 from tensorferry._live.conversion import Request
 from tensorferry._live.mover import Mover, walk_for_move
 from tensorferry._live.selection import select
+from tensorferry._torch import host
 
 T = TypeVar("T")
 
@@ -59,12 +60,13 @@ def _request(
     if isinstance(device, torch.dtype):
         if dtype is not None:
             raise ArgumentError(
-                f"Both {device} and {dtype} were given as the dtype.\n  Give a device first, or one dtype."
+                f"Both {device} and {dtype} were given as the dtype.",
+                remedy="Give a device first, or one dtype.",
             )
         device, dtype = None, device
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ArgumentError(
-            f"{dtype!r} is not a floating point dtype.\n  Only floats are cast, as to torch.bfloat16."
+            f"{dtype!r} is not a floating point dtype.", remedy="Only floats are cast, as to torch.bfloat16."
         )
     return Request(None if device is None else _usable(device), dtype, non_blocking)
 
@@ -73,13 +75,13 @@ def _named_dtype(typed: str) -> torch.dtype:
     name = _core.parse_dtype(typed)
     if isinstance(dtype := getattr(torch, name, None), torch.dtype):
         return dtype
-    raise ArgumentError(f"PyTorch {torch.__version__} has no dtype {name}.\n  Update PyTorch.")
+    raise ArgumentError(f"PyTorch {torch.__version__} has no dtype {name}.", remedy="Update PyTorch.")
 
 
 def _usable(device: Device) -> torch.device:
     """With its index filled in, as a tensor there would report it."""
     tag = device_tag(device)
-    if _host.is_accelerator(tag) and not _host.describe().has(tag):
-        present = ", ".join(["cpu", *_host.all_accelerators()])
-        raise DeviceError(f"Nothing was moved, because this host has no {tag}.\n  It has {present}.")
+    if host.is_accelerator(tag) and not host.describe().has(tag):
+        present = ", ".join(["cpu", *host.all_accelerators()])
+        raise DeviceError(f"Nothing was moved, because this host has no {tag}.", remedy=f"It has {present}.")
     return torch.empty(0, device=tag).device

@@ -12,10 +12,11 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from tensorferry import _compat, _core
-from tensorferry._contents import Step
+from tensorferry import _core
 from tensorferry._live import boundaries, containers
 from tensorferry._live.containers import Child, Put
+from tensorferry._saving.contents import Step
+from tensorferry._torch import compat
 
 _PLAIN_CONTAINERS = frozenset({dict, list, tuple, set, OrderedDict})
 
@@ -181,7 +182,7 @@ class Walk:
             if self._kind(type(node.obj)).opaque:
                 continue
             links = Link.PARAMETER, Link.BUFFER, Link.SUBMODULE
-            for table, link in zip(_compat.module_tables(node.obj), links, strict=True):
+            for table, link in zip(compat.module_tables(node.obj), links, strict=True):
                 for name, child in list(table.items()):
                     if child is not None:
                         self._link(node, link, name, child, partial(table.__setitem__, name))
@@ -203,7 +204,7 @@ class Walk:
             self._add(node, Link.ITEM, kind.items(obj))
         attributes = containers.attributes(obj, kind.slots)
         if node.is_module:
-            attributes = (child for child in attributes if child[0] not in _compat.MODULE_TABLES)
+            attributes = (child for child in attributes if child[0] not in compat.MODULE_TABLES)
         self._add(node, Link.ATTRIBUTE, attributes)
 
     def _expand_tensor(self, node: Node) -> None:
@@ -214,7 +215,7 @@ class Walk:
         if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
             self._link(node, Link.GRADIENT, "grad", tensor.grad, None)
         # A wrapper subclass keeps its data in its attributes, and moves those itself.
-        if not _compat.is_wrapper(tensor):
+        if not compat.is_wrapper(tensor):
             attributes = containers.attributes(tensor, [])
             self._add(node, Link.ATTRIBUTE, ((name, value, None) for name, value, _ in attributes))
 

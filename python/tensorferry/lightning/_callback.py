@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tensorferry._capture import capture
 from tensorferry._errors import warn
 from tensorferry._explain.explain import add_explanation
 from tensorferry._inventory import Inventory
 from tensorferry._live.audit import audit
+from tensorferry._saving.capture import capture
 from tensorferry.lightning._packages import Callback
 
 _MOST_STRAYS = 10

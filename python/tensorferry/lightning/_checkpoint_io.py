@@ -8,14 +8,14 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import Any
 
-from tensorferry import _files, _pending
 from tensorferry._arguments import Selectors, selector_list
-from tensorferry._background import after_pending_saves, save_async
-from tensorferry._contents import sections_selected
 from tensorferry._device_map import DeviceMap, MapLocation
 from tensorferry._errors import warn
-from tensorferry._load import load
-from tensorferry._save import save
+from tensorferry._io import files, pending
+from tensorferry._loading.load import load
+from tensorferry._saving.background import after_pending_saves, save_async
+from tensorferry._saving.contents import sections_selected
+from tensorferry._saving.save import save
 from tensorferry.lightning._packages import CheckpointIO, each
 
 Path = str | os.PathLike[str]
@@ -59,7 +59,7 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
         path = _expanded(path)
         self._raise_failures()
         drop = self._applicable_selectors(checkpoint)
-        _files.make_folder_for(path)
+        files.make_folder_for(path)
         if self._background:
             _adapt_model_checkpoint()
             self._futures.append(save_async(checkpoint, path, drop=drop))
@@ -73,8 +73,8 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
         return load(_expanded(path), chosen, weights_only=weights_only)
 
     def remove_checkpoint(self, path: Path) -> None:
-        target = _files.anchored(_expanded(path))
-        self._once_saved(lambda: _files.remove(target), target)
+        target = files.anchored(_expanded(path))
+        self._once_saved(lambda: files.remove(target), target)
 
     def wait(self) -> None:
         """Returns once all background saves have landed, or raises the first one's failure."""
@@ -84,7 +84,7 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
     def teardown(self) -> None:
         self.wait()
 
-    def _once_saved(self, work: Callable[[], None], path: _files.Resolved) -> None:
+    def _once_saved(self, work: Callable[[], None], path: files.Resolved) -> None:
         """Gives up an older checkpoint only when the newer ones have landed. If one fails, it is needed."""
         newer = list(self._futures)
 
@@ -149,7 +149,7 @@ def _waiting(file_exists: Callable[..., bool]) -> Callable[..., bool]:
 
     @functools.wraps(file_exists)
     def wait_then_ask(self: object, filepath: Path, trainer: object) -> bool:
-        _pending.wait_for(filepath)
+        pending.wait_for(filepath)
         return file_exists(self, filepath, trainer)
 
     return wait_then_ask

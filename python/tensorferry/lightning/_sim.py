@@ -60,7 +60,8 @@ def sim_trainer(trainer_class: type[T], device: str | torch.device = "sim:0", **
     tensorferry.sim.memory_allocated(device)  # It fails clearly unless sim is enabled and has that device.
     if given := sorted(options.keys() & {"accelerator", "strategy", "devices"}):
         raise ArgumentError(
-            f"sim_trainer chooses {' and '.join(given)} itself.\n  Name the device as its second argument."
+            f"sim_trainer chooses {' and '.join(given)} itself.",
+            remedy="Name the device as its second argument.",
         )
     if (precision := _MIXED.get(str(options.get("precision")))) is not None:
         # Lightning would autocast for CUDA, which silently leaves sim in full precision.

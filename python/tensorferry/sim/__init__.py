@@ -55,7 +55,8 @@ def _limit(memory: int | str | None) -> int | None:
     limit = _core.parse_size(memory) if isinstance(memory, str) else memory
     if not (isinstance(limit, int) and 0 <= limit < 2**63):
         raise ArgumentError(
-            f"memory={memory!r} is not a size.\n  Give a whole number of bytes, or text such as '2GiB'."
+            f"memory={memory!r} is not a size.",
+            remedy="Give a whole number of bytes, or text such as '2GiB'.",
         )
     return limit
 
@@ -63,5 +64,5 @@ def _limit(memory: int | str | None) -> int | None:
 def memory_allocated(device: "torch.device | str | int | None" = None) -> int:
     """The bytes that tensors now hold on a device, by default the current one."""
     if _enabled is None:
-        raise Error("sim is not enabled.\n  Call tensorferry.sim.enable() first.")
+        raise Error("sim is not enabled.", remedy="Call tensorferry.sim.enable() first.")
     return _enabled.memory_allocated(device)

@@ -36,8 +36,9 @@ def load_library() -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise Error(
-            f"sim cannot load its build: {error}.\n  Delete {path} to have it compiled again. "
-            "If that disk allows no programs, set XDG_CACHE_HOME to a folder on another."
+            f"sim cannot load its build: {error}.",
+            remedy=f"Delete {path} to have it compiled again. "
+            "If that disk allows no programs, set XDG_CACHE_HOME to a folder on another.",
         ) from error
 
 
@@ -58,8 +59,8 @@ def built_library() -> Path:
                     _compile(compiler, Path(scratch)).replace(library)
     except OSError as error:
         raise Error(
-            f"sim cannot keep its build in {folder}: {error}.\n"
-            "  Set XDG_CACHE_HOME to a folder that can be written to."
+            f"sim cannot keep its build in {folder}: {error}.",
+            remedy="Set XDG_CACHE_HOME to a folder that can be written to.",
         ) from error
     return library
 
@@ -87,8 +88,8 @@ def _compiler() -> list[str]:
         f"CXX names {named[0]}, which does not exist" if named else "there is no c++, g++ or clang++ on PATH"
     )
     raise Error(
-        f"sim needs a C++20 compiler for its first use, but {cause}.\n"
-        "  Install g++, or name a compiler in CXX."
+        f"sim needs a C++20 compiler for its first use, but {cause}.",
+        remedy="Install g++, or name a compiler in CXX.",
     )
 
 
@@ -125,6 +126,7 @@ def _run(command: list[str]) -> None:
         )
         raise Error(
             f"{command[0]} could not compile the sim backend for PyTorch {torch.__version__} "
-            f"(exit status {done.returncode}):\n{shown}"
-            "  It needs C++20, as in g++ 12 or clang 14, and 2 GB of memory. Name another compiler in CXX."
+            f"(exit status {done.returncode}):\n{shown.rstrip()}",
+            remedy="It needs C++20, as in g++ 12 or clang 14, and 2 GB of memory. "
+            "Name another compiler in CXX.",
         )

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import torch
 
-from tensorferry import _compat
 from tensorferry._errors import ArgumentError, Error
+from tensorferry._torch import compat
 from tensorferry.sim._build import load_library
 
 Device: TypeAlias = torch.device | str | int | None
@@ -26,6 +26,7 @@ class Runtime(types.ModuleType):
             ctypes.c_int,
             ctypes.c_int64,
             ctypes.POINTER(ctypes.c_bool),
+            ctypes.POINTER(ctypes.c_char_p),
         ]
         self._library.ferry_sim_enable.restype = ctypes.c_char_p
         self._library.ferry_sim_memory_allocated.restype = ctypes.c_uint64
@@ -33,26 +34,28 @@ class Runtime(types.ModuleType):
 
     def _enable(self, devices: int, memory: int | None) -> None:
         as_c_int = max(-(2**31), min(devices, 2**31 - 1))
-        bad_argument = ctypes.c_bool()
-        if message := self._library.ferry_sim_enable(
-            as_c_int, -1 if memory is None else memory, bad_argument
-        ):
-            raise (ArgumentError if bad_argument else Error)(message.decode())
+        bad_argument, remedy = ctypes.c_bool(), ctypes.c_char_p()
+        limit = -1 if memory is None else memory
+        if cause := self._library.ferry_sim_enable(as_c_int, limit, bad_argument, remedy):
+            kind = ArgumentError if bad_argument else Error
+            raise kind(cause.decode(), remedy=(remedy.value or b"").decode())
         if self._count == 0:
             self._count = devices
-            _compat.register_backend("sim", self)
+            compat.register_backend("sim", self)
 
     def _index(self, device: Device) -> int:
         if isinstance(device, str | torch.device):
             if torch.device(device).type != "sim":
                 raise ArgumentError(
-                    f"{device} is not a sim device.\n  Name one of sim:0 to sim:{self._count - 1}."
+                    f"{device} is not a sim device.", remedy=f"Name one of sim:0 to sim:{self._count - 1}."
                 )
             device = torch.device(device).index
         if device is None or device < 0:
             return self.current_device()
         if device >= self._count:
-            raise ArgumentError(f"There is no sim:{device}.\n  This process enabled devices={self._count}.")
+            raise ArgumentError(
+                f"There is no sim:{device}.", remedy=f"This process enabled devices={self._count}."
+            )
         return device
 
     # Devices

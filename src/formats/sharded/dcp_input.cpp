@@ -10,8 +10,8 @@
 #include "formats/sharded/shard_files.h"
 #include "graph/tensor_values.h"
 #include "graph/values.h"
-#include "io/assembly.h"
 #include "io/damage.h"
+#include "io/sources/assembly.h"
 
 namespace ferry::detail {
 namespace {

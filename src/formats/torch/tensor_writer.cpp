@@ -2,28 +2,28 @@
 
 namespace ferry::detail {
 
-void TensorWriter::spell(NodeId node) {
+void TensorWriter::emit(NodeId node) {
   if (graph().is(node, Kind::storage)) {
-    spell_storage(graph().storage(node));
+    emit_storage(graph().storage(node));
   } else if (!graph().is(node, Kind::tensor)) {
-    return PickleWriter::spell(node);
+    return PickleWriter::emit(node);
   } else if (graph().tensor(node).parameter) {
-    spell_parameter(node);
+    emit_parameter(node);
   } else if (graph().tensor(node).subclass != kNoNode) {
-    spell_subclass(node);
+    emit_subclass(node);
   } else {
-    spell_undressed(node);
+    emit_plain_tensor(node);
   }
   created(node);
 }
 
-void TensorWriter::spell_undressed(NodeId node) {
-  spell_call(Part::function, node);
-  spell_call(Part::arguments, node);
+void TensorWriter::emit_plain_tensor(NodeId node) {
+  emit_call(Part::function, node);
+  emit_call(Part::arguments, node);
   op(Op::reduce);
 }
 
-void TensorWriter::spell_lazy_bits(const Tensor& tensor) {
+void TensorWriter::emit_lazy_bits(const Tensor& tensor) {
   if (tensor.backend_metadata != kNoNode) return value(tensor.backend_metadata);
   if (tensor.conjugate || tensor.negative) op(Op::empty_dict);
   for (const auto& [name, is_set] : {std::pair{"conj", tensor.conjugate}, {"neg", tensor.negative}}) {
@@ -34,7 +34,7 @@ void TensorWriter::spell_lazy_bits(const Tensor& tensor) {
   }
 }
 
-void TensorWriter::spell_dresser(NodeId node) {
+void TensorWriter::emit_subclass_rebuilder(NodeId node) {
   const Tensor& tensor = graph().tensor(node);
   if (tensor.parameter) {
     global("torch._utils", tensor.state == kNoNode ? "_rebuild_parameter" : "_rebuild_parameter_with_state");
@@ -43,67 +43,67 @@ void TensorWriter::spell_dresser(NodeId node) {
   }
 }
 
-void TensorWriter::spell_hooks(NodeId hooks) {
+void TensorWriter::emit_hooks(NodeId hooks) {
   if (hooks != kNoNode) return value(hooks);
   global("collections", "OrderedDict");
   op(Op::empty_tuple);
   op(Op::reduce);
 }
 
-void TensorWriter::spell_call(Part part, NodeId node) {
+void TensorWriter::emit_call(Part part, NodeId node) {
   const Tensor& tensor = graph().tensor(node);
   const bool function = part == Part::function;
   switch (tensor.kind) {
-    case TensorKind::dense: return spell_dense(part, node);
+    case TensorKind::dense: return emit_dense(part, node);
     case TensorKind::quantized:
-      return function ? global("torch._utils", "_rebuild_qtensor") : spell_quantized_arguments(tensor);
+      return function ? global("torch._utils", "_rebuild_qtensor") : emit_quantized_arguments(tensor);
     case TensorKind::meta:
       return function ? global("torch._utils", "_rebuild_meta_tensor_no_storage")
-                      : spell_meta_arguments(tensor);
-    default: return function ? spell_rebuild(tensor) : value(tensor.parts);
+                      : emit_meta_arguments(tensor);
+    default: return function ? emit_rebuild(tensor) : value(tensor.parts);
   }
 }
 
-void TensorWriter::spell_quantized_arguments(const Tensor& tensor) {
+void TensorWriter::emit_quantized_arguments(const Tensor& tensor) {
   op(Op::mark);
-  spell_storage({tensor.storage, tensor.dtype});
+  emit_storage({tensor.storage, tensor.dtype});
   integer(tensor.offset);
   integers(tensor.shape);
   integers(tensor.strides);
   value(tensor.parts);
   boolean(data_requires_grad(tensor));
-  spell_hooks(tensor.parameter ? kNoNode : tensor.hooks);
+  emit_hooks(tensor.parameter ? kNoNode : tensor.hooks);
   op(Op::tuple);
 }
 
-void TensorWriter::spell_meta_arguments(const Tensor& tensor) {
+void TensorWriter::emit_meta_arguments(const Tensor& tensor) {
   op(Op::mark);
-  spell_dtype(tensor.dtype);
+  emit_dtype(tensor.dtype);
   integers(tensor.shape);
   integers(tensor.strides);
   boolean(data_requires_grad(tensor));
   op(Op::tuple);
 }
 
-void TensorWriter::spell_parameter(NodeId node) {
+void TensorWriter::emit_parameter(NodeId node) {
   const Tensor& tensor = graph().tensor(node);
-  spell_dresser(node);
+  emit_subclass_rebuilder(node);
   op(Op::mark);
-  spell_undressed(node);
+  emit_plain_tensor(node);
   boolean(tensor.requires_grad);
-  spell_hooks(tensor.hooks);
+  emit_hooks(tensor.hooks);
   if (tensor.state != kNoNode) value(tensor.state);
   op(Op::tuple);
   op(Op::reduce);
 }
 
-void TensorWriter::spell_subclass(NodeId node) {
+void TensorWriter::emit_subclass(NodeId node) {
   const Tensor& tensor = graph().tensor(node);
-  spell_dresser(node);
+  emit_subclass_rebuilder(node);
   op(Op::mark);
-  spell_call(Part::function, node);
+  emit_call(Part::function, node);
   value(tensor.subclass);
-  spell_call(Part::arguments, node);
+  emit_call(Part::arguments, node);
   value(tensor.state);
   op(Op::tuple);
   op(Op::reduce);

@@ -19,36 +19,36 @@ class TensorWriter : public PickleWriter {
   /// A call in two steps, since a tensor subclass takes the function and its arguments apart.
   enum class Part : std::uint8_t { function, arguments };
 
-  void spell(NodeId node) override;
+  void emit(NodeId node) override;
 
   /// Puts a storage on the stack.
-  virtual void spell_storage(const StorageRef& storage) = 0;
+  virtual void emit_storage(const StorageRef& storage) = 0;
 
   /// Puts a part of the call that makes the dense tensor `node` on the stack, whatever it is then dressed as.
-  virtual void spell_dense(Part part, NodeId node) = 0;
+  virtual void emit_dense(Part part, NodeId node) = 0;
 
   /// Puts the tensor `node` on the stack, not yet as a Parameter.
-  virtual void spell_undressed(NodeId node);
+  virtual void emit_plain_tensor(NodeId node);
 
   /// Puts the function that gives the tensor `node` its class and attributes on the stack.
-  virtual void spell_dresser(NodeId node);
+  virtual void emit_subclass_rebuilder(NodeId node);
 
   /// Puts the function that makes a sparse, nested or wrapper tensor from its parts on the stack.
-  virtual void spell_rebuild(const Tensor& tensor) { value(tensor.rebuild); }
+  virtual void emit_rebuild(const Tensor& tensor) { value(tensor.rebuild); }
 
   /// Puts the dict of lazy bits on the stack, if the tensor has any.
-  void spell_lazy_bits(const Tensor& tensor);
-  void spell_hooks(NodeId hooks);
-  void spell_dtype(DType dtype) { global("torch", to_string(dtype)); }
+  void emit_lazy_bits(const Tensor& tensor);
+  void emit_hooks(NodeId hooks);
+  void emit_dtype(DType dtype) { global("torch", to_string(dtype)); }
 
   [[nodiscard]] const Document& document() const { return document_; }
 
  private:
-  void spell_call(Part part, NodeId node);
-  void spell_quantized_arguments(const Tensor& tensor);
-  void spell_meta_arguments(const Tensor& tensor);
-  void spell_parameter(NodeId node);
-  void spell_subclass(NodeId node);
+  void emit_call(Part part, NodeId node);
+  void emit_quantized_arguments(const Tensor& tensor);
+  void emit_meta_arguments(const Tensor& tensor);
+  void emit_parameter(NodeId node);
+  void emit_subclass(NodeId node);
 
   const Document& document_;
 };

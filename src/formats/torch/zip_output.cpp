@@ -60,7 +60,7 @@ class FileWriter final : public TensorWriter {
     return uses_[id].only_dense && needs_host_copy(document().storages[id]);
   }
 
-  void spell_storage(const StorageRef& ref) override {
+  void emit_storage(const StorageRef& ref) override {
     const Storage& storage = document().storages[ref.id];
     op(Op::mark);
     literal("storage");
@@ -76,33 +76,33 @@ class FileWriter final : public TensorWriter {
     op(Op::binpersid);
   }
 
-  void spell_dense(Part part, NodeId node) override {
+  void emit_dense(Part part, NodeId node) override {
     const Tensor& tensor = graph().tensor(node);
-    if (!is_host_copy(tensor.storage)) return spell_view(part, tensor, data_requires_grad(tensor));
+    if (!is_host_copy(tensor.storage)) return emit_view(part, tensor, data_requires_grad(tensor));
     if (part == Part::function) return global("torch._utils", "_rebuild_device_tensor_from_cpu_tensor");
     op(Op::mark);
-    spell_view(Part::function, tensor, false);
-    spell_view(Part::arguments, tensor, false);
+    emit_view(Part::function, tensor, false);
+    emit_view(Part::arguments, tensor, false);
     op(Op::reduce);
-    spell_dtype(tensor.dtype);
+    emit_dtype(tensor.dtype);
     literal(document().storages[tensor.storage].device.str());
     boolean(data_requires_grad(tensor));
     op(Op::tuple);
   }
 
-  void spell_view(Part part, const Tensor& tensor, bool requires_grad) {
+  void emit_view(Part part, const Tensor& tensor, bool requires_grad) {
     const bool untyped = is_untyped(tensor);
     if (part == Part::function)
       return global("torch._utils", untyped ? "_rebuild_tensor_v3" : "_rebuild_tensor_v2");
     op(Op::mark);
-    spell_storage({tensor.storage, untyped ? std::nullopt : std::optional(tensor.dtype)});
+    emit_storage({tensor.storage, untyped ? std::nullopt : std::optional(tensor.dtype)});
     integer(tensor.offset);
     integers(tensor.shape);
     integers(tensor.strides);
     boolean(requires_grad);
-    spell_hooks(tensor.parameter ? kNoNode : tensor.hooks);
-    if (untyped) spell_dtype(tensor.dtype);
-    spell_lazy_bits(tensor);
+    emit_hooks(tensor.parameter ? kNoNode : tensor.hooks);
+    if (untyped) emit_dtype(tensor.dtype);
+    emit_lazy_bits(tensor);
     op(Op::tuple);
   }
 

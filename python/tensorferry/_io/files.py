@@ -1,0 +1,202 @@
+"""Paths, URLs and file objects, as the engine reads and writes them."""
+
+import contextlib
+import errno
+import io
+import os
+import shutil
+import stat
+import threading
+from collections.abc import Iterator
+from typing import IO, Any, TypeAlias, TypeGuard
+
+from tensorferry import _core
+from tensorferry._errors import DamagedFileError, Error, warn
+from tensorferry._io.remote import RemoteFile, url_text
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+File: TypeAlias = Path | IO[bytes] | io.IOBase
+Resolved: TypeAlias = File | RemoteFile
+
+
+def is_path(f: Resolved) -> TypeGuard[Path]:
+    return isinstance(f, str | bytes | os.PathLike)
+
+
+def resolved(f: Resolved) -> Resolved:
+    """A URL becomes a `RemoteFile`, except `file://`, which is better served as the path that it is."""
+    if (url := url_text(f)) is None:
+        return f
+    if url.startswith("file://"):
+        return url.removeprefix("file://")
+    return RemoteFile(url, dict(getattr(f, "storage_options", {})))
+
+
+def anchored(f: Resolved) -> Resolved:
+    """The same file, whatever the working directory becomes."""
+    f = resolved(f)
+    return os.path.join(os.getcwdb(), os.fsencode(f)) if is_path(f) and not os.path.isabs(f) else f
+
+
+def display_name(f: Resolved) -> bytes:
+    f = resolved(f)
+    return os.fsencode(f) if is_path(f) else _name(f)
+
+
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[_core.Document]:
+    """A file object is read from its position on, and left at the end of the checkpoint."""
+    f = resolved(file)
+    if isinstance(f, RemoteFile):
+        with f.opened() as document:
+            yield _warn_of_the_rest(document)
+        return
+    if is_path(f):
+        yield _warn_of_the_rest(_core.open_path(_encoded(f)))
+        return
+    stream: Any = _binary(f, "read")
+    if not _is_seekable(stream):
+        yield _warn_of_the_rest(_core.open_bytes(stream.read(), 0, _name(stream)))
+        return
+    start = end = stream.tell()
+    try:
+        stream.seek(0, os.SEEK_END)
+        size = stream.tell()
+        if 0 < size <= start:
+            raise Error(
+                f"{os.fsdecode(_name(stream))} is at its end.", remedy="To read it again, call seek(0) first."
+            )
+        document = _open_seekable(stream, start)
+        yield document  # What else the stream holds is left for the next call.
+        end = start + document.end
+    finally:
+        stream.seek(end)
+
+
+def _warn_of_the_rest(document: _core.Document) -> _core.Document:
+    if count := document.other_bytes:
+        warn([f"{document.name} holds {count:,} more bytes, perhaps another save, which are not read."])
+    return document
+
+
+def check_output(file: File) -> None:
+    f = resolved(file)
+    if is_path(f):
+        _encoded(f)
+    elif not isinstance(f, RemoteFile):
+        _binary(f, "write")
+
+
+def write_document(document: _core.Document, f: Resolved, *, durable: bool) -> None:
+    f = resolved(f)
+    if isinstance(f, RemoteFile):
+        with f.uploading() as write:
+            warnings = _core.write(document, _name(f), write, durable)
+        warn(warnings)
+        return
+    if is_path(f):
+        warn(_core.write(document, _encoded(f), None, durable))
+        return
+    stream: Any = f
+    warn(_core.write(document, _name(stream), lambda block: _write_all(stream, block), durable))
+    if hasattr(stream, "flush"):
+        stream.flush()
+    if durable and (descriptor := _regular_file(stream)) is not None:
+        os.fsync(descriptor)
+
+
+def make_folder_for(path: Path) -> None:
+    f = resolved(path)
+    if isinstance(f, RemoteFile):
+        f.make_folder()
+    elif is_path(f):
+        os.makedirs(os.path.dirname(f) or ".", exist_ok=True)
+
+
+def remove(f: Resolved) -> None:
+    """Of a file, a link or a folder. It need not exist."""
+    f = resolved(f)
+    if isinstance(f, RemoteFile):
+        f.remove()
+    elif is_path(f):
+        with contextlib.suppress(FileNotFoundError):
+            if stat.S_ISDIR(os.lstat(f).st_mode):
+                shutil.rmtree(f)
+            else:
+                os.remove(f)
+
+
+def _encoded(path: Path) -> bytes:
+    encoded = os.fsencode(path)
+    if b"\0" in encoded:
+        raise ValueError(
+            "A file name cannot hold a null byte. To use bytes as a file, wrap them in io.BytesIO."
+        )
+    return encoded
+
+
+def _binary(f: object, method: str) -> object:
+    if isinstance(f, io.TextIOBase):
+        raise TypeError(f"{f!r} is open as text. Open it with mode '{method[0]}b'.")
+    if not hasattr(f, method):
+        raise TypeError(f"Expected a path or a file object that can {method}, not {type(f).__name__}.")
+    return f
+
+
+def _name(stream: object) -> bytes:
+    name = getattr(stream, "name", None)
+    return os.fsencode(
+        name if isinstance(name, str | bytes) and name else f"the {type(stream).__name__} object"
+    )
+
+
+def _is_seekable(stream: IO[bytes]) -> bool:
+    return stream.seekable() if hasattr(stream, "seekable") else hasattr(stream, "seek")
+
+
+def _regular_file(stream: object) -> int | None:
+    """The descriptor, if the stream's bytes are the file's. A GzipFile has one too, but other bytes."""
+    buffered = type(stream) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+    raw = getattr(stream, "raw", None) if buffered else stream
+    return raw.fileno() if type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None
+
+
+def _open_seekable(stream: IO[bytes], start: int) -> _core.Document:
+    if type(stream) is io.BytesIO:
+        return _core.open_bytes(stream.getvalue(), start, _name(stream))
+    stream.seek(0, os.SEEK_END)
+    end = max(stream.tell(), start)
+    if (descriptor := _regular_file(stream)) is not None and stream.readable():
+        stream.flush()
+        return _core.open_descriptor(descriptor, start, end, _name(stream))
+    return _core.open_callback(_RangeReader(stream, start), end - start, _name(stream))
+
+
+class _RangeReader:
+    """Serves the engine's threads from one file position."""
+
+    def __init__(self, stream: IO[bytes], start: int) -> None:
+        self._stream, self._start, self._lock = stream, start, threading.Lock()
+
+    def __call__(self, offset: int, buffer: memoryview) -> None:
+        with self._lock:
+            self._stream.seek(self._start + offset)
+            done = 0
+            while done < len(buffer):
+                data = self._stream.read(min(len(buffer) - done, 2**24))
+                if not data:
+                    name = os.fsdecode(_name(self._stream))
+                    raise DamagedFileError(
+                        f"{name} shrank while it was read.", remedy="Try again once nothing writes to it."
+                    )
+                buffer[done : done + len(data)] = data
+                done += len(data)
+
+
+def _write_all(stream: IO[bytes], block: memoryview) -> None:
+    data = bytes(block)  # A writer may keep what it is given, and the block is about to be reused.
+    while data:
+        count: int | None = stream.write(data)
+        if count == 0 or (count is None and isinstance(stream, io.RawIOBase)):
+            raise OSError(errno.EAGAIN, f"{stream!r} takes no more data. Use a blocking stream.")
+        data = b"" if count is None else data[count:]

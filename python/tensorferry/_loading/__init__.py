@@ -1,0 +1,1 @@
+"""Builds live objects from a checkpoint, or fills those of a module."""

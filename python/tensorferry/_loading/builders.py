@@ -1,0 +1,271 @@
+"""The only functions that a load can call. The engine validates a file, then writes a recipe in these."""
+
+import collections
+import contextlib
+import enum
+import importlib
+import io
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tensorferry import _placeholder
+from tensorferry._errors import DamagedFileError, Error, UnsafeFileError
+from tensorferry._placeholder import Placeholder
+from tensorferry._torch import compat
+
+_BUILT_IN: dict[tuple[str, str], object] = {
+    ("builtins", "set"): set,
+    ("builtins", "frozenset"): frozenset,
+    ("builtins", "bytearray"): bytearray,
+    ("collections", "OrderedDict"): collections.OrderedDict,
+    ("ferry", "inert_call"): _placeholder.inert_call,
+    ("ferry", "inert_global"): _placeholder.inert_global,
+    ("ferry", "typed_storage"): compat.typed_storage,
+    **compat.REBUILDERS,
+}
+
+_MOVED_MODULES = {"pathlib._local": "pathlib", "torch.tensor": "torch._tensor"}
+
+_NOT_THE_FILES_FAULT = (ImportError, MemoryError, NotImplementedError, Warning, torch.OutOfMemoryError)
+
+
+def trusted_globals() -> dict[str, Any]:
+    """What `torch.serialization.add_safe_globals` has allowed, by the name that a file would use."""
+    entries: list[Any] = list(torch.serialization.get_safe_globals())
+    pairs = [entry if isinstance(entry, tuple) else (entry, _placeholder.name_of(entry)) for entry in entries]
+    return {name: value for value, name in pairs}
+
+
+class _SanitizedUnpickler(pickle.Unpickler):
+    """Finds nothing but the builders."""
+
+    builders: "Builders"
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        if (module, name) in _BUILT_IN:
+            return _BUILT_IN[module, name]
+        if module == "ferry":
+            return getattr(self.builders, name)
+        if module == "torch" and isinstance(dtype := getattr(torch, name, None), torch.dtype):
+            return dtype
+        raise Error(
+            f"{self.builders.file} needs {module}.{name}, which PyTorch {torch.__version__} lacks.",
+            remedy="Update PyTorch.",
+        )
+
+
+class Builders:
+    def __init__(self, file: str, trusted: dict[str, Any], encoding: str, imports: bool) -> None:
+        self.file, self._trusted, self._encoding = file, trusted, encoding
+        self._runs_others_code = imports
+        self._resolved: dict[tuple[str, str], Any] = {}
+
+    def run(self, recipe: bytes, slots: list[Any]) -> Any:
+        """`slots` holds what each storage has become."""
+        # Escaping keeps a Python 2 string whole when it turns out to be an array's data.
+        unpickler = _SanitizedUnpickler(
+            io.BytesIO(recipe), fix_imports=False, encoding=self._encoding, errors="surrogateescape"
+        )
+        unpickler.builders = self
+        unpickler.persistent_load = slots.__getitem__  # type: ignore[method-assign]
+        try:
+            return unpickler.load()
+        except Error:
+            raise
+        except Exception as error:
+            if self._runs_others_code or isinstance(error, _NOT_THE_FILES_FAULT):
+                error.add_note(f"This happened while building the objects of {self.file}.")
+                raise
+            raise self._damaged(f"one of its values cannot be built ({error!r})") from error
+
+    def resolve(self, module: str, name: str) -> Any:
+        """A global that the engine found harmless, or that the caller trusts."""
+        key = module, name
+        if key not in self._resolved:
+            full = f"{module}.{name}"
+            try:
+                self._resolved[key] = self._trusted[full] if full in self._trusted else _import(module, name)
+            except (ImportError, AttributeError) as error:
+                error.add_note(
+                    f"The file needs {full!r}. Install or define it, or leave it out with drop=. Without "
+                    'weights_only=False, unknown="placeholder" stands in for a class.'
+                )
+                raise
+        return self._resolved[key]
+
+    def trusted_call(
+        self, function: Any, args: tuple[Any, ...], kwargs: Any, is_newobj: bool, filled: bool
+    ) -> Any:
+        self._runs_others_code = True
+        result = function.__new__(function, *args, **kwargs or {}) if is_newobj else function(*args)
+        # A trusted function can return something that exists already, and filling would then alter that.
+        if filled and isinstance(result, enum.Enum):
+            raise UnsafeFileError(
+                f"{self.file} would alter {result!r}, which the whole program shares.",
+                remedy="No pickler writes that: the file was made to run code. Do not load it.",
+            )
+        if filled and not any(type(result) is cls for cls in self._trusted.values()):
+            name = _placeholder.name_of(type(result))
+            raise UnsafeFileError(
+                f"{self.file} would alter an object of the untrusted class {name}.",
+                remedy="If you trust the file, allow it with torch.serialization.add_safe_globals.",
+            )
+        return result
+
+    # Tensors
+
+    @staticmethod
+    def supplied(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    @staticmethod
+    def view(
+        storage: torch.UntypedStorage,
+        dtype: torch.dtype,
+        offset: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        requires_grad: bool,
+        hooks: object,
+        device_without_storages: str | None,
+        lazy_bits: dict[str, bool] | None = None,
+    ) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+        if lazy_bits:
+            compat.set_lazy_bits(tensor, lazy_bits)
+        if device_without_storages:
+            tensor = tensor.to(device_without_storages)
+        if hooks is not None:
+            compat.set_backward_hooks(tensor, hooks)
+        return tensor.requires_grad_() if requires_grad else tensor
+
+    def sparse(self, layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
+        check = not parts[0].is_meta  # Unchecked indices would let later operations write anywhere.
+        try:
+            if layout != torch.sparse_coo:
+                if parts[2].device.type == compat.custom_backend():  # PyTorch 2.6 cannot check there.
+                    copies: tuple[Any, ...] = (*map(torch.Tensor.cpu, parts[:3]), *parts[3:])
+                    torch.sparse_compressed_tensor(
+                        *copies, layout=layout, check_invariants=True, device="cpu"
+                    )
+                    check = False
+                return torch.sparse_compressed_tensor(
+                    *parts, layout=layout, check_invariants=check, device=parts[2].device
+                )
+            indices, values, size = parts[:3]
+            coalesced = parts[3] if len(parts) > 3 else None
+            return torch.sparse_coo_tensor(
+                indices, values, size, check_invariants=check, is_coalesced=coalesced, device=values.device
+            )
+        except (NotImplementedError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            raise self._damaged(f"a sparse tensor is inconsistent: {error}") from error
+
+    def nested(
+        self, values: torch.Tensor, sizes: torch.Tensor, strides: torch.Tensor, offsets: torch.Tensor
+    ) -> torch.Tensor:
+        # The file may have given the parts attributes that hide their methods. An alias has none.
+        parts = [torch.Tensor.detach(part) for part in (values, sizes, strides, offsets)]
+        count, tables = parts[0].numel(), parts[1:]
+        consistent = sizes.shape == strides.shape and (sizes.ndim == 0 or offsets.shape == sizes.shape[:1])
+        if not (consistent and sizes.ndim in (0, 2) and all(part.is_contiguous() for part in parts)):
+            raise self._damaged("the parts of a nested tensor do not fit together")
+        rows = zip(*(table.tolist() for table in tables), strict=True) if sizes.ndim else ()
+        for shape, steps, offset in rows:
+            last = offset + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+            if min(offset, *shape, *steps, 0) < 0 or (0 not in shape and last >= count):
+                raise self._damaged("a nested tensor reaches beyond its values")
+        return compat.nested_view(values, sizes, strides, offsets)
+
+    def _damaged(self, detail: str) -> DamagedFileError:
+        return DamagedFileError(
+            f"{self.file} is damaged: {detail}.",
+            remedy="Restore it from a backup, or leave that out with drop=.",
+        )
+
+    @staticmethod
+    def inert_tensor(function: Any, cls: object, args: tuple[Any, ...], state: object) -> Placeholder:
+        return _inert_tensor("_rebuild_from_type_v2", function, cls, args, state)
+
+    @staticmethod
+    def inert_tensor_v1(function: Any, cls: object, args: tuple[Any, ...], state: object) -> Placeholder:
+        return _inert_tensor("_rebuild_from_type", function, cls, args, state)
+
+    # numpy
+
+    @contextlib.contextmanager
+    def _numpy(self) -> Iterator[Any]:
+        """Only files that hold numpy values need numpy."""
+        values = importlib.import_module("tensorferry._loading.numpy_values")
+        try:
+            yield values
+        except UnsafeFileError as error:
+            raise UnsafeFileError(f"{self.file} {error.cause}", remedy=error.remedy) from None
+        except (TypeError, ValueError, KeyError, IndexError) as error:
+            raise self._damaged(f"a numpy value is inconsistent: {error}") from error
+
+    def numpy_dtype(self, args: tuple[Any, ...], state: tuple[Any, ...]) -> object:
+        with self._numpy() as numpy:
+            return numpy.dtype(args, state)
+
+    def numpy_array(self, state: tuple[Any, ...]) -> object:
+        _, shape, dtype, fortran, data = state
+        with self._numpy() as numpy:
+            return numpy.in_native_order(
+                numpy.array(shape, dtype, "F" if fortran else "C", self._bytes(data))
+            )
+
+    def numpy_buffer(self, args: tuple[Any, ...]) -> object:
+        with self._numpy() as numpy:
+            data, dtype, shape, order, *axes = args
+            if order == "K" and axes and axes[0] is not None:
+                return numpy.array(shape, dtype, "C", self._bytes(data)).transpose(axes[0])
+            return numpy.array(shape, dtype, order, self._bytes(data))
+
+    def numpy_scalar(self, args: tuple[Any, ...]) -> object:
+        with self._numpy() as numpy:
+            return numpy.scalar(args[0], self._bytes(args[1]))
+
+    def _bytes(self, data: str | bytes) -> bytes:
+        if not isinstance(data, str):
+            return data
+        return data.encode("ascii" if self._encoding == "bytes" else self._encoding, "surrogateescape")
+
+
+def _import(module: str, name: str) -> Any:
+    module = _MOVED_MODULES.get(module, module)
+    if (module, name) == ("pathlib", "WindowsPath"):  # It cannot be made on any other system.
+        name = "PureWindowsPath"
+    outer, *inner = name.split(".")
+    found = pickle.Unpickler(io.BytesIO()).find_class(module, outer)  # It knows Python 2's names.
+    for part in inner:
+        found = getattr(found, part)
+    return found
+
+
+def _inert_tensor(
+    dresser: str, function: Callable[..., Any], cls: object, args: tuple[Any, ...], state: object
+) -> Placeholder:
+    """A subclass with data gets the plain tensor as its argument. A wrapper keeps its description."""
+    wrapper = isinstance(function, Placeholder)
+
+    def reduce(self: Placeholder) -> tuple[Any, ...]:
+        maker, arguments = (function, self._args) if wrapper else self._args[0].__reduce_ex__(2)
+        call = (
+            _placeholder.inert_global("torch._tensor", dresser),
+            (maker, cls, arguments, self._state),
+            None,
+            False,
+            None,
+        )
+        return _placeholder.inert_call, call
+
+    placeholder = _placeholder.make(
+        _placeholder.name_of(cls), args if wrapper else (function(*args),), reduce
+    )
+    placeholder._state = state
+    return placeholder

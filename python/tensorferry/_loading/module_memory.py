@@ -1,0 +1,94 @@
+"""Gives a module's tensors memory on the right device, without untying any."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from tensorferry._live.conversion import storage_id, view_of
+from tensorferry._torch import compat
+
+
+class Homes:
+    """Where each of a module's parameters and buffers is registered. A tied one has several homes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._homes: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
+        self._originals: list[torch.Tensor] = []  # So that no replacement gets the id of one of these.
+        for owner in module.modules():
+            for name, tensor in compat.own_tensors(owner).items():
+                self._homes[id(tensor)].append((owner, name))
+                self._originals.append(tensor)
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._homes
+
+    def current(self, original: torch.Tensor) -> Any:
+        """The tensor itself, or what has replaced it."""
+        return getattr(*self._homes[id(original)][0])
+
+    def move(self, device: str) -> None:
+        """Like `Module.to`, but what is on meta stays there, and a buffer with two homes stays one tensor."""
+        buffers = {id(t): t.to(device) for t in self._module.buffers() if not t.is_meta}
+        compat.convert_tensors(
+            self._module, lambda t: t if t.is_meta else buffers[id(t)] if id(t) in buffers else t.to(device)
+        )
+
+    def allocate(self, originals: Iterable[torch.Tensor], device: str) -> None:
+        """Replaces those that are on meta with uninitialised tensors."""
+        on_meta = {id(t): self.current(t) for t in originals if self.current(t).is_meta}
+        for identity, new in zip(on_meta, _empty_like(list(on_meta.values()), device), strict=True):
+            for owner, name in self._homes[identity]:
+                setattr(owner, name, new)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """True if its values are its storage's elements."""
+    dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+    return dense and type(tensor) in (torch.Tensor, nn.Parameter)
+
+
+def was_freed(tensor: torch.Tensor) -> bool:
+    """True if a plain tensor's storage was emptied, as FSDP does. Writing to it would crash."""
+    return tensor.numel() > 0 and not tensor.is_meta and tensor.untyped_storage().nbytes() == 0
+
+
+def with_data(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """`data` as a Parameter if `old` is one, with its attributes."""
+    new: Any = nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
+    if type(data) is torch.Tensor:  # Also for a subclass of Parameter, whose operations give plain tensors.
+        new.__class__ = type(old)
+        vars(new).update(vars(old))
+    return cast(torch.Tensor, new)
+
+
+def left_on_meta(module: nn.Module) -> list[str]:
+    names = []
+    for prefix, owner in module.named_modules():
+        own = compat.own_tensors(owner)
+        for name, value in (vars(owner) | own).items():
+            derived = name not in own and compat.is_recomputed(owner, name)
+            if isinstance(value, torch.Tensor) and value.is_meta and not derived:
+                names.append(f"{prefix}.{name}".lstrip("."))
+    return names
+
+
+def _empty_like(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor]:
+    """Views of one storage are again views of one storage."""
+    keys = [storage_id(tensor) if is_plain(tensor) else None for tensor in tensors]
+    users = Counter(keys)
+    storages: dict[Any, torch.UntypedStorage] = {}
+    made = []
+    for old, key in zip(tensors, keys, strict=True):
+        if key is None or users[key] == 1:
+            data = torch.empty_like(old, device=device)
+        else:
+            if key not in storages:
+                size = old.untyped_storage().nbytes()
+                storages[key] = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+            data = view_of(storages[key], old.dtype, int(old.storage_offset()), like=old)
+        made.append(with_data(old, data))
+    return made

@@ -1,0 +1,1 @@
+"""Captures live objects as a checkpoint, and writes it now or in the background."""

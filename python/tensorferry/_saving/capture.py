@@ -1,0 +1,98 @@
+"""Turns a live object into a document whose storages borrow the live memory. The object is never changed."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensorferry import _core
+from tensorferry._arguments import Selectors, selector_list
+from tensorferry._collector import collector_paused
+from tensorferry._device_map import DeviceMap, MapLocation
+from tensorferry._errors import Error, warn
+from tensorferry._saving.contents import find_dropped, paths_to
+from tensorferry._torch import compat
+from tensorferry._torch.staging import Downloader
+
+Reader = Callable[[int, memoryview], None]
+
+
+class TorchFacts:
+    """What the extension, which does not link PyTorch, has to be told about it."""
+
+    tensor, parameter, strided = torch.Tensor, torch.nn.Parameter, torch.strided
+    storages = (torch.UntypedStorage, torch.TypedStorage)
+    storage_identity = compat.STORAGE_IDENTITY
+
+    def __init__(self) -> None:
+        self.cpu_is_cpu = compat.tags_cpu_storages_as_cpu()
+        self.downloader = Downloader()
+
+    @staticmethod
+    def split(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype | None]:
+        dtype = storage.dtype if isinstance(storage, torch.TypedStorage) else None
+        return compat.untyped_storage(storage), dtype
+
+    def locate(self, storage: torch.UntypedStorage) -> tuple[str, Reader | None]:
+        """The storage's tag, and how to read it unless it is in host memory."""
+        if storage.device.type == "meta":
+            raise Error(
+                "A storage on meta has no values to save.",
+                remedy="Save the tensor that views it, or drop it.",
+            )
+        reader = None if storage.device.type == "cpu" else self.downloader.reader(storage)
+        return torch.serialization.location_tag(storage), reader
+
+
+class _Pickler(pickle.Pickler):
+    """A subclass, since some versions of Python let `persistent_id` be set only on one."""
+
+
+def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: int = 2) -> _core.Document:
+    device_map, selectors, facts = DeviceMap(map_location), selector_list(drop), TorchFacts()
+    omitted, hidden = find_dropped(obj, selectors) if selectors else ([], set())
+    while True:
+        captured = _core.Capture(facts, omitted)
+        document = captured.finish(_pickled(obj, captured, omitted, protocol))
+        visible = [selector for selector in selectors if selector not in hidden or document.matches(selector)]
+        native = _core.Map() if map_location is None else device_map._native(document.devices())
+        warnings = document.edit([], visible, None, [], native)
+        # An object that is dropped at one path and kept at another has to be pickled after all.
+        needed = {id(kept) for kept in captured.still_needed(document)}
+        if not needed:
+            break
+        omitted = [candidate for candidate in omitted if id(candidate) not in needed]
+    warn(warnings)
+    if device_map._is_function:
+        _ask(device_map, document)
+    facts.downloader.synchronize()
+    return document
+
+
+def _pickled(obj: object, captured: _core.Capture, omitted: list[object], protocol: int) -> bytes:
+    stream = io.BytesIO()
+    # The pickle is only read by the engine, which takes persistent ids as numbers from protocol 1 on.
+    pickler = _Pickler(stream, protocol if protocol < 0 else max(protocol, 2), fix_imports=False)
+    pickler.persistent_id = captured.identify  # type: ignore[method-assign]
+    try:
+        with collector_paused():
+            pickler.dump(obj)
+    except Exception as error:
+        if paths := paths_to(obj, captured.latest, omitted):
+            error.add_note(
+                f"The value that could not be saved is at {', '.join(paths)}. "
+                f"Leave it out with drop={paths[0] if len(paths) == 1 else paths!r}."
+            )
+        raise
+    return stream.getvalue()
+
+
+def _ask(function: DeviceMap, document: _core.Document) -> None:
+    answers = []
+    for id, tag, free in document.storages():
+        if free and (storage := document.owner(id)) is not None:
+            answer = function._answer(storage, tag)
+            answers.append((id, answer if isinstance(answer, str) else str(answer.device)))
+    document.set_devices(answers)

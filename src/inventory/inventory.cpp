@@ -1,0 +1,66 @@
+#include "inventory/inventory.h"
+
+#include <utility>
+
+#include "graph/selection.h"
+#include "graph/values.h"
+#include "inventory/roles.h"
+#include "inventory/strays.h"
+
+namespace ferry::detail {
+namespace {
+
+TensorRow describe(const Outline& outline, EntryId id) {
+  const Document& document = outline.document();
+  const NodeId node = outline[id].node;
+  TensorRow row;
+  row.path = outline.path(id);
+  row.device = device_of(document, node);
+  row.nbytes = value_bytes(document, node);
+  for (const StorageId storage : storages_of(document.graph, node)) {
+    if (!row.storage) row.storage = storage;
+    row.storage_nbytes += document.storages[storage].blob.size();
+  }
+  if (document.graph.is(node, Kind::storage)) {
+    row.kind = TensorKind::storage;
+    row.dtype = document.graph.storage(node).dtype.value_or(DType::uint8);
+    row.shape = {static_cast<std::int64_t>(row.nbytes / item_size(row.dtype))};
+  } else {
+    const Tensor& tensor = document.graph.tensor(node);
+    row.kind = tensor.kind;
+    row.dtype = tensor.dtype;
+    row.shape.assign(tensor.shape.begin(), tensor.shape.end());
+  }
+  return row;
+}
+
+}  // namespace
+
+Listing list_tensors(const Outline& outline) {
+  Listing listing;
+  for (EntryId id = 0; id < outline.size(); ++id) {
+    if (outline.is_tensor(id)) listing.entries.push_back(id);
+  }
+  listing.rows.reserve(listing.entries.size());
+  for (const EntryId id : listing.entries) listing.rows.push_back(describe(outline, id));
+  const ScopeTree scopes = infer_roles(outline, listing.entries, listing.rows);
+  mark_strays(listing.rows, scopes);
+  return listing;
+}
+
+Inventory make_inventory(const Document& document, std::span<const std::string> selectors) {
+  const Outline outline(document);
+  Listing listing = list_tensors(outline);
+  Inventory inventory{std::string(to_string(document.format)), {}};
+  if (selectors.empty()) {
+    inventory.tensors = std::move(listing.rows);
+    return inventory;
+  }
+  const std::vector<bool> selected = select_subtrees(outline, selectors);
+  for (std::size_t row = 0; row < listing.rows.size(); ++row) {
+    if (selected[listing.entries[row]]) inventory.tensors.push_back(std::move(listing.rows[row]));
+  }
+  return inventory;
+}
+
+}  // namespace ferry::detail

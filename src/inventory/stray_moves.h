@@ -1,0 +1,24 @@
+// Finds a few edits that move every stray to its weights, and move nothing else.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "inventory/inventory.h"
+#include "tensorferry/device.h"
+
+namespace ferry::detail {
+
+struct StrayMoves {
+  DeviceMap::Pairs map;
+  std::vector<std::pair<std::string, Device>> place;
+
+  [[nodiscard]] bool empty() const { return map.empty() && place.empty(); }
+};
+
+/// Gives nothing if no short list of edits will do, as when a stray shares its storage with a tensor that
+/// has to stay. Every selector is tried on the outline, since one can select more than the path it spells.
+[[nodiscard]] StrayMoves plan_stray_moves(const Outline& outline, const Listing& listing);
+
+}  // namespace ferry::detail

@@ -1,0 +1,47 @@
+#include "io/sources/file_source.h"
+
+#include <unistd.h>
+
+#include "base/fail.h"
+#include "io/damage.h"
+
+namespace ferry::detail {
+namespace {
+
+class FileSource final : public Source {
+ public:
+  FileSource(std::string name, Descriptor file, std::uint64_t size)
+      : Source(std::move(name), size), file_(std::move(file)) {}
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    require_within(*this, offset, out.size());
+    while (!out.empty()) {
+      const ssize_t count = uninterrupted(
+          [&] { return ::pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset)); });
+      if (count < 0) fail_system(errno, "read", name());
+      if (count == 0) fail_shrunk();
+      offset += static_cast<std::size_t>(count);
+      out = out.subspan(static_cast<std::size_t>(count));
+    }
+  }
+
+  [[nodiscard]] int descriptor() const override { return file_.get(); }
+
+ private:
+  [[noreturn]] void fail_shrunk() const {
+    fail(ErrorKind::damaged,
+         text("{} was truncated while it was being read: it shrank from the {} that it had when opened.",
+              name(), counted(size(), "byte")),
+         "Another program is changing it. Wait until that has finished, then try again.");
+  }
+
+  Descriptor file_;
+};
+
+}  // namespace
+
+SourcePtr file_source(std::string name, Descriptor file, std::uint64_t size) {
+  return std::make_shared<FileSource>(std::move(name), std::move(file), size);
+}
+
+}  // namespace ferry::detail

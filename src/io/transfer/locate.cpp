@@ -1,0 +1,76 @@
+#include "io/transfer/locate.h"
+
+#include "base/text.h"
+#include "io/damage.h"
+#include "io/transfer/read_plan.h"
+
+namespace ferry::detail {
+namespace {
+
+using DataOffsets = std::vector<std::optional<std::uint64_t>>;
+
+bool is_framed(const Blob& blob) { return blob.framing != nullptr && blob.source; }
+
+/// For each framed blob with a sound header, the distance from that to its data.
+DataOffsets read_headers(std::span<const Blob> blobs, const Progress& progress, std::uint64_t total) {
+  std::vector<WantedRange> headers;
+  for (std::size_t i = 0; i < blobs.size(); ++i) {
+    const Blob& blob = blobs[i];
+    if (is_framed(blob) && lies_within(*blob.source, blob.offset, blob.framing->header_size)) {
+      headers.push_back({blob.source.get(), blob.offset, blob.framing->header_size, i});
+    }
+  }
+  DataOffsets distances(blobs.size());
+  if (headers.empty()) return distances;
+  WorkerGroup workers(
+      progress ? Progress([&](std::uint64_t, std::uint64_t) { progress(0, total); }) : Progress(), 0);
+  for_each_run(merge_extents(headers), workers, [&](const Run& run, Buffer& buffer) {
+    const std::span<const std::byte> bytes = fetch(*run.source, run.offset, run.size, buffer);
+    for (const WantedRange& header : run.extents) {
+      distances[header.index] =
+          blobs[header.index].framing->data_offset(bytes.subspan(header.offset - run.offset, header.size));
+    }
+  });
+  return distances;
+}
+
+bool fits(const Blob& blob, std::uint64_t distance) {
+  if (!blob.source) return blob.stored_size == 0;
+  return lies_within(*blob.source, blob.offset, distance) &&
+         lies_within(*blob.source, blob.offset + distance, blob.stored_size);
+}
+
+}  // namespace
+
+Locations find_data(std::span<const Blob> blobs, const Progress& progress, std::uint64_t total) {
+  const DataOffsets distances = read_headers(blobs, progress, total);
+  Locations found;
+  found.offsets.reserve(blobs.size());
+  for (std::size_t i = 0; i < blobs.size(); ++i) {
+    const Blob& blob = blobs[i];
+    const std::uint64_t distance = distances[i].value_or(0);
+    found.offsets.push_back(blob.offset + distance);
+    if (is_framed(blob) && !distances[i]) {
+      found.damage.push_back({i, text("there is no valid record header at offset {}", blob.offset)});
+    } else if (!fits(blob, distance)) {
+      found.damage.push_back({i, text("the record of {} at offset {} passes the end of the file",
+                                      counted(blob.stored_size, "byte"), blob.offset)});
+    }
+  }
+  return found;
+}
+
+void locate(std::span<Blob> blobs) {
+  const Locations found = find_data(blobs);
+  if (!found.damage.empty()) {
+    const BlobDamage& first = found.damage.front();
+    const SourcePtr& source = blobs[first.blob].source;
+    throw BlobError(source ? source->name() : "the checkpoint", first.cause);
+  }
+  for (std::size_t i = 0; i < blobs.size(); ++i) {
+    blobs[i].offset = found.offsets[i];
+    blobs[i].framing = nullptr;
+  }
+}
+
+}  // namespace ferry::detail

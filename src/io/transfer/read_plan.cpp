@@ -1,0 +1,100 @@
+#include "io/transfer/read_plan.h"
+
+#include <algorithm>
+
+#include "io/damage.h"
+
+namespace ferry::detail {
+namespace {
+
+/// Enough work to repay starting a thread, and little enough to keep the threads level at the end.
+constexpr std::uint64_t kTaskCost = 4 * kMiB;
+
+/// More threads than this only compete for memory bandwidth.
+constexpr std::size_t kMostReaders = 8;
+
+bool comes_before(const WantedRange& a, const WantedRange& b) {
+  return a.source != b.source ? std::less<>()(a.source, b.source) : a.offset < b.offset;
+}
+
+bool can_join(const Run& run, const WantedRange& next) {
+  if (run.source != next.source) return false;
+  const ReadCosts costs = read_costs(*run.source);
+  return run.extents.back().size <= costs.small && next.size <= costs.small &&
+         next.offset <= run.offset + run.size + costs.gap &&
+         next.offset + next.size - run.offset <= costs.request;
+}
+
+std::vector<std::span<const Run>> cut_into_tasks(std::span<const Run> runs) {
+  std::vector<std::span<const Run>> tasks;
+  std::size_t first = 0;
+  std::uint64_t cost = 0;
+  for (std::size_t end = 1; end <= runs.size(); ++end) {
+    const Run& run = runs[end - 1];
+    cost += run.size + read_costs(*run.source).gap;
+    if (end < runs.size()) {
+      const bool chained =
+          runs[end].source == run.source && run.source->access() == Source::Access::sequential;
+      if (chained || cost < kTaskCost) continue;
+    }
+    tasks.push_back(runs.subspan(first, end - first));
+    first = end;
+    cost = 0;
+  }
+  return tasks;
+}
+
+}  // namespace
+
+ReadCosts read_costs(const Source& source) {
+  switch (source.access()) {
+    case Source::Access::bulk: return {.request = 4 * kMiB, .small = 2 * kMiB, .gap = 128 * kKiB};
+    case Source::Access::sequential: return {.request = 4 * kMiB, .small = 32 * kKiB, .gap = 4 * kKiB};
+    case Source::Access::random: break;
+  }
+  // A request of this size is still in the core's cache when it is checksummed.
+  return {.request = 256 * kKiB, .small = 16 * kKiB, .gap = 4 * kKiB};
+}
+
+std::vector<Run> merge_extents(std::span<WantedRange> extents) {
+  if (!std::is_sorted(extents.begin(), extents.end(), comes_before)) {
+    std::sort(extents.begin(), extents.end(), comes_before);
+  }
+  std::vector<Run> runs;
+  for (const WantedRange& extent : extents) {
+    if (runs.empty() || !can_join(runs.back(), extent)) {
+      runs.push_back({extent.source, extent.offset, extent.size, {&extent, 1}});
+      continue;
+    }
+    Run& run = runs.back();
+    run.size = std::max(run.size, extent.offset + extent.size - run.offset);
+    run.extents = {run.extents.data(), run.extents.size() + 1};
+  }
+  return runs;
+}
+
+void for_each_run(std::span<const Run> runs, WorkerGroup& workers,
+                  const std::function<void(const Run&, Buffer&)>& read) {
+  const std::vector<std::span<const Run>> tasks = cut_into_tasks(runs);
+  const std::size_t threads = tasks.size() < 2 ? 1 : std::min({tasks.size(), usable_cores(), kMostReaders});
+  workers.run(threads, [&] {
+    Buffer buffer;
+    for (std::size_t task = workers.claim(); task < tasks.size(); task = workers.claim()) {
+      for (const Run& run : tasks[task]) {
+        workers.advance(0);
+        read(run, buffer);
+      }
+    }
+  });
+}
+
+std::span<const std::byte> fetch(const Source& source, std::uint64_t offset, std::size_t size,
+                                 Buffer& buffer) {
+  require_within(source, offset, size);
+  if (const std::byte* memory = source.memory()) return {memory + offset, size};
+  const std::span<std::byte> bytes = buffer.get(size);
+  source.read(offset, bytes);
+  return bytes;
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,298 @@
+#include "load/sanitized_pickle.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/dtype_table.h"
+#include "base/fail.h"
+#include "base/limits.h"
+#include "formats/torch/host_copies.h"
+#include "formats/torch/tensor_writer.h"
+#include "graph/outline.h"
+#include "graph/values.h"
+#include "load/allowlist.h"
+
+namespace ferry::detail {
+namespace {
+
+using Unknown = SanitizeOptions::Unknown;
+
+/// The dtypes that every supported PyTorch takes through DLPack.
+bool is_exchangeable(DType dtype) {
+  return !facts(dtype).storage_class.empty() && facts(dtype).family != Family::quantized;
+}
+
+bool is_whole(const Tensor& tensor, const Storage& storage) {
+  const bool plain = tensor.kind == TensorKind::dense && !tensor.conjugate && !tensor.negative &&
+                     !data_requires_grad(tensor) && tensor.backend_metadata == kNoNode &&
+                     (tensor.parameter || tensor.hooks == kNoNode);
+  return plain && storage.device.is_cpu() && is_exchangeable(tensor.dtype) && storage.blob.size() > 0 &&
+         viewed_bytes(tensor).size == storage.blob.size();
+}
+
+std::vector<NodeId> find_whole_tensors(const Document& document) {
+  const Graph& graph = document.graph;
+  std::vector<NodeId> whole(document.storages.size(), kNoNode);
+  std::vector<bool> used(document.storages.size());
+  for (const NodeId node : reachable_nodes(document)) {
+    const StorageId id = own_storage(graph, node);
+    if (id == kNoStorage) continue;
+    whole[id] =
+        !used[id] && graph.is(node, Kind::tensor) && is_whole(graph.tensor(node), document.storages[id])
+            ? node
+            : kNoNode;
+    used[id] = true;
+  }
+  return whole;
+}
+
+/// Something that the options do not allow to be built: a node, and the global that it needs.
+struct Refusal {
+  NodeId node;
+  NodeId global;
+};
+
+class SanitizingWriter final : public TensorWriter {
+ public:
+  SanitizingWriter(const Document& document, const SanitizeOptions& options, const std::vector<NodeId>& whole)
+      : TensorWriter(document, {.native_bytes = true, .call_setters = options.unknown == Unknown::import}),
+        options_(options),
+        whole_(whole) {}
+
+  [[nodiscard]] const std::vector<Refusal>& refusals() const { return refusals_; }
+
+ private:
+  void builder(std::string_view name) { global("ferry", name); }
+
+  [[nodiscard]] bool is_trusted(NodeId global) const {
+    if (options_.unknown == Unknown::import) return true;
+    return graph().is(global, Kind::global) &&
+           options_.trusted.contains(
+               text("{}.{}", graph().global_module(global), graph().global_name(global)));
+  }
+
+  /// The global itself if `real`, otherwise its placeholder.
+  void emit_global(NodeId global, bool real) {
+    builder(real ? "resolve" : "inert_global");
+    literal(graph().global_module(global));
+    literal(graph().global_name(global));
+    op(Op::tuple2);
+    op(Op::reduce);
+  }
+
+  void emit(NodeId node) override {
+    check_keys(node);
+    if (graph().is(node, Kind::object)) return emit_call(node);
+    if (!graph().is(node, Kind::global)) return TensorWriter::emit(node);
+    const bool real = is_allowed_value(graph(), node) || is_trusted(node);
+    if (!real) refusals_.push_back({node, node});
+    emit_global(node, real);
+    created(node);
+  }
+
+  void check_keys(NodeId node) {
+    const bool is_set = graph().is(node, Kind::set) || graph().is(node, Kind::frozenset);
+    const NodeId container = is_set ? node : graph().mapping(node);
+    if (container == kNoNode) return;
+    const std::span<const NodeId> items = graph().items(container);
+    for (std::size_t i = 0; i < items.size(); i += is_set ? 1 : 2)
+      check_hashable(graph(), items[i], hash_budget_, document().name);
+  }
+
+  void emit_call(NodeId node) {
+    const Object& call = graph().object(node);
+    switch (check_allowlist(graph(), node)) {
+      case Allowed::as_written:
+        emit_global(call.callable, true);
+        value(call.args);
+        op(call.call == Object::Call::newobj ? Op::newobj : Op::reduce);
+        created(node);
+        return fill_object(node);
+      case Allowed::numpy_dtype: return emit_numpy(node, "numpy_dtype", {call.args, call.state});
+      case Allowed::numpy_array: return emit_numpy(node, "numpy_array", {call.state});
+      case Allowed::numpy_buffer: return emit_numpy(node, "numpy_buffer", {call.args});
+      case Allowed::numpy_scalar: return emit_numpy(node, "numpy_scalar", {call.args});
+      case Allowed::no: break;
+    }
+    if (options_.unknown == Unknown::import) return TensorWriter::emit(node);
+    emit_guarded_call(node, is_trusted(call.callable) && call.setter == kNoNode);
+  }
+
+  void emit_numpy(NodeId node, std::string_view name, std::initializer_list<NodeId> args) {
+    builder(name);
+    for (const NodeId arg : args) value(arg);
+    close_tuple(args.size());
+    op(Op::reduce);
+    created(node);
+  }
+
+  /// builder(callable, args, kwargs, is_newobj, then whether it will be filled, or else its setter).
+  void emit_guarded_call(NodeId node, bool trusted) {
+    const Object& call = graph().object(node);
+    if (!trusted) refusals_.push_back({node, call.callable});
+    builder(trusted ? "trusted_call" : "inert_call");
+    op(Op::mark);
+    if (graph().is(call.callable, Kind::global)) {
+      emit_global(call.callable, trusted);
+    } else {
+      value(call.callable);
+    }
+    value(call.args);
+    value_or_none(call.kwargs);
+    boolean(call.call == Object::Call::newobj);
+    if (trusted) {
+      boolean(call.state != kNoNode || call.items != kNoNode || call.pairs != kNoNode);
+    } else {
+      value_or_none(call.setter);
+    }
+    op(Op::tuple);
+    op(Op::reduce);
+    created(node);
+    fill_object(node);
+  }
+
+  void value_or_none(NodeId node) { value(node == kNoNode ? Graph::kNone : node); }
+
+  // Tensors
+
+  /// The untrusted class or function without which the tensor has no data, or kNoNode.
+  [[nodiscard]] NodeId untrusted_maker(const Tensor& tensor) const {
+    NodeId maker = kNoNode;
+    if (tensor.kind == TensorKind::wrapper) maker = graph().items(tensor.parts).front();
+    if (graph().is(tensor.rebuild, Kind::global) && graph().global_name(tensor.rebuild) == "_rebuild_njt")
+      maker = tensor.rebuild;
+    return maker == kNoNode || is_trusted(maker) ? kNoNode : maker;
+  }
+
+  [[noreturn]] void fail_crafted_tensor() const {
+    fail(ErrorKind::unsafe,
+         text("{} holds a tensor whose class or attributes are set in a way that PyTorch never writes.",
+              document().name),
+         "It may have been made to run code. Only if you trust it, pass weights_only=False.");
+  }
+
+  void emit_subclass_rebuilder(NodeId node) override {
+    const Tensor& tensor = graph().tensor(node);
+    const bool known = tensor.parameter || graph().is_global(tensor.subclass, "torch", "Tensor") ||
+                       graph().is_global(tensor.subclass, "torch.nn.parameter", "Parameter");
+    if (known && options_.unknown != Unknown::import &&
+        (!is_plain_state(graph(), tensor.state) || writes_values(graph(), tensor.state))) {
+      fail_crafted_tensor();
+    }
+    if (tensor.parameter || ((known || is_trusted(tensor.subclass)) && untrusted_maker(tensor) == kNoNode)) {
+      return TensorWriter::emit_subclass_rebuilder(node);
+    }
+    if (!known && !is_trusted(tensor.subclass)) refusals_.push_back({node, tensor.subclass});
+    if (const NodeId maker = untrusted_maker(tensor); maker != kNoNode) refusals_.push_back({node, maker});
+    builder(tensor.old_subclass_form ? "inert_tensor_v1" : "inert_tensor");
+  }
+
+  void emit_rebuild(const Tensor& tensor) override {
+    const std::string_view name = graph().global_name(tensor.rebuild);
+    if (tensor.kind == TensorKind::sparse) return builder("sparse");
+    if (name == "_rebuild_nested_tensor") return builder("nested");
+    const bool real = untrusted_maker(tensor) == kNoNode;
+    if (!real && tensor.subclass == kNoNode) fail_crafted_tensor();
+    emit_global(tensor.rebuild, real);
+  }
+
+  void emit_slot(StorageId id) {
+    integer(id);
+    op(Op::binpersid);
+  }
+
+  void emit_storage(const StorageRef& storage) override {
+    builder("typed_storage");
+    emit_slot(storage.id);
+    emit_dtype(storage.dtype.value_or(DType::uint8));
+    op(Op::tuple2);
+    op(Op::reduce);
+  }
+
+  [[nodiscard]] bool is_supplied(NodeId node) const {
+    const StorageId id = graph().tensor(node).storage;
+    return id != kNoStorage && whole_[id] == node;
+  }
+
+  void emit_plain_tensor(NodeId node) override {
+    is_supplied(node) ? emit_slot(graph().tensor(node).storage) : TensorWriter::emit_plain_tensor(node);
+  }
+
+  void emit_dense(Part part, NodeId node) override {
+    const Tensor& tensor = graph().tensor(node);
+    if (part == Part::function) return builder(is_supplied(node) ? "supplied" : "view");
+    op(Op::mark);
+    emit_slot(tensor.storage);
+    if (!is_supplied(node)) {
+      const Storage& storage = document().storages[tensor.storage];
+      emit_dtype(tensor.dtype);
+      integer(tensor.offset);
+      integers(tensor.shape);
+      integers(tensor.strides);
+      boolean(data_requires_grad(tensor));
+      value_or_none(tensor.parameter ? kNoNode : tensor.hooks);
+      needs_host_copy(storage) ? literal(storage.device.str()) : op(Op::none);
+      emit_lazy_bits(tensor);
+    }
+    op(Op::tuple);
+  }
+
+  const SanitizeOptions& options_;
+  const std::vector<NodeId>& whole_;
+  std::vector<Refusal> refusals_;
+  std::uint64_t hash_budget_ = kMaxPickleSteps;
+};
+
+/// One line per class, with where it is.
+std::string refusal_lines(const Outline& outline, const std::vector<Refusal>& refusals) {
+  constexpr std::size_t kMostClasses = 40;
+  const Graph& graph = outline.document().graph;
+  std::unordered_map<NodeId, EntryId> entries;
+  for (EntryId id = outline.size(); id-- > 0;) entries[outline[id].node] = id;
+  std::vector<std::string> names;
+  std::unordered_map<std::string, std::vector<EntryId>> places;
+  for (const Refusal& refusal : refusals) {
+    if (!graph.is(refusal.global, Kind::global) && refusals.size() > 1)
+      continue;  // Its own parts are listed.
+    const auto [found, added] = places.try_emplace(class_name(graph, refusal.global));
+    if (added) names.push_back(found->first);
+    const auto entry = entries.find(refusal.node);
+    std::vector<EntryId>& at = found->second;
+    if (entry != entries.end() && (at.empty() || at.back() != entry->second)) at.push_back(entry->second);
+  }
+  std::string lines;
+  for (const std::string& name : std::span(names).first(std::min(names.size(), kMostClasses))) {
+    const std::vector<EntryId>& at = places[name];
+    std::vector<std::string> paths(at.size());
+    for (std::size_t i = 0; i < std::min<std::size_t>(at.size(), 3); ++i) paths[i] = outline.path(at[i]);
+    lines += at.empty() ? text("  {}\n", name) : text("  {} at {}\n", name, listed(paths, 3));
+  }
+  return names.size() > kMostClasses ? text("{}  and {} more\n", lines, names.size() - kMostClasses) : lines;
+}
+
+}  // namespace
+
+SanitizedPickle sanitize_pickle(const Document& document, const SanitizeOptions& options) {
+  if (document.format == Format::torchscript) {
+    fail(ErrorKind::unsupported,
+         text("{} is a TorchScript archive: a program, which loading would have to compile.", document.name),
+         "If you trust it, use torch.jit.load(file, map_location=...). ferry.inspect lists its tensors.");
+  }
+  const Outline outline(document);  // It also enforces the limit on nesting.
+  SanitizedPickle sanitized;
+  sanitized.whole_tensors =
+      options.whole_tensors ? find_whole_tensors(document) : std::vector(document.storages.size(), kNoNode);
+  SanitizingWriter writer(document, options, sanitized.whole_tensors);
+  sanitized.pickle = writer.write(document.root);
+  if (options.unknown != Unknown::error || writer.refusals().empty()) return sanitized;
+  fail(ErrorKind::unsafe,
+       text("{} holds objects that cannot be built without running code that it names:", document.name),
+       refusal_lines(outline, writer.refusals()) +
+           "Leave them out with drop=, keep= or root=, or get inert stand-ins with unknown=\"placeholder\".\n"
+           "If you trust the file, allow the classes with torch.serialization.add_safe_globals, or pass "
+           "weights_only=False.");
+}
+
+Device loading_device(const Storage& storage) { return needs_host_copy(storage) ? Device() : storage.device; }
+
+}  // namespace ferry::detail
