@@ -64,7 +64,8 @@ def test_what_is_no_tensor_is_never_dropped(target):
 
 @pytest.mark.parametrize("output", ["safetensors", "torch"])
 def test_transformers_loads_the_shards(output):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     config = transformers.GPT2Config(vocab_size=64, n_positions=16, n_embd=16, n_layer=2, n_head=2)
     model = transformers.GPT2LMHeadModel(config).eval()
     torch.save(model.state_dict(), "a.pt")

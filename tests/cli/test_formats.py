@@ -219,7 +219,8 @@ def test_wrapper_records_its_own_device_which_moves_too():
 def test_distributed_tensor():
     source = FIXTURES / "dtensor_rank0.pt"
     assert listing(source)["rows"]["kind"] == "wrapper"
-    pytest.importorskip("torch.distributed._mesh_layout", reason="this PyTorch is older than the file")
+    if torch.__version__ < "2.14":
+        pytest.skip("this PyTorch is older than the file")
     assert_same(load(edited(source, "--to", "cpu"))["rows"].to_local(), load(source)["rows"].to_local())
 
 

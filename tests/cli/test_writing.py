@@ -55,7 +55,10 @@ def test_mmap_finds_the_right_data_after_a_drop(source):
     expected = {key: value for key, value in STATE.items() if key != "t2"}
     assert_same(torch.load(out, mmap=True), expected)
     # Recent PyTorch can compute offsets instead of reading them, if the file promises their layout.
-    config = pytest.importorskip("torch.utils.serialization").config
+    if torch.__version__ < "2.7":
+        pytest.skip("this PyTorch always reads the offsets")
+    from torch.utils.serialization import config
+
     with config.patch({"load.calculate_storage_offsets": True}):
         assert_same(torch.load(out, mmap=True), expected)
 

@@ -284,7 +284,7 @@ def test_load_into_a_device(built_on, device):
 
 
 def test_as_a_lightning_module(to, device):
-    lightning = pytest.importorskip("lightning")
+    import lightning
 
     class Lit(ferry.Movable, Plain, lightning.LightningModule):
         on_move = listen

@@ -184,7 +184,8 @@ def test_the_gradient_scaler_skips_a_step_that_overflows(device, fused):
 
 
 def test_a_language_model_of_transformers(device):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=50, num_key_value_heads=2, tie_word_embeddings=True, **sizes)
 

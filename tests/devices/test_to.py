@@ -170,7 +170,8 @@ def test_an_optimizers_state_dict_keeps_its_counters_on_the_host(device):
 
 
 def test_a_transformers_model_with_its_batch_and_cache(device):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=8, vocab_size=16, n_positions=8)
     model = transformers.GPT2LMHeadModel(config).eval()
     batch = transformers.BatchEncoding({"input_ids": torch.tensor([[1, 2, 3]])})
@@ -205,7 +206,8 @@ def test_parametrized_and_traced_modules(wrap, device):
 
 
 def test_a_tensordict_keeps_its_integers(device):
-    tensordict = pytest.importorskip("tensordict")
+    import tensordict
+
     entries = {"x": torch.ones(2), "inner": {"index": torch.arange(2)}}
     old = tensordict.TensorDict(entries, [2], device="cpu")
     new = ferry.to(old, device, torch.float16)
@@ -215,7 +217,9 @@ def test_a_tensordict_keeps_its_integers(device):
 
 
 def test_a_metric_goes_on_counting(device):
-    metric = pytest.importorskip("torchmetrics").MeanMetric()
+    import torchmetrics
+
+    metric = torchmetrics.MeanMetric()
     metric.update(torch.tensor([1.0]))
     ferry.to([metric], device)
     metric.update(torch.tensor([3.0], device=device))

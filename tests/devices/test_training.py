@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|exists and is no
 
 @pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
 def pl(request, sim):
-    return pytest.importorskip(request.param)
+    return importlib.import_module(request.param)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import lightning.pytorch as lightning
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,10 +15,7 @@ from torch import nn
 
 import tensorferry as ferry
 import tensorferry.sim
-
-lightning = pytest.importorskip("lightning.pytorch")
-
-from tensorferry.lightning import FerryIO  # noqa: E402
+from tensorferry.lightning import FerryIO
 
 RANKS = (0, 1)
 SECONDS = 240  # Enough to compile sim on a busy host.

@@ -10,6 +10,7 @@ import time
 import warnings
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 
@@ -18,10 +19,7 @@ from support import assert_same, save
 from support.archives import flip_bit
 from support.training import QUIET, Interrupted, batches, fine_tune, weights
 from tensorferry._saving import background as background_saves
-
-lightning = pytest.importorskip("lightning")
-
-from tensorferry.lightning import ExplainDevices, FerryIO, sim_trainer  # noqa: E402
+from tensorferry.lightning import ExplainDevices, FerryIO, sim_trainer
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(many workers|exists and is not empty|LeafSpec|module.s. in eval mode)"

@@ -178,7 +178,8 @@ def test_the_last_of_two_values_for_a_tied_weight_wins():
 
 
 def test_a_transformers_model_built_on_meta():
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     config = transformers.GPT2Config(
         n_layer=2, n_head=2, n_embd=8, vocab_size=20, bos_token_id=0, eos_token_id=0
     )

@@ -9,18 +9,17 @@ import uuid
 import zipfile
 from pathlib import Path
 
+import fsspec
 import pytest
 import safetensors.torch
 import torch
+import werkzeug
 from torch import nn
 
 import tensorferry as ferry
 from support import FIXTURES, assert_same
 from support.processes import run_python
 from support.servers import serving, serving_s3
-
-fsspec = pytest.importorskip("fsspec")
-werkzeug = pytest.importorskip("werkzeug")
 
 MIB = 2**20
 
@@ -107,7 +106,6 @@ def web(request):
             response.make_conditional(asked, accept_ranges=True, complete_length=len(data))
         return response
 
-    pytest.importorskip("aiohttp")
     with serving(app) as (address, traffic):
         yield address, traffic, request.param
 
@@ -329,7 +327,8 @@ def test_errors_hold_no_secrets(web):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_lightning_keeps_the_best_on_s3_and_resumes(bucket, background):
-    lightning = pytest.importorskip("lightning.pytorch")
+    import lightning.pytorch as lightning
+
     from tensorferry.lightning import FerryIO
 
     class Model(lightning.LightningModule):
@@ -365,7 +364,6 @@ def test_lightning_keeps_the_best_on_s3_and_resumes(bucket, background):
 
 
 def test_ferry_io_removes_only_what_it_is_told_to(folder):
-    pytest.importorskip("lightning")
     from tensorferry.lightning import FerryIO
 
     plugin = FerryIO()
@@ -377,7 +375,6 @@ def test_ferry_io_removes_only_what_it_is_told_to(folder):
 
 
 def test_ferry_io_creates_no_bucket(bucket):
-    pytest.importorskip("lightning")
     from tensorferry.lightning import FerryIO
 
     with pytest.raises(FileNotFoundError, match=f"{bucket}-typo"):

@@ -6,7 +6,6 @@ Every model also holds an innocent tensor on the CPU, `decoy`, that the failing 
 import collections
 import dataclasses
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -388,7 +387,8 @@ def sgd_momentum(device):
 
 
 def gpt2(device):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"n_layer": 2, "n_head": 2, "n_embd": 8, "vocab_size": 16, "n_positions": 8}
     config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)
     return transformers.GPT2LMHeadModel(config).to(device), torch.ones(1, 4, dtype=torch.long, device=device)
@@ -424,7 +424,8 @@ def gpt2_new_head(device):
 
 @bug("embeddings.position_ids", "registered buffer")
 def bert_buffer(device):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     model = transformers.BertModel(transformers.BertConfig(vocab_size=16, **sizes)).to(device)
     model.embeddings.position_ids = model.embeddings.position_ids.cpu()

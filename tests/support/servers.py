@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, field
 
 import pytest
+import werkzeug
 
 
 @dataclass
@@ -23,7 +24,6 @@ class Traffic:
 @contextlib.contextmanager
 def serving(app):
     """Yields a WSGI application's address and its traffic."""
-    werkzeug = pytest.importorskip("werkzeug")
     traffic, lock = Traffic(), threading.Lock()
 
     def counting(environ, start_response):
@@ -60,11 +60,13 @@ def serving_s3():
         patch.setenv("AWS_SECRET_ACCESS_KEY", "testing")
         patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        moto = pytest.importorskip("moto.server")
-        s3fs = pytest.importorskip("s3fs")
-        with serving(moto.create_backend_app("s3")) as (address, traffic):
+        import fsspec.config
+        import moto.server
+        import s3fs
+
+        with serving(moto.server.create_backend_app("s3")) as (address, traffic):
             patch.setenv("AWS_ENDPOINT_URL", address)
-            patch.setitem(pytest.importorskip("fsspec.config").conf, "s3", {"endpoint_url": address})
+            patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": address})
             s3fs.S3FileSystem.clear_instance_cache()
             try:
                 yield traffic
