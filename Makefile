@@ -42,7 +42,7 @@ SAME_ZLIB = $$(sed -nE 's/^ZLIB_(INCLUDE_DIR|LIBRARY_RELEASE):/-D&/p' $(WHEEL_BU
 WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
-.PHONY: demo demo-libtorch install test test-installs lint lint-cpp lint-python format sanitize fuzz bench clean
+.PHONY: demo demo-libtorch install test test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
 .PHONY: deps-build deps-test deps-lint googletest sanitized-build
 .NOTPARALLEL:
 
@@ -81,15 +81,17 @@ endif
 test-installs: deps-build deps-test
 	@$(IN_ENV) "$(PYTHON)" -m pytest tests/release/test_installs.py -m installs
 
-lint: lint-python lint-cpp
+lint: lint-format lint-python lint-cpp
+
+# The pre-commit hooks are the only place that checks the layout. Files that git does not track yet count too.
+lint-format: deps-lint
+	@git rev-parse --git-dir >/dev/null
+	git ls-files -z --cached --others --exclude-standard | xargs -0 "$(PYTHON)" -m pre_commit run --files
 
 lint-python: deps-lint deps-test
-	"$(PYTHON)" -m ruff format --check
-	"$(PYTHON)" -m ruff check
 	"$(PYTHON)" -m mypy
 
 lint-cpp: googletest deps-build deps-test
-	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(CONFIGURE_CHECK) -B build/tidy -DCMAKE_BUILD_TYPE=Debug -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	  -DTorch_DIR="$(TORCH_DIR)" -DFERRY_BUILD_PYTHON=ON -DFERRY_BUILD_FUZZER=ON \
 	  -DPython_EXECUTABLE="$$("$(PYTHON)" -c 'import sys; print(sys.executable)')"

@@ -17,5 +17,8 @@ jobs:
       # The tests of a full disk and a read-only folder need namespaces, and ThreadSanitizer fixed addresses.
       options: --security-opt seccomp=unconfined --security-opt apparmor=unconfined
     steps:
+      # pre-commit needs a repository, and without git the checkout would only unpack an archive.
+      - run: apt-get update -qq && apt-get install -y -qq --no-install-recommends git ca-certificates
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: actions/checkout@v4
       - run: bash .ci/run
