@@ -1,4 +1,4 @@
-// Python's unbounded integers, as little-endian two's complement bytes.
+// Converts Python's unbounded integers, which are held as little-endian two's complement bytes.
 #pragma once
 
 #include <cstdint>
@@ -8,19 +8,19 @@
 
 namespace ferry::detail {
 
-/// Decimal conversion is quadratic, so it stops where Python's does.
+/// Decimal conversion takes quadratic time, so it has the same limit as in Python.
 inline constexpr std::size_t kMaxDecimalDigits = 4300;
 
-/// Nothing if `decimal` is not an integer or is too long.
+/// Returns nullopt if `decimal` is not an integer or is too long.
 [[nodiscard]] std::optional<std::string> big_integer_from_decimal(std::string_view decimal);
 
-/// Nothing if the number is too long.
+/// Returns nullopt if the number is too long.
 [[nodiscard]] std::optional<std::string> big_integer_to_decimal(std::string_view bytes);
 
-/// The same number without the high bytes that only repeat its sign.
+/// Returns the same number without the high bytes that only repeat its sign.
 [[nodiscard]] std::string_view trim_big_integer(std::string_view bytes);
 
-/// The value of at most eight bytes.
+/// Returns the value of an integer that has at most eight bytes.
 [[nodiscard]] std::int64_t small_integer(std::string_view bytes);
 
 }  // namespace ferry::detail

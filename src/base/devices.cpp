@@ -10,7 +10,8 @@ namespace ferry {
 namespace detail {
 namespace {
 
-// PyTorch's own types first, so that they win as suggestions, then the well-known PrivateUse1 backends.
+// PyTorch's own types come first, so that they win as suggestions. The well-known PrivateUse1 backends
+// follow.
 constexpr auto kKnownTypes =
     std::to_array<std::string_view>({"cuda", "cpu", "mps", "xpu", "meta", "hpu", "xla", "mtia", "maia", "ipu",
                                      "privateuseone", "npu", "mlu", "musa", "sim"});
@@ -30,8 +31,8 @@ bool is_well_formed(const Device& device, std::span<const std::string_view> type
   return device.type() == device.str() || device.index().value_or(kLargestIndex + 1) <= kLargestIndex;
 }
 
-/// What someone who typed "gpu0", "cuda_1", "cdua" or "3" meant.
-std::optional<std::string> likely_spelling(std::string_view typed, std::span<const std::string_view> types) {
+/// Guesses which device was meant by a mistake such as "gpu0", "cuda_1", "cdua" or "3".
+std::optional<std::string> suggest_device(std::string_view typed, std::span<const std::string_view> types) {
   const std::string_view letters = typed.substr(0, typed.find_first_not_of("abcdefghijklmnopqrstuvwxyz"));
   const std::string_view digits = typed.substr(typed.find_last_not_of("0123456789") + 1);
   const bool means_cuda =
@@ -63,7 +64,7 @@ Device parse_device(std::string_view typed, std::span<const Device> present) {
   // PyTorch takes "cpu:0" as a device, but cannot load a storage with that tag.
   if (is_well_formed(device, types))
     return device.is_accelerator() ? device : Device::from_tag(device.type());
-  const std::optional<std::string> likely = likely_spelling(lower, types);
+  const std::optional<std::string> likely = suggest_device(lower, types);
   fail(ErrorKind::argument, text("'{}' is not a device.", escaped(typed)),
        likely ? text("Did you mean {}?", escaped(*likely))
               : text("Write a type and perhaps an index up to {}, such as cpu, cuda, cuda:0 or mps.",

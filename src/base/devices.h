@@ -1,4 +1,4 @@
-// Device spellings beyond the public Device class.
+// Parses and matches device names, where the public Device class is not enough.
 #pragma once
 
 #include <optional>
@@ -9,14 +9,15 @@
 
 namespace ferry::detail {
 
-/// The device that a string such as a config's "cuda:3" names, if it is exactly a well-known one.
+/// Returns the device that a string names, such as "cuda:3" in a config. The string must be exactly the name
+/// of a well-known device.
 [[nodiscard]] std::optional<Device> known_device(std::string_view text);
 
-/// Reads what a person typed, like Device's constructor, but also accepts the types of `present`: a file
-/// or a process may know backends that this library does not.
+/// Parses user input as Device's constructor does, but also accepts the device types in `present`, because a
+/// file or a process may use backends that this library does not know.
 [[nodiscard]] Device parse_device(std::string_view typed, std::span<const Device> present);
 
-/// True if `pattern` is `device`, or is its type with no index.
+/// Returns true if `pattern` is `device`, or is its type with no index.
 [[nodiscard]] bool matches(const Device& pattern, const Device& device);
 
 }  // namespace ferry::detail

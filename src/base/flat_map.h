@@ -1,5 +1,5 @@
-// A hash map in two arrays. With an entry per tensor, std::unordered_map's allocations and cache misses
-// were a fifth of the time that opening a file takes.
+// FlatMap is an open-addressing hash map that lives in two arrays. With an entry per tensor, the allocations
+// and cache misses of std::unordered_map took a fifth of the time needed to open a file.
 #pragma once
 
 #include <bit>
@@ -10,7 +10,7 @@
 
 namespace ferry::detail {
 
-/// Entries are only ever added. A pointer to a value lasts until the next insertion.
+/// Entries are never removed. A pointer to a value is valid until the next insertion.
 template <typename Key, typename Value>
 class FlatMap {
  public:
@@ -18,7 +18,7 @@ class FlatMap {
     entries_.reserve(expected);
   }
 
-  /// The key's value, and whether that is the one given here.
+  /// Inserts the key unless it is present. Returns its value, and whether it was inserted.
   std::pair<Value*, bool> try_emplace(const Key& key, Value value = {}) {
     if (2 * entries_.size() + 2 > slots_.size()) grow();
     const std::uint32_t hash = hash_of(key);
@@ -39,10 +39,10 @@ class FlatMap {
  private:
   struct Slot {
     std::uint32_t hash = 0;
-    std::uint32_t entry = 0;  ///< Counted from 1.
+    std::uint32_t entry = 0;  ///< The index in `entries_` plus one, or 0 if the slot is empty.
   };
 
-  /// Multiplying spreads the standard hash of a pointer, which is the pointer.
+  /// The standard hash of a pointer is just its address, so a multiplication mixes the bits.
   static std::uint32_t hash_of(const Key& key) {
     return static_cast<std::uint32_t>(std::uint64_t{std::hash<Key>()(key)} * 0x9E3779B97F4A7C15ULL >> 32U);
   }

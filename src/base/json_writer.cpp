@@ -9,7 +9,7 @@
 namespace ferry::detail {
 namespace {
 
-bool stands_for_itself(char c) { return c >= 0x20 && c < 0x7F && c != '"' && c != '\\'; }
+bool needs_no_escape(char c) { return c >= 0x20 && c < 0x7F && c != '"' && c != '\\'; }
 
 void append_escaped(std::string& out, std::string_view rest) {
   while (!rest.empty()) {
@@ -53,7 +53,7 @@ JsonWriter& JsonWriter::key(std::string_view name) {
 
 JsonWriter& JsonWriter::value(std::string_view bytes) {
   literal("\"");
-  if (std::ranges::all_of(bytes, stands_for_itself)) {
+  if (std::ranges::all_of(bytes, needs_no_escape)) {
     out_ += bytes;
   } else {
     append_escaped(out_, bytes);
@@ -61,9 +61,9 @@ JsonWriter& JsonWriter::value(std::string_view bytes) {
   return close('"');
 }
 
-JsonWriter& JsonWriter::literal(std::string_view spelling) {
+JsonWriter& JsonWriter::literal(std::string_view token) {
   if (needs_comma_) out_ += ", ";
-  out_ += spelling;
+  out_ += token;
   needs_comma_ = true;
   return *this;
 }

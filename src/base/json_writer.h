@@ -1,4 +1,5 @@
-// Writes JSON straight to a string: a DOM of 50,000 rows would cost more than reading the file.
+// Writes JSON straight to a string, because building a DOM of 50,000 rows would take longer than reading the
+// file.
 #pragma once
 
 #include <concepts>
@@ -16,24 +17,25 @@ class JsonWriter {
   JsonWriter& begin_array();
   JsonWriter& end_array() { return close(']'); }
 
-  /// `name` needs no escaping.
+  /// `name` is written as it is, so it must not need escaping.
   JsonWriter& key(std::string_view name);
 
-  /// Takes any bytes. Invalid UTF-8 becomes U+FFFD, and what could act on a terminal a \u escape.
+  /// Writes any bytes as a string. Invalid UTF-8 becomes U+FFFD, and a character that could control a
+  /// terminal becomes a \u escape.
   JsonWriter& value(std::string_view bytes);
   JsonWriter& value(std::integral auto number) { return literal(std::to_string(number)); }
   JsonWriter& boolean(bool flag) { return literal(flag ? "true" : "false"); }
-  /// JSON has no infinities, so those are null.
+  /// JSON has no infinities or NaN, so they are written as null.
   JsonWriter& real(double number);
   JsonWriter& null() { return literal("null"); }
 
   JsonWriter& field(std::string_view name, const auto& content) { return key(name).value(content); }
 
-  /// The document, with a final newline.
+  /// Returns the document, with a final newline.
   [[nodiscard]] std::string finish() { return std::move(out_ += '\n'); }
 
  private:
-  JsonWriter& literal(std::string_view spelling);
+  JsonWriter& literal(std::string_view token);
   JsonWriter& close(char bracket);
 
   std::string out_;

@@ -1,4 +1,5 @@
-// What untrusted input may ask for. docs/safety.md states the same figures.
+// These limits bound the memory and time that untrusted input can use. docs/safety.md states the same
+// figures.
 #pragma once
 
 #include <cstdint>
@@ -10,13 +11,13 @@ inline constexpr std::uint64_t kMaxPickleBytes = 2ULL << 30U;
 inline constexpr std::uint64_t kMaxPickleSteps = 100'000'000;
 inline constexpr std::uint64_t kMaxNodes = 20'000'000;
 inline constexpr std::uint64_t kMaxNesting = 10'000;
-inline constexpr std::int64_t kMaxClassNesting = 16;  ///< The dots in Outer.Inner.
+inline constexpr std::int64_t kMaxClassNesting = 16;  ///< This counts the dots in Outer.Inner.
 inline constexpr std::uint64_t kMaxDimensions = 128;
-inline constexpr std::uint64_t kMaxPathBytes = 1ULL << 30U;  ///< Of all tensors together.
+inline constexpr std::uint64_t kMaxPathBytes = 1ULL << 30U;  ///< This counts all tensors' paths together.
 inline constexpr std::uint64_t kMaxInflatedBytes = 256ULL << 30U;
-inline constexpr std::uint64_t kMaxJsonBytes = 100'000'000;  ///< As in the safetensors library.
+inline constexpr std::uint64_t kMaxJsonBytes = 100'000'000;  ///< The safetensors library has the same limit.
 
-/// a * b + c, unless that is beyond int64, in which PyTorch keeps sizes.
+/// Returns a * b + c, or nullopt if that overflows int64, the type in which PyTorch keeps sizes.
 [[nodiscard]] inline std::optional<std::int64_t> multiply_add(std::int64_t a, std::int64_t b,
                                                               std::int64_t c = 0) {
   std::int64_t result = 0;

@@ -1,4 +1,4 @@
-// Integers as the file formats store them.
+// Reads and writes little-endian integers, which is how the file formats store them.
 #pragma once
 
 #include <bit>
@@ -17,7 +17,7 @@ template <typename T>
   return value;
 }
 
-/// Appends the low bytes of `value`, as many as T has.
+/// Appends the low sizeof(T) bytes of `value`.
 template <typename T>
 void append_le(std::string& out, std::uint64_t value) {
   out.append(reinterpret_cast<const char*>(&value), sizeof(T));

@@ -19,7 +19,8 @@ struct Range {
   char32_t last;
 };
 
-// wcwidth() depends on the locale, which a library must not set. These are the blocks that keys use.
+// wcwidth() depends on the locale, which a library must not set. These tables cover the Unicode blocks that
+// are likely in keys.
 constexpr auto kWide = std::to_array<Range>({{0x1100, 0x115F},
                                              {0x2705, 0x2705},
                                              {0x2728, 0x2728},
@@ -112,7 +113,7 @@ std::string Table::render(bool colour, std::size_t indent) const {
   out.reserve(contents_.size() + cells_.size() * 2 * kGap);
   std::size_t start = 0;
   std::size_t column = 0;
-  std::size_t blanks = indent;  // Owed to the next cell that has content.
+  std::size_t blanks = indent;  // These spaces are written before the next cell that has content.
   for (const Cell& cell : cells_) {
     const std::size_t padding = widths_[column] - std::min<std::size_t>(cell.width, widths_[column]);
     const bool right = aligns_[column] == Align::right;

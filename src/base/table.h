@@ -1,4 +1,4 @@
-// Aligned columns and colour for a terminal.
+// Formats aligned columns and coloured text for a terminal.
 #pragma once
 
 #include <cstddef>
@@ -11,13 +11,14 @@ namespace ferry::detail {
 
 enum class Style : std::uint8_t { plain, bold, faint, good, odd, bad, accent };
 
-/// `content` between the style's escape sequences, or bare without `colour`.
+/// Returns `content` between the style's escape sequences, or unchanged if `colour` is false.
 [[nodiscard]] std::string styled(std::string_view content, Style style, bool colour);
 
-/// The columns that a terminal gives to escaped text: two for a wide character, none for a combining one.
+/// Returns the number of terminal columns that escaped text takes. A wide character takes two, and a
+/// combining character takes none.
 [[nodiscard]] std::size_t display_width(std::string_view content);
 
-/// `content`, with "..." in place of its middle if it has more than `most` characters.
+/// Returns `content`, with "..." in place of its middle if it has more than `most` characters.
 [[nodiscard]] std::string shortened(std::string_view content, std::size_t most);
 
 class Table {
@@ -26,15 +27,15 @@ class Table {
 
   explicit Table(std::vector<Align> columns) : aligns_(std::move(columns)), widths_(aligns_.size()) {}
 
-  /// Adds the next cell, row by row. `content` is already escaped.
+  /// Adds the next cell, row by row. `content` must already be escaped.
   Table& add(std::string_view content, Style style = Style::plain);
 
-  /// One line per row, with no trailing blanks.
+  /// Returns one line per row, with no trailing spaces.
   [[nodiscard]] std::string render(bool colour, std::size_t indent = 0) const;
 
  private:
   struct Cell {
-    std::size_t end;  ///< In `contents_`.
+    std::size_t end;  ///< The offset in `contents_` at which the cell's text ends.
     std::uint32_t width;
     Style style;
   };

@@ -8,7 +8,7 @@
 namespace ferry::detail {
 namespace {
 
-// Reads grow while they follow each other, and start small again after a skip over tensor data.
+// The read-ahead grows while reading is sequential, and starts small again after a skip over tensor data.
 constexpr std::uint64_t kFirstRead = 512;
 constexpr std::uint64_t kLargestRead = 1U << 20U;
 

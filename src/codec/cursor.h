@@ -9,10 +9,10 @@
 
 namespace ferry::detail {
 
-/// What it returns lasts until its next call. Passing the end throws "FILE is truncated".
+/// A returned view is valid until the next call. Reading past the end throws "FILE is truncated".
 class Cursor {
  public:
-  /// Messages name `file`.
+  /// `file` is the name that error messages use.
   Cursor(const Source& source, std::string file);
 
   [[nodiscard]] const Source& source() const { return source_; }
@@ -27,7 +27,7 @@ class Cursor {
     return bytes;
   }
 
-  /// Up to the next newline, which is taken but not returned. Fails beyond `longest` bytes.
+  /// Returns the next line without its newline. Throws if the line has more than `longest` bytes.
   std::string_view take_line(std::uint64_t longest);
 
   void skip(std::uint64_t count);
@@ -39,7 +39,7 @@ class Cursor {
   const Source& source_;
   std::string file_;
   std::string buffer_;
-  std::string_view window_;  ///< What has been read but not taken.
+  std::string_view window_;  ///< The bytes that are buffered but not yet consumed.
   std::uint64_t window_end_ = 0;
   std::uint64_t read_ahead_;
 };

@@ -33,7 +33,7 @@ NodeId fold_set(Graph& graph, Kind kind, std::span<const NodeId> args, std::uint
   return graph.add_container(kind, graph.items(args[0]));
 }
 
-/// Python 2 gives an OrderedDict its items as a list of pairs.
+/// Python 2 pickles an OrderedDict as a call whose argument is a list of pairs.
 NodeId fold_ordered_dict(Graph& graph, NodeId callable, NodeId pairs, std::uint64_t& copied) {
   if (!is_sequence(graph, pairs)) return kNoNode;
   copied += 2 * graph.items(pairs).size_bytes();
@@ -88,7 +88,8 @@ NodeId fold_builtin_call(Graph& graph, NodeId callable, NodeId args, std::uint64
 void merge_repeated_keys(Graph& graph, NodeId dict) {
   const std::span<NodeId> pairs = graph.items(dict);
   if (pairs.size() <= 2) return;
-  // Open addressing, at most half full. A slot holds the position of a kept value.
+  // This is an open-addressing hash table that is at most half full. A slot holds the position in `pairs` of
+  // a value that is kept, or 0 if it is empty.
   std::vector<std::uint32_t> slots(std::bit_ceil(pairs.size()));
   const std::size_t mask = slots.size() - 1;
   std::uint32_t kept = 0;

@@ -1,4 +1,4 @@
-// Gives Python's built-in values one form in the graph, whichever protocol spelled them.
+// Gives Python's built-in values one form in the graph, whichever protocol encoded them.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,12 @@
 
 namespace ferry::detail {
 
-/// The node for `callable(*args)` if that is only how a protocol spells bytes, a bytearray, a set or an
-/// OrderedDict, otherwise kNoNode. Adds the bytes that it copied to `copied`.
+/// Older protocols encode bytes, bytearrays, sets and OrderedDicts as calls. If `callable(*args)` is such a
+/// call, this returns a node for the value, and otherwise kNoNode. It adds the number of bytes that it copied
+/// to `copied`.
 [[nodiscard]] NodeId fold_builtin_call(Graph& graph, NodeId callable, NodeId args, std::uint64_t& copied);
 
-/// Where a pickle assigns one key twice, leaves the last value at the first position, as Python does.
+/// If a pickle assigns one key twice, this keeps the last value at the first position, as Python does.
 void merge_repeated_keys(Graph& graph, NodeId dict);
 
 }  // namespace ferry::detail

@@ -1,4 +1,4 @@
-// The opcodes of pickle protocols 0 to 5, under the names that Python's pickletools prints.
+// These are the opcodes of pickle protocols 0 to 5, under the names that Python's pickletools prints.
 #pragma once
 
 #include <cstdint>

@@ -19,19 +19,21 @@ namespace ferry::detail {
 namespace {
 
 constexpr std::uint64_t kLongestName = 1U << 16U;
-constexpr std::uint64_t kLongestMeasuredText = 16;  ///< Enough for the name of PickleOptions' global.
-constexpr std::uint64_t kCopiesPerByte = 8;         ///< The most that any pickler's calls copy.
+/// Measuring skips longer strings. This is enough for each part of the name in `defer_argument_of`.
+constexpr std::uint64_t kLongestMeasuredText = 16;
+/// No real pickler's calls copy more than this per byte of the pickle.
+constexpr std::uint64_t kCopiesPerByte = 8;
 
-enum class Purpose : std::uint8_t { read, measure };
+enum class PickleMode : std::uint8_t { read, measure };
 
-/// Python's pickle machine, with nodes in the place of objects.
-class Machine {
+/// Runs Python's pickle virtual machine, but builds graph nodes instead of objects.
+class PickleMachine {
  public:
-  Machine(Cursor& cursor, Graph& graph, const PickleOptions& options, Purpose purpose)
+  PickleMachine(Cursor& cursor, Graph& graph, const PickleOptions& options, PickleMode mode)
       : cursor_(cursor),
         graph_(graph),
         options_(options),
-        purpose_(purpose),
+        mode_(mode),
         first_node_(graph.size()),
         start_(cursor.position()) {
     small_integers_.fill(kNoNode);
@@ -62,13 +64,14 @@ class Machine {
   }
 
   Op next_op() {
-    if (++steps_ > most_steps_) too_many(most_steps_, "opcode");
-    if (graph_.size() > most_values_ || items_ + stack_.size() + marks_.size() > most_values_)
-      too_many(most_values_, "value");
+    if (++steps_ > max_steps_) too_many(max_steps_, "opcode");
+    if (graph_.size() > max_values_ || items_ + stack_.size() + marks_.size() > max_values_)
+      too_many(max_values_, "value");
     return static_cast<Op>(number<std::uint8_t>());
   }
 
-  /// Counts bytes of the pickle that the graph will hold.
+  /// Counts bytes that the graph will hold against the limit. When the total becomes large, the whole pickle
+  /// is measured first, so that one beyond the limit fails before it fills the memory.
   void charge(std::uint64_t bytes) {
     const std::uint64_t before = std::exchange(held_bytes_, held_bytes_ + bytes);
     if (held_bytes_ > kMaxPickleBytes) {
@@ -76,7 +79,7 @@ class Machine {
                  text("its pickle holds more than {} outside tensors", human_size(kMaxPickleBytes)));
     }
     const bool turns_large = before < kLargePickle && held_bytes_ >= kLargePickle;
-    if (turns_large && purpose_ == Purpose::read && !options_.ids_are_nodes &&
+    if (turns_large && mode_ == PickleMode::read && !options_.ids_are_nodes &&
         cursor_.source().size() - start_ > kMaxPickleBytes) {
       Cursor again(cursor_.source(), cursor_.file());
       again.skip(start_);
@@ -84,7 +87,8 @@ class Machine {
     }
   }
 
-  /// Counts bytes that are copied from an earlier value, which one pickle can refer to many times.
+  /// Counts bytes that are copied from an earlier value. They have their own limit, because a pickle can
+  /// refer to one value many times.
   void charge_copy(std::uint64_t bytes) {
     copied_bytes_ += bytes;
     const std::uint64_t allowed = kCopiesPerByte * (cursor_.position() - start_) + kLongestName;
@@ -98,13 +102,14 @@ class Machine {
   }
 
   std::string_view payload(std::uint64_t size) {
-    if (size <= cursor_.remaining()) charge(size);  // Otherwise it is truncated, which says more.
-    if (purpose_ == Purpose::read || size <= kLongestMeasuredText) return cursor_.take(size);
+    // If the size goes past the end, "truncated" is a more useful error than the limit.
+    if (size <= cursor_.remaining()) charge(size);
+    if (mode_ == PickleMode::read || size <= kLongestMeasuredText) return cursor_.take(size);
     cursor_.skip(size);
     return "skipped";
   }
 
-  std::string_view line(std::uint64_t longest) {
+  std::string_view read_line(std::uint64_t longest) {
     const std::string_view result = cursor_.take_line(longest);
     charge(result.size());
     return result;
@@ -118,7 +123,7 @@ class Machine {
 
   template <typename T>
   T number_line() {
-    const std::string_view digits = line(kLongestName);
+    const std::string_view digits = read_line(kLongestName);
     T value{};
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
     return parsed(error == std::errc() && end == digits.data() + digits.size() ? std::optional(value)
@@ -129,7 +134,7 @@ class Machine {
 
   void push(NodeId node) { stack_.push_back(node); }
 
-  /// The top `count` values, none of which may lie under a mark.
+  /// Returns the top `count` values, none of which may lie under a mark.
   std::span<const NodeId> peek(std::size_t count) const {
     if (stack_.size() < (marks_.empty() ? 0 : marks_.back()) + count)
       malformed("uses a value that is not there");
@@ -159,7 +164,8 @@ class Machine {
       marks_.pop_back();
       return;
     }
-    // The only result that Python discards for its effect is that of `setter(object, state)`.
+    // Python's pickler discards the result of only one kind of call, the state setter `setter(object,
+    // state)`.
     const NodeId call = pop();
     if (!graph_.is(call, Kind::object) || stack_.empty()) return;
     const std::span<const NodeId> args = graph_.items(graph_.object(call).args);
@@ -172,7 +178,8 @@ class Machine {
 
   void put(std::uint64_t index) {
     const NodeId node = top();
-    if (index > steps_ + 255) {  // Picklers count up, so only an odd one needs the map.
+    // Picklers number the memo in sequence, so only an unusual one needs the sparse map.
+    if (index > steps_ + 255) {
       sparse_memo_[index] = node;
       if (sparse_memo_.size() > kMaxNodes / 100) malformed("numbers its values at random");
       return;
@@ -205,12 +212,12 @@ class Machine {
   }
 
   void push_decimal(Op op) {
-    std::string_view digits = line(kLongestName);
+    std::string_view digits = read_line(kLongestName);
     if (op == Op::int_text && (digits == "00" || digits == "01")) {
       return push(digits == "01" ? Graph::kTrue : Graph::kFalse);
     }
     if (digits.ends_with('L')) digits.remove_suffix(1);
-    steps_ += digits.size() * digits.size() / 16;  // The conversion is quadratic.
+    steps_ += digits.size() * digits.size() / 16;  // The conversion takes quadratic time.
     push_long(parsed(big_integer_from_decimal(digits)));
   }
 
@@ -276,8 +283,8 @@ class Machine {
   }
 
   NodeId global_from_lines() {
-    const std::string module(line(kLongestName));
-    return global(module, line(kLongestName));
+    const std::string module(read_line(kLongestName));
+    return global(module, read_line(kLongestName));
   }
 
   void push_global_from_stack() {
@@ -303,18 +310,18 @@ class Machine {
         how == Object::Call::reduce ? fold_builtin_call(graph_, callable, args, copied) : kNoNode;
     charge_copy(copied);
     if (folded == kNoNode) {
-      // Each of these gets a path.
+      // Each of these parts gets a path in the outline, so it counts as a value.
       for (const bool has_part :
            {args != Graph::kEmptyTuple, kwargs != kNoNode, !graph_.is(callable, Kind::global)})
         items_ += has_part ? 1 : 0;
     } else if (graph_.kind(folded) > Kind::global &&
-               (copied_items_ += copied / sizeof(NodeId)) > most_values_) {
-      too_many(most_values_, "value");
+               (copied_items_ += copied / sizeof(NodeId)) > max_values_) {
+      too_many(max_values_, "value");
     }
     push(folded != kNoNode ? folded : graph_.add_object({how, callable, args, kwargs}));
   }
 
-  /// Python 2's instances of old-style classes: the top `count` values are the arguments.
+  /// Builds an instance of a Python 2 old-style class. The top `count` values are the arguments.
   void instantiate(std::size_t count) {
     collect(Kind::tuple, count);
     call(count == 0 ? Object::Call::newobj : Object::Call::reduce);
@@ -386,10 +393,10 @@ class Machine {
       case Op::binfloat:
         return push(graph_.add_real(std::bit_cast<double>(__builtin_bswap64(number<std::uint64_t>()))));
 
-      case Op::string: return push_old_string(parsed(decode_string_literal(line(kMaxPickleBytes))));
+      case Op::string: return push_old_string(parsed(decode_string_literal(read_line(kMaxPickleBytes))));
       case Op::binstring: return push_old_string(payload(number<std::uint32_t>()));
       case Op::short_binstring: return push_old_string(payload(number<std::uint8_t>()));
-      case Op::unicode: return push_string(parsed(decode_raw_unicode(line(kMaxPickleBytes / 2))));
+      case Op::unicode: return push_string(parsed(decode_raw_unicode(read_line(kMaxPickleBytes / 2))));
       case Op::binunicode: return push_string(payload(number<std::uint32_t>()));
       case Op::short_binunicode: return push_string(payload(number<std::uint8_t>()));
       case Op::binunicode8: return push_string(payload(number<std::uint64_t>()));
@@ -436,7 +443,7 @@ class Machine {
       case Op::inst: return instantiate_named();
       case Op::obj: return instantiate_marked();
       case Op::build: return build();
-      case Op::persid: push_string(line(kLongestName)); [[fallthrough]];
+      case Op::persid: push_string(read_line(kLongestName)); [[fallthrough]];
       case Op::binpersid: return push_persistent();
       case Op::stop: return;
     }
@@ -446,10 +453,10 @@ class Machine {
   Cursor& cursor_;
   Graph& graph_;
   const PickleOptions& options_;
-  Purpose purpose_;
-  // A program that saves its own objects is held only to what node numbers can count.
-  std::uint64_t most_steps_ = options_.ids_are_nodes ? kNoNode : kMaxPickleSteps;
-  std::uint64_t most_values_ = options_.ids_are_nodes ? kNoNode / 4 : kMaxNodes;
+  PickleMode mode_;
+  // When a program saves its own objects, the only limit is the range of NodeId.
+  std::uint64_t max_steps_ = options_.ids_are_nodes ? kNoNode : kMaxPickleSteps;
+  std::uint64_t max_values_ = options_.ids_are_nodes ? kNoNode / 4 : kMaxNodes;
   std::size_t first_node_;
   std::uint64_t start_;
   std::vector<NodeId> stack_;
@@ -459,7 +466,7 @@ class Machine {
   std::uint64_t memo_count_ = 0;
   std::array<NodeId, 256> small_integers_{};
   std::uint64_t steps_ = 0;
-  std::uint64_t items_ = 0;  ///< Of all containers. A value that is held twice counts twice.
+  std::uint64_t items_ = 0;  ///< The items in all containers. A value that is held twice counts twice.
   std::uint64_t held_bytes_ = 0;
   std::uint64_t copied_bytes_ = 0;
   std::uint64_t copied_items_ = 0;
@@ -468,12 +475,12 @@ class Machine {
 }  // namespace
 
 NodeId read_pickle(Cursor& cursor, Graph& graph, const PickleOptions& options) {
-  return Machine(cursor, graph, options, Purpose::read).run();
+  return PickleMachine(cursor, graph, options, PickleMode::read).run();
 }
 
 void measure_pickle(Cursor& cursor, const PickleOptions& options) {
   Graph scratch;
-  Machine(cursor, scratch, options, Purpose::measure).run();
+  PickleMachine(cursor, scratch, options, PickleMode::measure).run();
 }
 
 }  // namespace ferry::detail

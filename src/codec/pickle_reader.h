@@ -9,9 +9,11 @@
 namespace ferry::detail {
 
 struct PickleOptions {
-  /// Bytes that are the argument of this global ("module\nname") stay in the file, as Kind::extent.
+  /// Bytes that are passed to this global ("module\nname") are left in the file, and become a Kind::extent
+  /// node.
   std::string_view defer_argument_of{};
-  /// Each persistent id is the number of a node that the graph holds already. Only for our own pickles.
+  /// If true, each persistent id is the id of a node that the graph already holds. This is only for pickles
+  /// that this library made.
   bool ids_are_nodes = false;
 };
 
@@ -19,10 +21,12 @@ struct PickleOptions {
 /// the nodes of its callable and of its tuple of arguments.
 [[nodiscard]] NodeId read_pickle(Cursor& cursor, Graph& graph, const PickleOptions& options = {});
 
-/// From this size a pickle that could be beyond a limit is measured before it is held in memory.
+/// A pickle of at least this size is checked against the limits before it is held in memory, if it could
+/// exceed them.
 inline constexpr std::uint64_t kLargePickle = 128U << 20U;
 
-/// Throws as read_pickle() would for a limit, but skips the content of strings.
+/// Checks a pickle against the limits, and throws as read_pickle() would. It skips the contents of strings,
+/// so it needs less memory.
 void measure_pickle(Cursor& cursor, const PickleOptions& options = {});
 
 }  // namespace ferry::detail

@@ -9,7 +9,7 @@
 namespace ferry::detail {
 namespace {
 
-/// Takes from `fewest` to `most` digits off the front of `rest`.
+/// Removes between `fewest` and `most` digits from the front of `rest`, and returns their value.
 std::optional<unsigned> take_number(std::string_view& rest, std::size_t fewest, std::size_t most, int base) {
   unsigned value = 0;
   const char* end = std::from_chars(rest.data(), rest.data() + std::min(most, rest.size()), value, base).ptr;
@@ -91,10 +91,11 @@ std::optional<std::string> utf8_to_latin1(std::string_view utf8) {
   std::string out;
   out.reserve(utf8.size());
   while (!utf8.empty()) {
-    const auto lead = static_cast<unsigned char>(take(utf8));
-    if (lead >= 0x80 && (lead > 0xC3 || utf8.empty())) return std::nullopt;
-    out += static_cast<char>(
-        lead < 0x80 ? lead : (lead & 3U) << 6U | (static_cast<unsigned char>(take(utf8)) & 0x3FU));
+    const auto lead_byte = static_cast<unsigned char>(take(utf8));
+    if (lead_byte >= 0x80 && (lead_byte > 0xC3 || utf8.empty())) return std::nullopt;
+    out += static_cast<char>(lead_byte < 0x80
+                                 ? lead_byte
+                                 : (lead_byte & 3U) << 6U | (static_cast<unsigned char>(take(utf8)) & 0x3FU));
   }
   return out;
 }

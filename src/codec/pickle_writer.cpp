@@ -14,7 +14,7 @@ namespace ferry::detail {
 namespace {
 
 constexpr std::uint32_t kNotWritten = std::numeric_limits<std::uint32_t>::max();
-constexpr std::size_t kMostLiterals = 64;
+constexpr std::size_t kMaxLiterals = 64;
 
 }  // namespace
 
@@ -42,7 +42,8 @@ std::string PickleWriter::write(NodeId root) {
 void PickleWriter::count_references(NodeId root) {
   references_.assign(graph_.size(), 0);
   std::vector<NodeId> pending{root};
-  // A tuple within a cycle is spelled once per way into it, which a crafted graph makes quadratic.
+  // A tuple in a cycle is written once for each way into it, which a crafted graph can make quadratic. So the
+  // number of steps is limited in proportion to the size of the graph.
   steps_left_ = 1U << 20U;
   while (!pending.empty()) {
     const NodeId node = pending.back();
@@ -69,24 +70,25 @@ void PickleWriter::perform(const Step& step) {
     case Step::What::decimal: return write_sized(Op::binunicode, std::to_string(step.number));
     case Step::What::literal: return write_literal(step.module, step.name);
     case Step::What::created: return finish(static_cast<NodeId>(step.number));
-    case Step::What::fill: return emit_filling(static_cast<NodeId>(step.number));
+    case Step::What::fill: return emit_contents(static_cast<NodeId>(step.number));
     case Step::What::value: return;
   }
 }
 
 void PickleWriter::finish(NodeId node) {
   if (memo_[node] != kNotWritten) {
-    // A cycle through its own arguments has created it already. Like Python, keep that one.
+    // The node was already created by a cycle through its own arguments. Python keeps that first copy, and so
+    // does this.
     write_op(Op::pop);
     write_memo(Op::binget, Op::long_binget, memo_[node]);
   } else if (references_[node] > 1 || graph_.is(node, Kind::object) || graph_.is(node, Kind::list) ||
              graph_.is(node, Kind::dict)) {
-    // Mutable values are kept even when one node refers to them, since that node may be spelled twice.
+    // A mutable value is memoized even if only one node refers to it, since that node may be written twice.
     memo_[node] = write_put();
   }
 }
 
-/// Writes `node` if that takes no further steps.
+/// Writes `node` and returns true if it is memoized or has no nested values.
 bool PickleWriter::write_leaf(NodeId node) {
   if (memo_[node] != kNotWritten) {
     write_memo(Op::binget, Op::long_binget, memo_[node]);
@@ -170,7 +172,7 @@ void PickleWriter::emit_object(NodeId node) {
 
 void PickleWriter::fill_object(NodeId node) { schedule({.what = Step::What::fill, .number = node}); }
 
-void PickleWriter::emit_filling(NodeId node) {
+void PickleWriter::emit_contents(NodeId node) {
   if (filled_[node]) return;
   filled_[node] = true;
   const Object& object = graph_.object(node);
@@ -247,7 +249,7 @@ void PickleWriter::write_bytes(std::string_view bytes) {
 }
 
 void PickleWriter::write_global(std::string_view module, std::string_view name) {
-  // Before protocol 4 a nested class is spelled getattr(Outer, "Inner").
+  // Before protocol 4 a nested class is written as getattr(Outer, "Inner").
   for (const char c : name) {
     if (c == '.') write_literal("builtins", "getattr");
   }
@@ -273,7 +275,7 @@ void PickleWriter::write_literal(std::string_view module, std::string_view name)
   } else {
     write_global(module, name);
   }
-  if (literals_.size() < kMostLiterals) literals_.push_back({module, name, write_put()});
+  if (literals_.size() < kMaxLiterals) literals_.push_back({module, name, write_put()});
 }
 
 void PickleWriter::write_memo(Op narrow, Op wide, std::uint32_t index) {

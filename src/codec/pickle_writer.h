@@ -13,34 +13,35 @@
 namespace ferry::detail {
 
 struct PickleStyle {
-  bool native_bytes = false;  ///< Use protocol 3's opcode for bytes, which torch.load refuses.
-  bool call_setters = true;   ///< Otherwise state is set in the ordinary way even if an object has a setter.
+  bool native_bytes = false;  ///< If true, bytes use protocol 3's opcode, which torch.load refuses.
+  bool call_setters = true;   ///< If false, state is set with BUILD even if the object has a setter.
 };
 
-/// Knows Python's own values. A subclass spells the rest by overriding emit(), in terms of the protected
-/// calls, which take effect in the order in which they are made. Views given to them must outlive write().
+/// This class writes Python's built-in values. A subclass writes other nodes by overriding emit() and calling
+/// the protected methods, whose output appears in the order of the calls. Views that are passed to those
+/// methods must outlive write().
 class PickleWriter {
  public:
-  /// Messages name `file`.
+  /// `file` is the name that error messages use.
   PickleWriter(const Graph& graph, std::string_view file, PickleStyle style = {})
       : graph_(graph), file_(file), style_(style) {}
   PickleWriter(const PickleWriter&) = delete;
   PickleWriter& operator=(const PickleWriter&) = delete;
   virtual ~PickleWriter() = default;
 
-  /// Call it once.
+  /// Returns the pickle. It may be called only once.
   [[nodiscard]] std::string write(NodeId root);
 
  protected:
-  /// Puts the value of `node` on the stack. It must call created() as soon as the value exists.
+  /// Pushes the value of `node`. An override must call created() as soon as the value exists.
   virtual void emit(NodeId node);
 
   void op(Op code) { schedule({.what = Step::What::op, .number = static_cast<std::int64_t>(code)}); }
   void boolean(bool value) { op(value ? Op::newtrue : Op::newfalse); }
   void integer(std::int64_t value) { schedule({.what = Step::What::integer, .number = value}); }
-  /// The decimal string of a number.
+  /// Pushes a number as a decimal string.
   void decimal(std::int64_t value) { schedule({.what = Step::What::decimal, .number = value}); }
-  /// A string or a global that is likely to recur.
+  /// literal() pushes a string and global() pushes a global. Both memoize it, as it is likely to recur.
   void literal(std::string_view utf8) { schedule({.what = Step::What::literal, .name = utf8}); }
   void global(std::string_view module, std::string_view name) {
     schedule({.what = Step::What::literal, .module = module, .name = name});
@@ -75,7 +76,7 @@ class PickleWriter {
   bool write_leaf(NodeId node);
   void emit_items(NodeId container, Op closing);
   void emit_object(NodeId node);
-  void emit_filling(NodeId node);
+  void emit_contents(NodeId node);
   void finish(NodeId node);
 
   void write_op(Op code) { out_ += static_cast<char>(code); }
@@ -92,9 +93,10 @@ class PickleWriter {
   std::string_view file_;
   PickleStyle style_;
   std::string out_;
-  std::vector<Step> pending_;             ///< The next step is last.
-  std::vector<Step> deferred_;            ///< What the current emit() asked for after its first nested value.
-  std::vector<std::uint8_t> references_;  ///< To each node, counted up to two.
+  std::vector<Step> pending_;  ///< A stack of the steps that remain.
+  /// The steps that the current emit() scheduled from its first nested value on.
+  std::vector<Step> deferred_;
+  std::vector<std::uint8_t> references_;  ///< The number of references to each node, counted up to two.
   std::vector<std::uint32_t> memo_;       ///< Each node's memo index.
   std::vector<bool> filled_;
   std::vector<Literal> literals_;

@@ -1,4 +1,4 @@
-// The constants of the zip format that its reader and writer share.
+// The zip reader and the zip writer share these constants of the format.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ inline constexpr std::size_t kEnd64Size = 56;
 inline constexpr std::size_t kEnd64LocatorSize = 20;
 
 inline constexpr std::uint16_t kZip64Field = 1;
-/// A 32-bit size or offset with this value stands in the zip64 field instead.
+/// This value in a 32-bit size or offset means that the real value is in the zip64 extra field.
 inline constexpr std::uint64_t kInZip64Field = 0xFFFFFFFF;
 
 inline constexpr std::uint16_t kStored = 0;

@@ -13,7 +13,7 @@
 namespace ferry::detail {
 namespace {
 
-/// The best that deflate can do.
+/// Deflate cannot compress by a higher ratio than this.
 constexpr std::uint64_t kHighestRatio = 1032;
 
 template <typename T>
@@ -21,7 +21,8 @@ T field(std::string_view bytes, std::size_t offset) {
   return load_le<T>(bytes.data() + offset);
 }
 
-// The local header's own lengths count: PyTorch pads there, and not in the directory.
+// The data offset must come from the lengths in the local header, because PyTorch adds padding there that the
+// central directory does not show.
 std::optional<std::uint64_t> data_offset(std::span<const std::byte> header) {
   if (load_le<std::uint32_t>(header.data()) != zip::kLocalHeader) return std::nullopt;
   return zip::kLocalHeaderSize + load_le<std::uint16_t>(&header[26]) + load_le<std::uint16_t>(&header[28]);
@@ -29,7 +30,7 @@ std::optional<std::uint64_t> data_offset(std::span<const std::byte> header) {
 
 constexpr Framing kLocalHeaderFraming{zip::kLocalHeaderSize, data_offset};
 
-/// The position of the end record in the tail of a file, or npos.
+/// Returns the position of the end record in the tail of a file, or npos.
 std::size_t find_end_record(std::string_view tail) {
   if (tail.size() < zip::kEndSize) return std::string_view::npos;
   for (std::size_t at = tail.size() - zip::kEndSize + 1; at-- > 0;) {
@@ -41,7 +42,8 @@ std::size_t find_end_record(std::string_view tail) {
   return std::string_view::npos;
 }
 
-/// Replaces the entry's overflowed fields from its zip64 field. False if that is too short or absent.
+/// Replaces the entry's overflowed fields from its zip64 field. Returns false if that field is too short or
+/// absent.
 bool apply_zip64(std::string_view extra, ZipEntry& entry) {
   std::string_view wide;
   while (extra.size() >= 4 && wide.empty()) {
@@ -146,7 +148,7 @@ ZipEntry ZipReader::take_entry(std::size_t& position) {
   return entry;
 }
 
-/// Declared sizes are allocated later, so each must be one that the file could really hold.
+/// Checks that the file could really hold each declared size, because that much memory is allocated later.
 void ZipReader::check_sizes() const {
   std::uint64_t stored = 0;
   std::uint64_t inflated = 0;

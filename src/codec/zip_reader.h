@@ -11,7 +11,7 @@
 namespace ferry::detail {
 
 struct ZipEntry {
-  std::string_view name;  ///< With forward slashes.
+  std::string_view name;  ///< Backslashes have been replaced by forward slashes.
   std::uint64_t header_offset = 0;
   std::uint64_t stored_size = 0;
   std::uint64_t size = 0;
@@ -26,21 +26,22 @@ class ZipReader {
   ZipReader(const ZipReader&) = delete;
   ZipReader& operator=(const ZipReader&) = delete;
 
-  /// In directory order, without folders.
+  /// Returns the entries in directory order, without those of folders.
   [[nodiscard]] const std::vector<ZipEntry>& entries() const { return entries_; }
 
-  /// False if the writer left every checksum at zero, as PyTorch can be told to.
+  /// Returns false if the writer left every checksum at zero, as PyTorch can be told to.
   [[nodiscard]] bool has_checksums() const { return has_checksums_; }
 
-  /// Where the archive ends. If the file holds several, one after another, this reads the first.
+  /// Returns the offset at which the archive ends. If the file holds several archives in a row, only the
+  /// first is read.
   [[nodiscard]] std::uint64_t end() const { return end_; }
 
   [[nodiscard]] Blob blob(const ZipEntry& entry) const;
 
-  /// The whole record, verified. Fails if it is larger than `limit`.
+  /// Reads a whole record and verifies its checksum. Throws if it is larger than `limit`.
   [[nodiscard]] std::string read(const ZipEntry& entry, std::uint64_t limit) const;
 
-  /// No checksum covers the directory. This checks an entry's name against its record's own header.
+  /// Checks an entry's name against its record's local header, because no checksum covers the directory.
   void confirm_name(const ZipEntry& entry) const;
 
  private:
@@ -48,17 +49,18 @@ class ZipReader {
     std::uint64_t count = 0;
     std::uint64_t size = 0;
     std::uint64_t offset = 0;
-    std::uint64_t leading_bytes = 0;  ///< Before the archive, whose offsets do not count them.
+    /// The number of bytes before the archive, which its offsets do not count.
+    std::uint64_t leading_bytes = 0;
   };
 
-  /// That of the last archive in the first `length` bytes.
+  /// Finds the directory of the last archive in the first `length` bytes of the file.
   Directory find_directory(std::uint64_t length);
   ZipEntry take_entry(std::size_t& position);
   void check_sizes() const;
   [[noreturn]] void damaged(std::string_view detail) const;
 
   SourcePtr source_;
-  std::string directory_;  ///< The entries' names point into it.
+  std::string directory_;  ///< The central directory, into which the entries' names point.
   std::vector<ZipEntry> entries_;
   bool has_checksums_ = false;
   std::uint64_t end_ = 0;

@@ -11,7 +11,7 @@ namespace ferry::detail {
 namespace {
 
 constexpr std::uint64_t kAlignment = 64;
-constexpr std::uint16_t kPaddingField = 'F' | 'B' << 8U;  // PyTorch's
+constexpr std::uint16_t kPaddingField = 'F' | 'B' << 8U;  // PyTorch pads with the same extra field.
 constexpr std::uint16_t kPlainVersion = 20;
 constexpr std::uint16_t kZip64Version = 45;
 constexpr std::uint16_t kFirstOfJanuary1980 = 0x21;  // A fixed date keeps the output reproducible.
@@ -23,8 +23,8 @@ void put(std::string& out, std::initializer_list<std::uint64_t> values) {
 
 std::uint64_t narrowed(std::uint64_t value) { return std::min(value, zip::kInZip64Field); }
 
-/// The fields that a record's two headers share, up to the checksum. The checksum is known only once the
-/// data has been read, so it follows the data in a descriptor.
+/// Appends the fields that a record's local and central headers share, up to the checksum. The checksum is
+/// known only once the data has been read, so it follows the data in a descriptor.
 void put_common_fields(std::string& out, bool wide, std::uint64_t size) {
   const std::uint64_t flags = zip::kUtf8Flag | (size > 0 ? zip::kDescriptorFlag : 0U);
   put<std::uint16_t>(out,

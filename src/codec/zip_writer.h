@@ -1,4 +1,5 @@
-// Lays out a zip file as PyTorch needs it: stored records whose data is aligned, so that it can be mapped.
+// Lays out a zip file as PyTorch needs it: records are uncompressed, and their data is aligned so that it can
+// be memory-mapped.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +12,10 @@ namespace ferry::detail {
 
 class ZipWriter {
  public:
-  /// The record's blob has the same index in the layout as the record has in the file.
+  /// Adds a record. Its blob has the same index in the layout as the record has in the file.
   void add(std::string name, Blob blob);
 
-  /// Adds the directory.
+  /// Adds the central directory, and returns the finished layout.
   [[nodiscard]] Layout finish() &&;
 
  private:
@@ -29,7 +30,7 @@ class ZipWriter {
 
   Layout layout_;
   std::vector<Record> records_;
-  std::string bytes_;  ///< Not in the layout yet.
+  std::string bytes_;  ///< Header bytes that have not been added to the layout yet.
 };
 
 }  // namespace ferry::detail

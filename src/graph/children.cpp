@@ -11,7 +11,7 @@ namespace {
 
 using Slot = Entry::Slot;
 
-/// The dict behind a dict or a plain OrderedDict, if all its keys are strings.
+/// Returns the dict node of a dict or a plain OrderedDict if all its keys are strings, and otherwise kNoNode.
 NodeId named_values(const Graph& graph, NodeId node) {
   const bool ordered = graph.is_call(node, "collections", "OrderedDict") &&
                        graph.object(node).state == kNoNode && graph.items(graph.object(node).args).empty();
@@ -98,7 +98,7 @@ Segment ChildLister::key_segment(NodeId key, std::size_t ordinal) {
     case Kind::boolean: return Segment::special(key == Graph::kTrue ? "True" : "False");
     case Kind::big_integer:
       if (std::optional<std::string> decimal = big_integer_to_decimal(graph_.bytes(key))) {
-        return {spellings_.emplace_back(std::move(*decimal)), -1, Segment::Type::index};
+        return {owned_text_.emplace_back(std::move(*decimal)), -1, Segment::Type::index};
       }
       break;
     default: break;
@@ -130,7 +130,8 @@ void ChildLister::add_object(const Object& object, bool inline_attributes) {
   add_field("args", object.args);
   add_field("kwargs", object.kwargs);
   if (object.pairs != kNoNode) {
-    add_field("items", object.items);  // Positions could clash with integer keys.
+    // The list's positions could clash with integer keys, so the items go under `<items>`.
+    add_field("items", object.items);
     add_pairs(object.pairs, Slot::value);
   } else if (object.items != kNoNode) {
     add_items(object.items, Slot::item);
@@ -150,8 +151,8 @@ void ChildLister::add_state(NodeId state, bool inline_attributes) {
   add_field("state", state);
 }
 
-/// Dicts with attribute access hold each value as an item and as an attribute. That is one thing with one
-/// path. Returns false if one name stands for two different things.
+/// A dict with attribute access holds each value both as an item and as an attribute. This drops the
+/// attribute, so that the value has one path. Returns false if one name has two different values.
 bool ChildLister::merge_attributes(std::size_t first_attribute) {
   if (first_attribute == 0 && inlined_.size() == 1) return true;
   std::unordered_map<std::string_view, Entry*> attributes;
@@ -159,14 +160,14 @@ bool ChildLister::merge_attributes(std::size_t first_attribute) {
     if (!attributes.emplace(attribute.segment.text, &attribute).second) return false;
   }
   for (const Entry& item : std::span(children_).first(first_attribute)) {
-    const auto twin =
+    const auto match =
         item.segment.type == Segment::Type::name ? attributes.find(item.segment.text) : attributes.end();
-    if (twin == attributes.end()) continue;
-    // A pickle keeps no identity for numbers.
-    const NodeId other = twin->second->node;
+    if (match == attributes.end()) continue;
+    // A pickle does not preserve the identity of numbers, so they are compared by value.
+    const NodeId other = match->second->node;
     const bool numbers = graph_.kind(other) == graph_.kind(item.node) && graph_.kind(other) <= Kind::real;
     if (numbers ? graph_.integer(other) != graph_.integer(item.node) : other != item.node) return false;
-    twin->second->node = kNoNode;
+    match->second->node = kNoNode;
   }
   std::erase_if(children_, [](const Entry& entry) { return entry.node == kNoNode; });
   return true;
@@ -183,8 +184,8 @@ void ChildLister::mark_ambiguous() {
   }
   if (numeric_names.empty()) return;
   for (Entry& child : children_) {
-    const auto twin = is_index(child) ? numeric_names.find(child.segment.plain()) : numeric_names.end();
-    if (twin != numeric_names.end()) twin->second->ambiguous = true;
+    const auto match = is_index(child) ? numeric_names.find(child.segment.plain()) : numeric_names.end();
+    if (match != numeric_names.end()) match->second->ambiguous = true;
   }
 }
 

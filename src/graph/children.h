@@ -1,4 +1,4 @@
-// What a node holds, and the segment that names each of those things.
+// Lists the children of a node, each with the path segment that names it.
 #pragma once
 
 #include <deque>
@@ -9,24 +9,25 @@
 
 namespace ferry::detail {
 
-/// The dicts that hold the attributes in an object's or tensor's `state`: `__dict__`, then `__slots__`.
-/// Empty if the state has some other form.
+/// Returns the dicts that hold the attributes in an object's or tensor's `state`: `__dict__`, then
+/// `__slots__`. The result is empty if the state has some other form.
 [[nodiscard]] std::vector<NodeId> attribute_dicts(const Graph& graph, NodeId state);
 
-/// True if `node` can hold anything that has a path.
+/// Returns true if `node` can hold anything that has a path.
 [[nodiscard]] bool has_contents(const Graph& graph, NodeId node);
 
-/// Lists a node's children under segments that all differ.
+/// Lists a node's children, and gives each a different segment.
 class ChildLister {
  public:
-  /// `spellings` keeps the text of segments that the graph does not hold.
-  ChildLister(const Graph& graph, std::deque<std::string>& spellings)
-      : graph_(graph), spellings_(spellings) {}
+  /// `owned_text` stores the text of segments that the graph does not hold.
+  ChildLister(const Graph& graph, std::deque<std::string>& owned_text)
+      : graph_(graph), owned_text_(owned_text) {}
 
-  /// Without `inline_attributes`, the state is one child, `<state>`. The result lasts until the next call.
+  /// If `inline_attributes` is false, the state is listed as one child, `<state>`. The result is valid until
+  /// the next call.
   std::vector<Entry>& list(NodeId node, bool inline_attributes);
 
-  /// The dicts whose entries the last list() gave as attributes.
+  /// Returns the dicts whose entries the last call of list() returned as attributes.
   [[nodiscard]] const std::vector<NodeId>& inlined() const { return inlined_; }
 
  private:
@@ -40,7 +41,7 @@ class ChildLister {
   Segment key_segment(NodeId key, std::size_t ordinal);
 
   const Graph& graph_;
-  std::deque<std::string>& spellings_;
+  std::deque<std::string>& owned_text_;
   std::vector<Entry> children_;
   std::vector<NodeId> inlined_;
 };

@@ -24,7 +24,8 @@ Graph::Graph() : arena_(std::make_unique<std::pmr::monotonic_buffer_resource>(kF
 }
 
 NodeId Graph::add_scalar(Kind kind, std::int64_t value) {
-  // Doubling would spend half the time of a large graph on copies. Room that stays unused costs nothing.
+  // If the array only doubled, half the time to build a large graph would go into copying it. Capacity that
+  // stays unused costs only address space.
   if (nodes_.size() == nodes_.capacity() && nodes_.size() >= kManyNodes) nodes_.reserve(5 * nodes_.size());
   nodes_.push_back({kind, 0, 0, {value}});
   return static_cast<NodeId>(nodes_.size() - 1);
@@ -64,7 +65,7 @@ void Graph::append(NodeId container, std::span<const NodeId> items) {
   const std::size_t needed = node.size + items.size();
   const std::size_t capacity = node.capacity_log2 == 0 ? node.size : std::size_t{1} << node.capacity_log2;
   if (needed > capacity) {
-    // Most containers are filled in one step, so the first array is exact.
+    // Most containers are filled in one step, so the first array has no spare capacity.
     const std::size_t room = node.size == 0 ? needed : std::bit_ceil(needed);
     auto* grown = allocate<NodeId>(*arena_, room);
     std::copy_n(payload<NodeId>(container), node.size, grown);

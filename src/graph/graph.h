@@ -1,4 +1,5 @@
-// The objects of a checkpoint as inert nodes with identity, so that ties and cycles survive.
+// The graph holds a checkpoint's objects as nodes, and never runs any of their code. Nodes have identity, so
+// shared values and cycles are preserved.
 #pragma once
 
 #include <bit>
@@ -29,9 +30,9 @@ enum class Kind : std::uint8_t {
   boolean,
   integer,
   real,
-  big_integer,  ///< Beyond int64: bytes() is little-endian two's complement.
+  big_integer,  ///< An integer beyond int64. bytes() is little-endian two's complement.
   string,       ///< bytes() is UTF-8, perhaps with lone surrogates.
-  old_string,   ///< A Python 2 `str` that is not ASCII, whose encoding only the reader can know.
+  old_string,   ///< A Python 2 `str` that is not ASCII. The file does not record its encoding.
   bytes,
   bytearray,
   global,  ///< A class or function, by name.
@@ -47,7 +48,7 @@ enum class Kind : std::uint8_t {
   tensor,
 };
 
-/// A call that is never made, with what would then be done to its result.
+/// Describes a pickled call, which is never made, and the items and state that its result would then get.
 struct Object {
   enum class Call : std::uint8_t {
     reduce,  ///< callable(*args)
@@ -57,16 +58,16 @@ struct Object {
   NodeId callable = kNoNode;
   NodeId args = kNoNode;    ///< A tuple.
   NodeId kwargs = kNoNode;  ///< A dict.
-  NodeId items = kNoNode;   ///< A list of what is appended. It is no Python object of its own.
-  NodeId pairs = kNoNode;   ///< A dict of what is assigned by key. Likewise.
+  NodeId items = kNoNode;   ///< A list of the appended items. It is not a separate Python object.
+  NodeId pairs = kNoNode;   ///< A dict of the items assigned by key. It is not a separate object either.
   NodeId state = kNoNode;
   NodeId setter = kNoNode;  ///< If set, `setter(object, state)` takes the place of `__setstate__`.
 };
 
-/// A storage as a Python value, outside any tensor.
+/// Refers to a storage that was pickled as a value of its own, outside any tensor.
 struct StorageRef {
   StorageId id = kNoStorage;
-  std::optional<DType> dtype{};  ///< None for an untyped storage.
+  std::optional<DType> dtype{};  ///< This is nullopt for an untyped storage.
 };
 
 struct Extent {
@@ -79,29 +80,30 @@ struct Tensor {
   DType dtype = DType::float32;
   bool requires_grad = false;
   bool parameter = false;
-  bool conjugate = false;  ///< With either bit, the stored bytes are not the values.
+  bool conjugate = false;  ///< If this or `negative` is set, the stored bytes differ from the values.
   bool negative = false;
-  bool old_subclass_form = false;  ///< `state` replaces `__dict__`, as in PyTorch 1.8 to 1.10.
+  bool old_subclass_form = false;  ///< If true, `state` replaces `__dict__`, as in PyTorch 1.8 to 1.10.
   Dims shape{};
 
   // Dense and quantized tensors view a storage. Meta tensors have only strides.
   Dims strides{};
-  std::int64_t offset = 0;  ///< In elements.
+  std::int64_t offset = 0;  ///< The storage offset, in elements.
   StorageId storage = kNoStorage;
 
-  // Sparse, nested and wrapper tensors stay the call `rebuild(*parts)`. For a quantized tensor `parts` is
-  // its quantizer's parameters. Either may hold further tensors: see inner_tensors().
+  // Sparse, nested and wrapper tensors are kept as the call `rebuild(*parts)`. For a quantized tensor `parts`
+  // is its quantizer's parameters. Either may hold further tensors: see inner_tensors().
   NodeId rebuild = kNoNode;
   NodeId parts = kNoNode;
 
-  NodeId subclass = kNoNode;          ///< Its class, if it is not a plain tensor or has attributes.
-  NodeId state = kNoNode;             ///< Its attributes.
-  NodeId hooks = kNoNode;             ///< Backward hooks, which only very old files hold.
-  NodeId backend_metadata = kNoNode;  ///< The dict of lazy bits, if a backend has added its own keys to it.
+  NodeId subclass = kNoNode;  ///< The tensor's class, if it is a subclass or has attributes.
+  NodeId state = kNoNode;     ///< The tensor's Python attributes.
+  NodeId hooks = kNoNode;     ///< Backward hooks, which only very old files hold.
+  /// The dict that holds the conj and neg bits, if a backend has added its own keys to it.
+  NodeId backend_metadata = kNoNode;
 };
 
-/// Nodes are only ever added. Views and references that it returns stay valid while it lives, though a span
-/// of items() no longer follows a container that has since grown.
+/// Nodes are never removed. Returned views and references stay valid as long as the graph lives, but a span
+/// from items() goes stale when its container grows.
 class Graph {
  public:
   static constexpr NodeId kNone = 0;
@@ -115,17 +117,17 @@ class Graph {
   [[nodiscard]] Kind kind(NodeId id) const { return nodes_[id].kind; }
   [[nodiscard]] bool is(NodeId id, Kind kind) const { return id != kNoNode && nodes_[id].kind == kind; }
 
-  /// Room for `count` more nodes. What stays unused costs only address space.
+  /// Reserves room for `count` more nodes. Unused room costs only address space.
   void reserve(std::size_t count) { nodes_.reserve(nodes_.size() + count); }
 
   NodeId add_integer(std::int64_t value);
   NodeId add_real(double value);
-  /// For the kinds that have bytes(). Copies them.
+  /// Adds a node of a kind that has bytes(), and copies the bytes.
   NodeId add_bytes(Kind kind, std::string_view bytes);
   NodeId add_string(std::string_view utf8) { return add_bytes(Kind::string, utf8); }
   /// Neither name may hold a newline.
   NodeId add_global(std::string_view module, std::string_view name);
-  /// For the kinds that have items().
+  /// Adds a node of a kind that has items().
   NodeId add_container(Kind kind, std::span<const NodeId> items = {});
   NodeId add_tuple(std::initializer_list<NodeId> items) {
     return add_container(Kind::tuple, {items.begin(), items.size()});
@@ -134,18 +136,19 @@ class Graph {
   NodeId add_extent(Extent extent);
   NodeId add_storage(StorageRef storage);
   NodeId add_tensor(const Tensor& tensor);
-  /// A copy of `dims` that lives as long as the graph.
+  /// Returns a copy of `dims` that lives as long as the graph.
   Dims keep(Dims dims);
 
-  /// Everything that refers to `id` now sees the value of `other`, which must not be used again.
+  /// Gives `id` the value of `other`, so that every reference to `id` sees it. `other` must not be used
+  /// again.
   void replace(NodeId id, NodeId other) { nodes_[id] = nodes_[other]; }
-  /// For a list, set or dict.
+  /// Appends to a list, set or dict.
   void append(NodeId container, std::span<const NodeId> items);
   void truncate(NodeId container, std::size_t size) {
     nodes_[container].size = static_cast<std::uint32_t>(size);
   }
 
-  /// For a boolean or an integer.
+  /// Returns the value of a boolean or an integer.
   [[nodiscard]] std::int64_t integer(NodeId id) const { return nodes_[id].integer; }
   [[nodiscard]] double real(NodeId id) const { return std::bit_cast<double>(nodes_[id].integer); }
   /// For a global this is "module\nname".
@@ -165,7 +168,7 @@ class Graph {
   [[nodiscard]] std::string_view global_module(NodeId id) const;
   [[nodiscard]] std::string_view global_name(NodeId id) const;
   [[nodiscard]] bool is_global(NodeId id, std::string_view module, std::string_view name) const;
-  /// True for an object whose callable is that global.
+  /// Returns true for an object whose callable is that global.
   [[nodiscard]] bool is_call(NodeId id, std::string_view module, std::string_view name) const {
     return is(id, Kind::object) && is_global(object(id).callable, module, name);
   }
@@ -173,9 +176,10 @@ class Graph {
     return is(id, Kind::string) && bytes(id) == value;
   }
 
-  /// The dict that holds the keys and values of a dict or of an object such as an OrderedDict, or kNoNode.
+  /// Returns the dict that holds the keys and values of a dict or of an object such as an OrderedDict, or
+  /// kNoNode.
   [[nodiscard]] NodeId mapping(NodeId id) const;
-  /// The value under a string key of mapping(id), or kNoNode.
+  /// Returns the value under a string key of mapping(id), or kNoNode.
   [[nodiscard]] NodeId find(NodeId id, std::string_view key) const;
 
   /// Appends every node that `id` refers to directly, in the order in which a pickle holds them.
@@ -184,7 +188,8 @@ class Graph {
  private:
   struct Node {
     Kind kind;
-    std::uint8_t capacity_log2;  ///< Of a container's array, once it has grown.
+    /// The capacity of a container's array as a power of two, or 0 until it has grown.
+    std::uint8_t capacity_log2;
     std::uint32_t size;
     union {
       std::int64_t integer;

@@ -17,7 +17,7 @@ struct Pending {
   std::uint64_t path_bytes = 0;
 };
 
-/// True if another path has already listed the attributes of `node`.
+/// Returns true if another path has already listed the attributes of `node`.
 bool shares_state(const Graph& graph, NodeId node, const std::vector<EntryId>& expanded_at) {
   const NodeId state = graph.is(node, Kind::object)   ? graph.object(node).state
                        : graph.is(node, Kind::tensor) ? graph.tensor(node).state
@@ -35,7 +35,7 @@ bool shares_state(const Graph& graph, NodeId node, const std::vector<EntryId>& e
 
 Outline::Outline(const Document& document) : document_(&document) {
   const Graph& graph = document.graph;
-  ChildLister lister(graph, spellings_);
+  ChildLister lister(graph, owned_text_);
   std::vector<EntryId> expanded_at(graph.size(), kNoEntry);
   std::vector<Pending> pending;
   if (document.constants != kNoNode) {

@@ -1,4 +1,5 @@
-// The tree of paths over a document's graph: what `ls` prints and what selectors match.
+// The outline is the tree of paths over a document's graph. `ls` prints these paths, and selectors match
+// them.
 #pragma once
 
 #include <cstdint>
@@ -16,14 +17,14 @@ namespace ferry::detail {
 using EntryId = std::uint32_t;
 inline constexpr EntryId kNoEntry = std::numeric_limits<EntryId>::max();
 
-/// One path.
+/// An entry is one path in the outline.
 struct Entry {
-  /// How the parent holds it, which decides what removing it means.
+  /// Says how the parent holds the node, which decides what removing the entry does.
   enum class Slot : std::uint8_t {
-    item,       ///< items(container)[position] of a list or tuple.
-    member,     ///< The same of a set.
-    key,        ///< The same of a dict, at an even position.
-    value,      ///< The same of a dict, at an odd position.
+    item,       ///< An item of a list or tuple, at items(container)[position].
+    member,     ///< A member of a set.
+    key,        ///< A key of a dict, at an even position.
+    value,      ///< A value of a dict, at an odd position.
     attribute,  ///< A value in the dict of an object's state.
     field,      ///< The root, or a field of the parent's Object or Tensor, such as `<args>`.
   };
@@ -31,7 +32,7 @@ struct Entry {
   Segment segment{};
   NodeId node = kNoNode;
   EntryId parent = kNoEntry;
-  EntryId end = 0;             ///< One past its last descendant.
+  EntryId end = 0;             ///< The id after that of the entry's last descendant.
   EntryId same_as = kNoEntry;  ///< The earlier entry under which this node's contents are listed, if any.
   NodeId container = kNoNode;
   std::uint32_t position = 0;
@@ -39,7 +40,7 @@ struct Entry {
 };
 
 /// Entries are in depth-first file order, with the root at 0. A container that is reached twice is expanded
-/// at its first path only. The outline does not follow later changes to the graph's containers.
+/// at its first path only. The outline is not updated when the graph's containers change.
 class Outline {
  public:
   explicit Outline(const Document& document);
@@ -48,7 +49,7 @@ class Outline {
   [[nodiscard]] const Entry& operator[](EntryId id) const { return entries_[id]; }
   [[nodiscard]] const Document& document() const { return *document_; }
 
-  /// True for a tensor or a bare storage: the entries that are rows of an inventory.
+  /// Returns true for a tensor or a bare storage. These entries are the rows of an inventory.
   [[nodiscard]] bool is_tensor(EntryId id) const;
   [[nodiscard]] std::vector<EntryId> children(EntryId id) const;
   [[nodiscard]] std::string path(EntryId id) const;
@@ -56,10 +57,10 @@ class Outline {
  private:
   const Document* document_;
   std::vector<Entry> entries_;
-  std::deque<std::string> spellings_;  ///< Owns the text of segments that the graph does not hold.
+  std::deque<std::string> owned_text_;  ///< The text of segments that the graph does not hold.
 };
 
-/// For each of `storages`, the paths of the tensors that need it.
+/// Returns, for each of `storages`, the paths of the tensors that use it.
 [[nodiscard]] std::vector<std::vector<std::string>> paths_using(const Outline& outline,
                                                                 std::span<const StorageId> storages);
 

@@ -15,12 +15,12 @@ bool needs_quotes(std::string_view name) {
 }
 
 void append_quoted(std::string& out, std::string_view name) {
-  std::string guarded;
+  std::string backslashed;
   for (const char c : name) {
-    if (c == '"' || c == '\\') guarded += '\\';
-    guarded += c;
+    if (c == '"' || c == '\\') backslashed += '\\';
+    backslashed += c;
   }
-  out.append("\"").append(escaped(guarded)).append("\"");
+  out.append("\"").append(escaped(backslashed)).append("\"");
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Paths: the names of things in a checkpoint. docs/selectors.md defines their spelling.
+// A path names a value in a checkpoint. docs/selectors.md defines the syntax.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@ namespace ferry::detail {
 
 inline constexpr std::string_view kRootPath = "<root>";
 
-/// One step from a container to something that it holds.
+/// A segment is one step from a container to a value in it.
 struct Segment {
   enum class Type : std::uint8_t {
     name,     ///< A string key or an attribute: `text`.
@@ -21,7 +21,8 @@ struct Segment {
   std::string_view text{};
   std::int64_t number = -1;
   Type type = Type::name;
-  /// A string such as "3" whose dict also holds the integer 3, which is then what the bare spelling names.
+  /// This is set for a string key such as "3" whose dict also has the integer key 3. An unquoted 3 then means
+  /// the integer, so the string is printed in quotes.
   bool ambiguous = false;
 
   [[nodiscard]] static Segment name(std::string_view text) { return {text, -1, Type::name}; }
@@ -32,17 +33,17 @@ struct Segment {
 
   [[nodiscard]] bool is_name(std::string_view value) const { return type == Type::name && text == value; }
 
-  /// The segment without quotes or brackets.
+  /// Returns the segment without quotes or brackets.
   [[nodiscard]] std::string plain() const;
 };
 
-/// Appends the segment's spelling, which is safe for a terminal and parses back to the segment.
+/// Appends the segment as text that is safe for a terminal and parses back to the same segment.
 void append_segment(std::string& out, const Segment& segment);
 
-/// The path whose segments, from its last up to its first, are `upwards`.
+/// Formats a path. `upwards` lists its segments from the last to the first.
 [[nodiscard]] std::string path_text(std::span<const Segment* const> upwards);
 
-/// True for the spelling of an integer: "3" or "-7", but not "03".
+/// Returns true for an integer in canonical form, such as "3" or "-7" but not "03".
 [[nodiscard]] bool is_integer_text(std::string_view text);
 
 }  // namespace ferry::detail

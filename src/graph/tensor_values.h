@@ -1,4 +1,4 @@
-// A dense tensor's values in row-major order, whatever its strides and lazy bits.
+// Reads a dense tensor's values in row-major order, applying its strides and its lazy conj and neg bits.
 #pragma once
 
 #include "graph/document.h"
@@ -7,10 +7,10 @@ namespace ferry::detail {
 
 struct TensorValues {
   Blob blob{};
-  bool in_part = false;  ///< The blob has no checksum, because it reads only some of the storage.
+  bool in_part = false;  ///< If true, the blob reads only part of the storage, so it has no checksum.
 };
 
-/// False if the tensor has a lazy bit that cannot be applied to its dtype.
+/// Returns false if the tensor has a conj or neg bit that cannot be applied to its dtype.
 [[nodiscard]] bool has_plain_values(const Tensor& tensor);
 
 [[nodiscard]] TensorValues row_major_values(const Document& document, const Tensor& tensor);

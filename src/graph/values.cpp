@@ -9,7 +9,7 @@
 namespace ferry::detail {
 namespace {
 
-/// The bytes that `count` elements take, some of which may share a byte.
+/// Returns the size in bytes of `count` elements. Some dtypes pack several elements into a byte.
 std::uint64_t packed_bytes(std::uint64_t count, DType dtype) {
   const DTypeFacts& type = facts(dtype);
   return (count * type.size + type.per_byte - 1) / type.per_byte;
@@ -73,7 +73,7 @@ std::vector<NodeId> inner_tensors(const Graph& graph, NodeId tensor) {
     if (graph.is(part, Kind::tuple) || graph.is(part, Kind::dict))
       std::ranges::for_each(graph.items(part), add);
   }
-  // A sparse tensor's values follow its indices.
+  // A sparse tensor is pickled with its values after its indices, and callers need the values first.
   if (outer.kind == TensorKind::sparse) std::ranges::reverse(inner);
   return inner;
 }

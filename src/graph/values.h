@@ -1,4 +1,4 @@
-// Questions about PyTorch's values in a graph.
+// These functions answer questions about the tensors, storages and devices in a graph.
 #pragma once
 
 #include <cstdint>
@@ -10,54 +10,55 @@
 
 namespace ferry::detail {
 
-/// True if the bytes of a tensor of this shape can be counted in an int64, even were it not empty.
+/// Returns true if the byte size of a tensor of this shape fits in an int64. Empty dimensions count as 1.
 [[nodiscard]] bool is_countable(Dims shape, DType dtype);
 
-/// The number of elements. Shapes in a graph have been checked not to overflow.
+/// Returns the number of elements. Shapes in a graph have been checked not to overflow.
 [[nodiscard]] std::uint64_t element_count(Dims shape);
 
-/// Row-major strides.
+/// Returns the row-major strides of a shape.
 [[nodiscard]] std::vector<std::int64_t> contiguous_strides(Dims shape);
 [[nodiscard]] bool is_contiguous(const Tensor& tensor);
 
-/// The bytes of its storage, from first to last, that a dense or quantized tensor can reach.
+/// Returns the byte range of its storage that a dense or quantized tensor can reach.
 [[nodiscard]] Extent viewed_bytes(const Tensor& tensor);
 
-/// The dense tensors that a sparse, quantized or nested tensor is made of, besides its own storage.
+/// Returns the dense tensors that a sparse, quantized or nested tensor is made of, besides its own storage.
 [[nodiscard]] std::vector<NodeId> inner_tensors(const Graph& graph, NodeId tensor);
 
-/// The storage that a node views directly, or kNoStorage.
+/// Returns the storage that a node views directly, or kNoStorage.
 [[nodiscard]] StorageId own_storage(const Graph& graph, NodeId node);
 
-/// Every storage that a tensor or storage node needs, each once, with that of its values first.
-/// A wrapper needs none: its data is in its attributes.
+/// Returns each storage that a tensor or storage node uses. The storage that holds the values comes first. A
+/// wrapper subclass uses none, because its data is in its attributes.
 [[nodiscard]] std::vector<StorageId> storages_of(const Graph& graph, NodeId node);
 
-/// The device of a tensor or storage node.
+/// Returns the device of a tensor or storage node.
 [[nodiscard]] Device device_of(const Document& document, NodeId node);
 
-/// The bytes of the values of a tensor or storage node, however large its storage is.
+/// Returns the size in bytes of the values of a tensor or storage node. A view's storage may be larger.
 [[nodiscard]] std::uint64_t value_bytes(const Document& document, NodeId node);
 
-/// What a stored `torch.device` names, or nothing if `node` is something else.
+/// Returns the device that a pickled `torch.device` names, or nullopt if `node` is something else.
 [[nodiscard]] std::optional<Device> as_device(const Graph& graph, NodeId node);
 
-/// A new `torch.device` node.
+/// Adds a `torch.device` node.
 NodeId add_device(Graph& graph, const Device& device);
 
 /// The position of the device among the `parts` of a wrapper tensor.
 inline constexpr std::size_t kWrapperDevice = 6;
 
-/// "module.name" of a global, or of an object's callable. Escaped.
+/// Returns the "module.name" of a global or of an object's callable, escaped for use in a message.
 [[nodiscard]] std::string class_name(const Graph& graph, NodeId node);
 
-/// What a person would call a value: "int", "dict", "argparse.Namespace".
+/// Returns the name of a value's type for a message, such as "int", "dict" or "argparse.Namespace".
 [[nodiscard]] std::string type_name(const Graph& graph, NodeId node);
 
-/// Every node that can be reached from the document's roots, each once, in the order of a pickle.
+/// Returns each node that can be reached from the document's roots, in the order in which a pickle holds
+/// them.
 [[nodiscard]] std::vector<NodeId> reachable_nodes(const Document& document);
 
-/// The storages that those nodes use, in order of first use.
+/// Returns the storages that the reachable nodes use, in order of first use.
 [[nodiscard]] std::vector<StorageId> used_storages(const Document& document);
 
 [[nodiscard]] std::vector<Blob> blobs_of(const Document& document, std::span<const StorageId> storages);
