@@ -68,6 +68,22 @@ def has_exclusions(module: nn.Module) -> bool:
     return any(map(_exclusions, module.modules()))
 
 
+def exclusion_test(module: nn.Module) -> Callable[[str, torch.Tensor], bool] | None:
+    """Returns a test of whether the module's own exclusions leave out a key, or None if it has none.
+
+    The test runs no hook and reads no values, so it assumes that a frozen parameter is unchanged.
+    """
+    if not (exclusions := _exclusions(module)):
+        return None
+    selects = _matcher([s for one in exclusions if isinstance(one, _Exclusion) for s in one.selectors])
+    frozen = {key for one in exclusions if isinstance(one, _FrozenExclusion) for key in one.baseline}
+
+    def is_excluded(key: str, tensor: torch.Tensor) -> bool:
+        return selects(key) or (_uncompiled(key) in frozen and not (tensor.requires_grad or tensor.is_meta))
+
+    return is_excluded
+
+
 def state_with_frozen(module: nn.Module) -> dict[str, Any]:
     """The module's own tensors by key, for all that a checkpoint may bring values for."""
     token = _keeps_frozen.set(True)

@@ -1,5 +1,7 @@
 """`ferry.audit`: which tensors a model holds, which `Module.to` misses, and which are out of place."""
 
+import copy
+import hashlib
 import html
 import json
 
@@ -56,6 +58,53 @@ def test_pytorch_agrees_on_what_is_saved_and_what_is_missed(model, device):
     unregistered = {row.path for row in rows if row.role == "unregistered"}
     assert strays(model.to(device)) == dict.fromkeys(unregistered, device)
     assert not strays(ferry.to(model, device))
+
+
+def saved_paths(model):
+    return {row.path for row in ferry.audit(model) if row.saved}
+
+
+def saved_keys(model):
+    return {key for key in model.state_dict() if not key.endswith("_frozen_fingerprints")}
+
+
+WRAPPERS = {
+    "alone": lambda model: model,
+    "in a parent": lambda model: nn.ModuleDict({"twin": nn.Sequential(nn.Linear(1, 1)), "net": model}),
+    "compiled": lambda model: torch.compile(model, backend="eager"),
+    "copied": copy.deepcopy,
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_excluded_tensors_are_not_saved(model, wrap):
+    model.tied = model[0].weight
+    model[0].bias.requires_grad_(False)
+    everything = saved_keys(model)
+    with ferry.exclude(model, "tied", "*.running_*"), ferry.exclude(model[1], "num_batches_tracked"):
+        with ferry.exclude_frozen(model):
+            assert saved_keys(model) == {"0.weight", "1.weight", "1.bias"}
+            wrapped = wrap(model)
+            assert saved_paths(wrapped) == saved_keys(wrapped)
+    assert saved_paths(model) == everything
+
+
+def test_a_parameter_that_is_unfrozen_or_frozen_late_is_saved(model):
+    model[0].requires_grad_(False)
+    ferry.exclude_frozen(model)
+    model[0].bias.requires_grad_(True)
+    model[1].requires_grad_(False)
+    assert saved_paths(model) == saved_keys(model) >= {"0.bias", "1.weight"}
+    assert "0.weight" not in saved_paths(model)
+    model.to("meta")
+    assert saved_paths(model) == saved_keys(model) >= {"0.weight"}
+
+
+def test_it_runs_no_state_dict_hook_and_reads_no_frozen_weight(model, monkeypatch):
+    ferry.exclude_frozen(model.requires_grad_(False))
+    model.register_state_dict_pre_hook(lambda *_: pytest.fail("a hook ran"))
+    monkeypatch.setattr(hashlib, "sha256", lambda *_: pytest.fail("a weight was hashed"))
+    assert saved_paths(model) == {"1.running_mean", "1.running_var", "1.num_batches_tracked"}
 
 
 def test_optimizer_state_that_was_left_behind(model, device):

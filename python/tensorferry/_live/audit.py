@@ -8,6 +8,7 @@ from torch import nn
 
 from tensorferry import _core
 from tensorferry._collector import collector_paused
+from tensorferry._exclude import exclusion_test
 from tensorferry._inventory import Inventory
 from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping, number_optimizer_state
 from tensorferry._live.conversion import storage_id, views_a_storage
@@ -50,10 +51,11 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
     scopes: dict[Node | None, int] = {None: 0} | {node: index + 1 for index, node in enumerate(modules)}
     places = [place for place in walk.places if _is_listed(place)]
     first_rows = {place.node: row for row, place in reversed(list(enumerate(places)))}
+    excluded = _excluded_places(modules)
     storages: dict[int, int] = {}
     rows = []
     for place in places:
-        role, saved = _role(place, books), _is_saved(place, books)
+        role, saved = _role(place, books), _is_saved(place, books) and place not in excluded
         scope = None if is_recomputed(place.node) else scopes[_module_around(place)]
         owner = _owner(place, role, books)
         follows = first_rows.get(owner) if owner else None
@@ -99,6 +101,24 @@ def _is_saved(place: Place, books: Bookkeeping) -> bool:
     if place.is_registered and place.holder is not None:
         return place.name not in compat.unsaved_buffers(place.holder.obj)
     return place.node in books.parameter_of or place.node in books.settings
+
+
+def _excluded_places(modules: list[Node]) -> set[Place]:
+    """The parameters and buffers that `exclude` and `exclude_frozen` leave out of the state dict."""
+    excluded: set[Place] = set()
+    for module in modules:
+        if (is_excluded := exclusion_test(module.obj)) is None:
+            continue
+        pending = [("", module)]
+        while pending:
+            prefix, owner = pending.pop()
+            for place in owner.children:
+                key = f"{prefix}{place.name}"
+                if place.link is Link.SUBMODULE and place.node.first is place:
+                    pending.append((f"{key}.", place.node))
+                elif place.is_registered and is_excluded(key, place.node.obj):
+                    excluded.add(place)
+    return excluded
 
 
 def _describe(tensor: Any, storages: dict[int, int]) -> tuple[Any, ...]:
