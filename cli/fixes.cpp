@@ -1,7 +1,5 @@
 #include "fixes.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <map>
@@ -10,6 +8,7 @@
 #include "base/devices.h"
 #include "base/text.h"
 #include "formats/formats.h"
+#include "os/os.h"
 #include "terminal.h"
 
 namespace ferry::cli {
@@ -27,8 +26,7 @@ std::string file_word(const fs::path& path) {
 /// "model-cpu.ckpt" beside the input, or in the current folder if that cannot be written to.
 fs::path unused_name(const fs::path& input, std::string_view label) {
   std::error_code ignored;
-  const bool beside =
-      fs::is_regular_file(input, ignored) && ::access((input.parent_path() / ".").c_str(), W_OK) == 0;
+  const bool beside = fs::is_regular_file(input, ignored) && detail::os::can_create_in(input.parent_path());
   const bool keeps_format = detail::format_for_name(input) == OutputFormat::torch;
   const std::string stem = (beside ? input.parent_path() / input.stem() : input.stem()).string();
   for (int attempt = 1;; ++attempt) {

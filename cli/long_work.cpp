@@ -1,51 +1,17 @@
 #include "long_work.h"
 
-#include <sys/ioctl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <atomic>
 #include <chrono>
-#include <csignal>
 #include <exception>
 
 #include "base/text.h"
+#include "os/os.h"
 #include "terminal.h"
 
 namespace ferry::cli {
 namespace {
 
-constexpr std::array kStopSignals{SIGINT, SIGTERM, SIGHUP};
-
-std::atomic<int> stop_signal = 0;
-
 struct Cancelled : std::exception {};
-
-/// While it lives, a stop signal is only noted. Its destructor then lets that signal end the process.
-class DeferredSignals {
- public:
-  DeferredSignals() {
-    struct sigaction note {};
-    note.sa_handler = [](int signal) { stop_signal = signal; };
-    note.sa_flags = static_cast<int>(SA_RESETHAND);
-    for (std::size_t i = 0; i < kStopSignals.size(); ++i) {
-      ::sigaction(kStopSignals.at(i), nullptr, &before_.at(i));
-      // What `nohup` has switched off stays off.
-      if (before_.at(i).sa_handler != SIG_IGN) ::sigaction(kStopSignals.at(i), &note, nullptr);
-    }
-  }
-  DeferredSignals(const DeferredSignals&) = delete;
-  DeferredSignals& operator=(const DeferredSignals&) = delete;
-  ~DeferredSignals() {
-    for (std::size_t i = 0; i < kStopSignals.size(); ++i)
-      ::sigaction(kStopSignals.at(i), &before_.at(i), nullptr);
-    if (stop_signal != 0) die_by(stop_signal);
-  }
-
- private:
-  std::array<struct sigaction, kStopSignals.size()> before_{};
-};
 
 class ProgressBar {
  public:
@@ -75,12 +41,12 @@ class ProgressBar {
 
   /// A line that wraps could not be drawn over.
   static std::size_t columns() {
-    winsize size{};
-    return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+    const std::size_t known = detail::os::terminal_columns(detail::os::Stream::error);
+    return known > 0 ? known : 80;
   }
 
   std::string_view verb_;
-  bool enabled_ = is_terminal(STDERR_FILENO);
+  bool enabled_ = takes_escape_sequences(detail::os::Stream::error);
   bool drawn_ = false;
   Clock::time_point next_draw_ = Clock::now() + kBeforeFirstDraw;
 };
@@ -88,11 +54,12 @@ class ProgressBar {
 }  // namespace
 
 void run_long_work(std::string_view verb, const std::function<void(const Progress&)>& work) {
-  const DeferredSignals signals;
-  ProgressBar bar(verb);
-  work([&bar](std::uint64_t done, std::uint64_t total) {
-    if (stop_signal != 0) throw Cancelled();
-    bar.update(done, total);
+  detail::os::defer_stop_signals([&](bool (*stop_requested)()) {
+    ProgressBar bar(verb);
+    work([&](std::uint64_t done, std::uint64_t total) {
+      if (stop_requested()) throw Cancelled();
+      bar.update(done, total);
+    });
   });
 }
 

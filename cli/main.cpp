@@ -1,9 +1,9 @@
-#include <csignal>
 #include <exception>
 #include <new>
 
 #include "base/fail.h"
 #include "command.h"
+#include "os/os.h"
 #include "terminal.h"
 
 namespace ferry::cli {
@@ -83,8 +83,7 @@ Exit run_ferry(Words words) {
 }  // namespace ferry::cli
 
 int main(int argc, char** argv) {
-  // A write beyond the file size limit then fails with EFBIG, and is cleaned up and explained like any other.
-  std::signal(SIGXFSZ, SIG_IGN);
+  ferry::detail::os::survive_file_size_limit();
   const std::vector<std::string_view> words(argv + (argc > 0 ? 1 : 0), argv + argc);
   return static_cast<int>(ferry::cli::run_ferry(words));
 }

@@ -1,10 +1,6 @@
 #include "rewrite.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 
 #include "base/devices.h"
 #include "base/dtype_table.h"
@@ -16,6 +12,7 @@
 #include "ops/edit.h"
 #include "ops/save.h"
 #include "ops/save_shards.h"
+#include "os/os.h"
 #include "terminal.h"
 
 namespace ferry::cli {
@@ -110,13 +107,6 @@ std::string describe_changes(const Edits& edits, const EditReport& report) {
   return out.empty() ? "No tensor or value changed.\n" : out;
 }
 
-bool is_standard_output(const std::filesystem::path& path) {
-  struct stat file {};
-  struct stat output {};
-  return ::stat(path.c_str(), &file) == 0 && ::fstat(STDOUT_FILENO, &output) == 0 &&
-         file.st_dev == output.st_dev && file.st_ino == output.st_ino && !S_ISCHR(file.st_mode);
-}
-
 std::string describe_output(const detail::Document& document, const Destination& destination,
                             std::uint64_t size, std::string_view shards = {}) {
   const detail::Format format =
@@ -203,7 +193,7 @@ void rewrite(detail::Document& document, const Arguments& arguments, const Desti
   const EditReport report = detail::apply_edits(document, edits);
   print_warnings(report.warnings);
   // With `-o /dev/stdout` the report must not end up inside the checkpoint.
-  const bool output_is_taken = destination.path && is_standard_output(*destination.path);
+  const bool output_is_taken = destination.path && detail::os::is_standard_output(*destination.path);
   const std::string outcome = destination.max_shard_size ? write_in_shards(document, destination)
                                                          : write_whole(document, destination);
   print_warnings(detail::overflow_warnings(document));

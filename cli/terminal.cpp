@@ -1,43 +1,21 @@
 #include "terminal.h"
 
-#include <poll.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <csignal>
-#include <cstdlib>
 
 #include "base/fail.h"
 
 namespace ferry::cli {
 namespace {
 
-/// Returns 0 or the errno value.
-int write_all(int descriptor, std::string_view content) noexcept {
-  while (!content.empty()) {
-    const ssize_t written = ::write(descriptor, content.data(), content.size());
-    if (written >= 0) {
-      content.remove_prefix(static_cast<std::size_t>(written));
-    } else if (errno == EAGAIN) {
-      // Another program has left the shared descriptor non-blocking.
-      pollfd ready{descriptor, POLLOUT, 0};
-      ::poll(&ready, 1, -1);
-    } else if (errno != EINTR) {
-      return errno;
-    }
-  }
-  return 0;
-}
+namespace os = detail::os;
 
-bool takes_colour(int descriptor) {
-  const char* no_colour = std::getenv("NO_COLOR");
-  return is_terminal(descriptor) && (no_colour == nullptr || *no_colour == '\0');
+bool takes_colour(os::Stream stream) {
+  return takes_escape_sequences(stream) && os::environment("NO_COLOR").empty();
 }
 
 /// Allocates nothing, since it also reports that memory has run out.
 void print_labelled(std::string_view label, std::string_view coloured, std::string_view message) noexcept {
-  print_message(takes_colour(STDERR_FILENO) ? coloured : label);
+  print_message(takes_colour(os::Stream::error) ? coloured : label);
   print_message(message);
   print_message("\n");
 }
@@ -49,20 +27,18 @@ bool is_shell_safe(char c) {
 
 }  // namespace
 
-bool use_colour() { return takes_colour(STDOUT_FILENO); }
+bool use_colour() { return takes_colour(os::Stream::output); }
 
-bool is_terminal(int descriptor) {
-  const char* kind = std::getenv("TERM");
-  return ::isatty(descriptor) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+bool takes_escape_sequences(os::Stream stream) {
+  return os::is_terminal(stream) && os::environment("TERM") != "dumb";
 }
 
 void print_result(std::string_view content) {
-  const int code = write_all(STDOUT_FILENO, content);
-  if (code == EPIPE) die_by(SIGPIPE);
+  const int code = os::print(os::Stream::output, content);
   if (code != 0) detail::fail_system(code, "write to", "standard output");
 }
 
-void print_message(std::string_view content) noexcept { write_all(STDERR_FILENO, content); }
+void print_message(std::string_view content) noexcept { os::print(os::Stream::error, content); }
 
 void print_error(std::string_view message) noexcept {
   print_labelled("ferry: ", "\x1b[31mferry:\x1b[0m ", message);
@@ -70,12 +46,6 @@ void print_error(std::string_view message) noexcept {
 
 void print_warning(std::string_view message) noexcept {
   print_labelled("ferry: warning: ", "\x1b[33mferry: warning:\x1b[0m ", message);
-}
-
-void die_by(int signal) {
-  std::signal(signal, SIG_DFL);
-  std::raise(signal);
-  std::_Exit(128 + signal);  // It is blocked, or this is a container's first process.
 }
 
 std::string shell_quoted(std::string_view raw) {

@@ -4,13 +4,15 @@
 #include <string>
 #include <string_view>
 
+#include "os/os.h"
+
 namespace ferry::cli {
 
 /// True if standard output is a terminal and NO_COLOR does not forbid colour.
 [[nodiscard]] bool use_colour();
 
-/// True if `descriptor` is a terminal that obeys escape sequences.
-[[nodiscard]] bool is_terminal(int descriptor);
+/// Returns true if `stream` is a terminal that obeys escape sequences.
+[[nodiscard]] bool takes_escape_sequences(detail::os::Stream stream);
 
 /// Throws ErrorKind::io if the write fails. If the reader has gone, ends the process without a word.
 void print_result(std::string_view content);
@@ -19,9 +21,6 @@ void print_result(std::string_view content);
 void print_message(std::string_view content) noexcept;
 void print_error(std::string_view message) noexcept;
 void print_warning(std::string_view message) noexcept;
-
-/// Ends the process by `signal`, so that a shell or a scheduler sees why.
-[[noreturn]] void die_by(int signal);
 
 /// A word that a shell reads back as `raw`, and that is safe to print.
 [[nodiscard]] std::string shell_quoted(std::string_view raw);

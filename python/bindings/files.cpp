@@ -1,8 +1,4 @@
 // Opening and writing, by path or through Python's file objects.
-#include <fcntl.h>
-
-#include <cerrno>
-
 #include "base/fail.h"
 #include "callback_source.h"
 #include "formats/formats.h"
@@ -78,9 +74,7 @@ Held open_path(const nb::bytes& path) {
 /// The part of an open file from `start` on. Its position is not used.
 Held open_descriptor(int descriptor, std::uint64_t start, std::uint64_t end, const nb::bytes& name) {
   const std::string file = escaped(from_bytes(name));
-  Descriptor copy(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
-  if (!copy) fail_system(errno, "read", file);
-  const SourcePtr whole = file_source(file, std::move(copy), end);
+  const SourcePtr whole = file_source(file, os::duplicate(descriptor, file), end);
   return open_source(start == 0 ? whole : slice_source(whole, start, end - start));
 }
 

@@ -7,10 +7,12 @@
 #include <memory>
 #include <span>
 
+#include "os/os.h"
+
 namespace ferry::detail {
 
 /// Blocks start at multiples of this, in the file and in memory, as direct I/O needs.
-inline constexpr std::size_t kSinkAlignment = 4096;
+inline constexpr std::size_t kSinkAlignment = os::kBlockAlignment;
 
 class Sink {
  public:
@@ -32,6 +34,8 @@ class Sink {
   /// Makes the output visible, whole.
   virtual void commit() = 0;
 };
+
+[[nodiscard]] std::unique_ptr<Sink> file_sink(std::unique_ptr<os::OutputFile> file);
 
 /// Replaces `path` atomically at commit(), following a symlink and keeping an existing file's permissions.
 /// A pipe or device is written to directly.

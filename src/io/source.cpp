@@ -39,7 +39,7 @@ class SliceSource final : public Source {
     return whole != nullptr ? whole + start_ : nullptr;
   }
 
-  [[nodiscard]] int descriptor() const override { return start_ == 0 ? parent_->descriptor() : -1; }
+  [[nodiscard]] const os::File* file() const override { return start_ == 0 ? parent_->file() : nullptr; }
 
  private:
   SourcePtr parent_;

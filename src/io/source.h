@@ -9,6 +9,8 @@
 #include <string>
 #include <utility>
 
+#include "os/os.h"
+
 namespace ferry::detail {
 
 /// Safe to read from several threads at once.
@@ -41,8 +43,8 @@ class Source {
   /// True if reading checks checksums of its own, and throws BlobError where they fail.
   [[nodiscard]] virtual bool verifies() const { return false; }
 
-  /// An open descriptor whose offsets are this source's, or -1.
-  [[nodiscard]] virtual int descriptor() const { return -1; }
+  /// Returns an open file whose offsets are this source's, or null if there is none.
+  [[nodiscard]] virtual const os::File* file() const { return nullptr; }
 
  private:
   std::string name_;

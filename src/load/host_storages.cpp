@@ -24,7 +24,9 @@ std::vector<std::uint64_t> alignments(const Document& document) {
   return widest;
 }
 
-void release_mapping(void* context) noexcept { delete static_cast<std::shared_ptr<MappedFile>*>(context); }
+void release_mapping(void* context) noexcept {
+  delete static_cast<std::shared_ptr<os::MappedMemory>*>(context);
+}
 
 }  // namespace
 
@@ -53,15 +55,18 @@ void HostStorages::map(const Document& document, std::span<const StorageId> stor
   for (const BlobDamage& damage : found.damage)
     fail_damaged_storage(document, storages[damage.blob], damage.cause);
   const std::vector<std::uint64_t> alignment = alignments(document);
-  std::map<const Source*, std::shared_ptr<MappedFile>> files;
+  std::map<const Source*, std::shared_ptr<os::MappedMemory>> files;
   std::vector<StorageId> mapped;
   for (std::size_t i = 0; i < blobs.size(); ++i) {
     const Blob& blob = blobs[i];
-    if (blob.stored_size == 0 || blob.filter || blob.source->descriptor() < 0 ||
+    if (blob.stored_size == 0 || blob.filter || blob.source->file() == nullptr ||
         found.offsets[i] % alignment[storages[i]] != 0)
       continue;
-    std::shared_ptr<MappedFile>& file = files[blob.source.get()];
-    if (!file) file = std::make_shared<MappedFile>(*blob.source, options.mapping == Mapping::shared);
+    std::shared_ptr<os::MappedMemory>& file = files[blob.source.get()];
+    if (!file) {
+      file = std::make_shared<os::MappedMemory>(*blob.source->file(), blob.source->size(),
+                                                options.mapping == Mapping::shared, blob.source->name());
+    }
     places_[i] = {file, found.offsets[i]};
     mapped.push_back(storages[i]);
   }
@@ -71,7 +76,8 @@ void HostStorages::map(const Document& document, std::span<const StorageId> stor
 HostBytes HostStorages::take(std::size_t index) {
   const Place& place = places_[index];
   if (place.file)
-    return {&place.file->bytes()[place.at], new std::shared_ptr<MappedFile>(place.file), release_mapping};
+    return {&place.file->bytes()[place.at], new std::shared_ptr<os::MappedMemory>(place.file),
+            release_mapping};
   return {arena_->pointers()[place.at], arena_->take(place.at), HostArena::release};
 }
 

@@ -11,7 +11,7 @@
 
 #include "graph/document.h"
 #include "io/memory/host_memory.h"
-#include "io/memory/mapped_file.h"
+#include "os/os.h"
 #include "tensorferry/progress.h"
 
 namespace ferry::detail {
@@ -45,8 +45,8 @@ class HostStorages {
 
  private:
   struct Place {
-    std::shared_ptr<MappedFile> file{};  ///< Null if the bytes are in the arena.
-    std::uint64_t at = 0;                ///< An offset in the file, or an index in the arena.
+    std::shared_ptr<os::MappedMemory> file{};  ///< Null if the bytes are in the arena.
+    std::uint64_t at = 0;                      ///< An offset in the file, or an index in the arena.
   };
 
   void map(const Document& document, std::span<const StorageId> storages, const HostOptions& options);

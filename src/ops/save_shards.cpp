@@ -11,9 +11,9 @@
 #include "base/fail.h"
 #include "formats/sharded/index_json.h"
 #include "formats/sharded/shard_files.h"
-#include "io/folder_lock.h"
 #include "io/transfer/write_layout.h"
 #include "ops/save.h"
+#include "os/os.h"
 
 namespace ferry::detail {
 namespace {
@@ -147,10 +147,10 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
          "Choose another name.");
   std::uint64_t total = 0;
   for (const ShardPlan& shard : shards) total += shard.output.layout.size();
-  Descriptor lock;  // It outlives the created, whose names another writer could take.
+  os::File lock;  // It outlives the created, whose names another writer could take.
   RemoveOnFailure created;
   make_folder(folder, created);
-  lock = lock_folder(folder, [&] {
+  lock = os::lock_folder(folder, [&] {
     if (progress) progress(0, total);
   });
   const std::set<std::string> older = own_shards(index, unsharded).value_or(std::set<std::string>());

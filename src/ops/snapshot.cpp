@@ -1,11 +1,10 @@
 #include "ops/snapshot.h"
 
-#include <sys/mman.h>
-
 #include "graph/values.h"
 #include "io/buffer.h"
 #include "io/transfer/read_blobs.h"
 #include "ops/verify.h"
+#include "os/os.h"
 
 namespace ferry::detail {
 
@@ -41,7 +40,7 @@ void SnapshotBuffer::take(Document& document, const Progress& progress) {
 }
 
 void SnapshotBuffer::rest() {
-  if (arena_) madvise(arena_->pointers().front(), capacity_, MADV_FREE);
+  if (arena_) os::advise({arena_->pointers().front(), capacity_}, os::Advice::reclaimable);
 }
 
 }  // namespace ferry::detail

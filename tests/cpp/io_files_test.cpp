@@ -9,8 +9,7 @@
 #include <fstream>
 #include <thread>
 
-#include "io/atomic_file.h"
-#include "io/descriptor.h"
+#include "io/sink.h"
 #include "io/transfer/write_layout.h"
 #include "io_support.h"
 
@@ -59,9 +58,9 @@ TEST_F(Files, TheOldContentStaysUntilCommit) {
   for (const bool unnamed : {true, false}) {
     save(path, "old");
     const SourcePtr reader = open_file(path);
-    fill(*atomic_file(path, "model.pt", {.try_unnamed = unnamed}), "abandoned");
+    fill(*file_sink(os::create_output(path, "model.pt", {.try_unnamed = unnamed})), "abandoned");
     EXPECT_EQ(entries(), 1);
-    const auto sink = atomic_file(path, "model.pt", {.try_unnamed = unnamed});
+    const auto sink = file_sink(os::create_output(path, "model.pt", {.try_unnamed = unnamed}));
     fill(*sink, large);
     EXPECT_EQ(content(path), "old");
     sink->commit();
@@ -138,8 +137,8 @@ TEST_F(Files, PipesAreWrittenAndReadAsStreams) {
 }
 
 TEST_F(Files, AnOpenDescriptorIsWrittenAndNotReplaced) {
-  const Descriptor held = open_at(AT_FDCWD, path.c_str(), O_RDWR | O_CREAT, 0600);
-  const std::string through = "/dev/fd/" + std::to_string(held.get());
+  const os::File held(::open(path.c_str(), O_RDWR | O_CREAT, 0600));
+  const std::string through = "/dev/fd/" + std::to_string(held.handle());
   save(through, "new");
   EXPECT_EQ(content(through), "new");
   EXPECT_TRUE(fails_with(ErrorKind::unsupported, "holds data", [&] { save(through, "newer"); }));

@@ -1,7 +1,5 @@
 #include "formats/sharded/shard_files.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 
 #include "base/fail.h"
@@ -13,13 +11,6 @@ bool is_shard_name(const std::string& name) {
   return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
          std::none_of(path.begin(), path.end(),
                       [](const std::filesystem::path& part) { return part == ".."; });
-}
-
-void allow_open_files(std::size_t count) {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || count < limit.rlim_cur / 4) return;
-  limit.rlim_cur += std::min<rlim_t>(2 * count, limit.rlim_max - limit.rlim_cur);
-  ::setrlimit(RLIMIT_NOFILE, &limit);  // If this fails, so will opening a file, with a message.
 }
 
 ShardFiles::ShardFiles(const std::filesystem::path& listing)

@@ -8,14 +8,15 @@
 
 #include "graph/document.h"
 #include "io/source.h"
+#include "os/os.h"
 
 namespace ferry::detail {
 
 /// True if the name stays within its folder. A symlink may still lead out of it, as in the hub's cache.
 [[nodiscard]] bool is_shard_name(const std::string& name);
 
-/// Every shard stays open, and large jobs write more of them than the usual soft limit of 1024 allows.
-void allow_open_files(std::size_t count);
+// Every shard stays open, and large jobs write more of them than the usual soft limit of 1024 allows.
+using os::allow_open_files;
 
 class ShardFiles {
  public:

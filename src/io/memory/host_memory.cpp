@@ -3,8 +3,6 @@
 // allocations share a system call, and a survivor holds at most two granules more than it needs.
 #include "io/memory/host_memory.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
 #include <new>
@@ -88,8 +86,8 @@ class HostArena::Region {
  private:
   void give_back(std::size_t offset, std::size_t size) noexcept {
     // Otherwise the kernel would in time rebuild a whole huge page around each survivor.
-    if (!has_holes_.exchange(true)) pages_.advise(0, pages_.size(), MADV_NOHUGEPAGE);
-    pages_.advise(offset, size, MADV_DONTNEED);
+    if (!has_holes_.exchange(true)) pages_.advise(0, pages_.size(), os::Advice::small_pages);
+    pages_.advise(offset, size, os::Advice::discard);
   }
 
   Pages pages_;

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "io/buffer.h"
+#include "os/os.h"
 
 namespace ferry::detail {
 
@@ -15,18 +16,15 @@ class Pages {
  public:
   /// Throws std::bad_alloc.
   explicit Pages(std::size_t size);
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
-  ~Pages();
 
   [[nodiscard]] std::byte* data() const { return bytes_.data(); }
   [[nodiscard]] std::size_t size() const { return bytes_.size(); }
 
-  /// madvise on the part of a range that exists. False if the kernel refused.
-  bool advise(std::size_t offset, std::size_t size, int advice) const noexcept;
+  /// Gives advice on a range, which is cut off at the end of the pages.
+  void advise(std::size_t offset, std::size_t size, os::Advice advice) const noexcept;
 
  private:
-  std::span<std::byte> mapping_;
+  os::MappedMemory mapping_;
   std::span<std::byte> bytes_;
 };
 

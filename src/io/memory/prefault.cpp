@@ -1,16 +1,10 @@
 #include "io/memory/prefault.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <utility>
 
 namespace ferry::detail {
 namespace {
-
-/// MADV_POPULATE_WRITE, which older C libraries do not name. Before Linux 5.14 it fails, and pages are
-/// faulted in as they are written.
-constexpr int kPopulateWrite = 23;
 
 /// Small pages never beat a huge page that is this quick.
 constexpr std::chrono::microseconds kQuickHugePage{700};
@@ -47,14 +41,14 @@ void Prefaulter::prepare(std::size_t offset, std::size_t size) {
 void Prefaulter::populate(std::size_t page) {
   const bool huge = huge_;
   const auto start = std::chrono::steady_clock::now();
-  pages_.advise(page * kHugePage, kHugePage, kPopulateWrite);
+  pages_.advise(page * kHugePage, kHugePage, os::Advice::populate);
   const auto cost = std::chrono::steady_clock::now() - start;
 
   const std::scoped_lock lock(mutex_);
   if (huge != chooser_.huge()) return;  // Another thread switched meanwhile.
   chooser_.record(cost);
   if (huge == chooser_.huge()) return;
-  pages_.advise(0, pages_.size(), huge ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  pages_.advise(0, pages_.size(), huge ? os::Advice::small_pages : os::Advice::huge_pages);
   huge_ = !huge;
 }
 

@@ -1,7 +1,5 @@
 #include "io/sources/file_source.h"
 
-#include <unistd.h>
-
 #include "base/fail.h"
 #include "io/damage.h"
 
@@ -10,22 +8,20 @@ namespace {
 
 class FileSource final : public Source {
  public:
-  FileSource(std::string name, Descriptor file, std::uint64_t size)
+  FileSource(std::string name, os::File file, std::uint64_t size)
       : Source(std::move(name), size), file_(std::move(file)) {}
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     require_within(*this, offset, out.size());
     while (!out.empty()) {
-      const ssize_t count = uninterrupted(
-          [&] { return ::pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset)); });
-      if (count < 0) fail_system(errno, "read", name());
+      const std::size_t count = os::read(file_, offset, out, name());
       if (count == 0) fail_shrunk();
-      offset += static_cast<std::size_t>(count);
-      out = out.subspan(static_cast<std::size_t>(count));
+      offset += count;
+      out = out.subspan(count);
     }
   }
 
-  [[nodiscard]] int descriptor() const override { return file_.get(); }
+  [[nodiscard]] const os::File* file() const override { return &file_; }
 
  private:
   [[noreturn]] void fail_shrunk() const {
@@ -35,12 +31,12 @@ class FileSource final : public Source {
          "Another program is changing it. Wait until that has finished, then try again.");
   }
 
-  Descriptor file_;
+  os::File file_;
 };
 
 }  // namespace
 
-SourcePtr file_source(std::string name, Descriptor file, std::uint64_t size) {
+SourcePtr file_source(std::string name, os::File file, std::uint64_t size) {
   return std::make_shared<FileSource>(std::move(name), std::move(file), size);
 }
 

@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <string>
 
-#include "io/descriptor.h"
 #include "io/source.h"
+#include "os/os.h"
 
 namespace ferry::detail {
 
 /// `file` can seek, and has `size` bytes now.
-[[nodiscard]] SourcePtr file_source(std::string name, Descriptor file, std::uint64_t size);
+[[nodiscard]] SourcePtr file_source(std::string name, os::File file, std::uint64_t size);
 
 }  // namespace ferry::detail

@@ -1,10 +1,7 @@
 #include "io/sources/spool.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstdlib>
+#include <filesystem>
 #include <mutex>
 
 #include "base/fail.h"
@@ -15,17 +12,16 @@
 namespace ferry::detail {
 namespace {
 
-std::string temporary_folder() {
-  const char* chosen = std::getenv("TMPDIR");  // NOLINT(concurrency-mt-unsafe): nothing here sets it.
-  return chosen != nullptr && *chosen != '\0' ? chosen : "/tmp";
+std::string spool_action(const std::filesystem::path& folder) {
+  return text("use {} (TMPDIR) for a temporary copy of", escaped(folder.string()));
 }
 
-Descriptor unnamed_file(const std::string& folder) {
-  if (Descriptor file = open_at(AT_FDCWD, folder.c_str(), O_RDWR | O_TMPFILE | O_EXCL, 0600)) return file;
-  std::string path = folder + "/ferry-XXXXXX";
-  Descriptor file(::mkostemp(path.data(), O_CLOEXEC));
-  if (file) ::unlink(path.c_str());
-  return file;
+std::filesystem::path temporary_folder(std::string_view name) {
+  try {
+    return std::filesystem::temp_directory_path();
+  } catch (const std::filesystem::filesystem_error& error) {
+    fail_system(error.code().value(), spool_action(error.path1()), name);
+  }
 }
 
 SourcePtr spool_source(const Source& source) {
@@ -67,15 +63,14 @@ class RewindLimiter final : public Source {
 }  // namespace
 
 SourcePtr spool(std::string name, const std::function<std::size_t(std::span<std::byte>)>& next) {
-  const std::string folder = temporary_folder();
-  const std::string action = text("use {} (TMPDIR) for a temporary copy of", escaped(folder));
-  Descriptor file = unnamed_file(folder);
-  if (!file) fail_system(errno, action, name);
+  const std::filesystem::path folder = temporary_folder(name);
+  const std::string action = spool_action(folder);
+  os::File file = os::create_temporary(folder, action, name);
   Buffer buffer;
   const std::span<std::byte> chunk = buffer.get(kMiB);
   std::uint64_t size = 0;
   while (const std::size_t count = next(chunk)) {
-    write_all(file, chunk.first(count), action, name);
+    os::append(file, chunk.first(count), action, name);
     size += count;
   }
   return file_source(std::move(name), std::move(file), size);

@@ -76,7 +76,8 @@ std::vector<Run> merge_extents(std::span<WantedRange> extents) {
 void for_each_run(std::span<const Run> runs, WorkerGroup& workers,
                   const std::function<void(const Run&, Buffer&)>& read) {
   const std::vector<std::span<const Run>> tasks = cut_into_tasks(runs);
-  const std::size_t threads = tasks.size() < 2 ? 1 : std::min({tasks.size(), usable_cores(), kMostReaders});
+  const std::size_t threads =
+      tasks.size() < 2 ? 1 : std::min({tasks.size(), os::usable_cores(), kMostReaders});
   workers.run(threads, [&] {
     Buffer buffer;
     for (std::size_t task = workers.claim(); task < tasks.size(); task = workers.claim()) {

@@ -1,7 +1,5 @@
 #include "io/transfer/worker_group.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <vector>
 
@@ -14,14 +12,6 @@ constexpr std::chrono::milliseconds kReportInterval{20};
 struct Stopped : std::exception {};
 
 }  // namespace
-
-std::size_t usable_cores() {
-  cpu_set_t allowed;
-  if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    return static_cast<std::size_t>(CPU_COUNT(&allowed));
-  }
-  return std::max(1U, std::thread::hardware_concurrency());
-}
 
 void WorkerGroup::run(std::size_t threads, const std::function<void()>& work) {
   advance(0);

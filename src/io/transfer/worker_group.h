@@ -15,9 +15,6 @@
 
 namespace ferry::detail {
 
-/// The processors that this thread may run on.
-[[nodiscard]] std::size_t usable_cores();
-
 /// The first exception on any thread stops the others at their next advance() or await_turn().
 class WorkerGroup {
  public:

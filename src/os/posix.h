@@ -1,0 +1,70 @@
+// What the POSIX source files of this folder need from each other. Nothing outside src/os includes it.
+//
+// As with a system call, a function here that returns false or an empty File leaves the reason in errno.
+#pragma once
+
+#include <cerrno>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "os/os.h"
+
+namespace ferry::detail::os {
+
+/// Repeats a system call for as long as signals interrupt it.
+template <typename Call>
+auto retry_interrupted(const Call& call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+// posix.cpp defines these.
+
+/// Calls openat, and keeps child processes from inheriting the file.
+[[nodiscard]] File open_at(int folder, const char* path, int flags, unsigned mode = 0);
+
+/// Returns a random name for a hidden file. It does not contain the target's name, which may already be as
+/// long as a name can be.
+[[nodiscard]] std::string hidden_name();
+
+[[nodiscard]] int descriptor_of(Stream stream) noexcept;
+
+// linux.cpp and portable.cpp each define these, as well as implementation(), advise(), usable_cores() and
+// terminal_columns().
+
+/// Opens a folder so that files can be named relative to it.
+[[nodiscard]] File open_folder(const char* path);
+
+/// Returns true if `path` itself, not what it links to, stands for an open descriptor, as /dev/fd/1 does.
+[[nodiscard]] bool names_descriptor(const std::filesystem::path& path, bool is_link);
+
+/// Creates a file in `folder` that has no name until link_unnamed() gives it one.
+[[nodiscard]] File create_linkable(int folder, unsigned mode);
+[[nodiscard]] bool link_unnamed(const File& file, int folder, const char* name);
+
+/// Creates a private file in `folder`, for reading and writing, that can never get a name.
+[[nodiscard]] File create_unnamed(const char* folder);
+
+/// Returns a file's access control list in the system's own encoding, or an empty string if it has none.
+[[nodiscard]] std::string read_acl(const std::filesystem::path& path);
+/// Sets the access control list where that is permitted. An empty `acl` removes it.
+void write_acl(const File& file, const std::string& acl);
+
+/// Allocates disk space for the first `size` bytes.
+[[nodiscard]] bool preallocate(const File& file, std::uint64_t size);
+
+/// Makes writes bypass the page cache, or use it again.
+[[nodiscard]] bool set_direct_io(const File& file, bool direct);
+
+/// Flushes everything on the file system that holds `file`.
+[[nodiscard]] bool flush_file_system(const File& file);
+
+/// Opens the same file again, for reading and writing.
+[[nodiscard]] File reopen_writable(const File& file);
+
+/// Returns the mmap flags that the system adds when it maps a file.
+[[nodiscard]] int extra_map_flags();
+
+}  // namespace ferry::detail::os
