@@ -1,4 +1,5 @@
-// Explains input that is no checkpoint: the accidents of downloading, copying and unpacking.
+// Reports input that is not a checkpoint, and recognises the usual mistakes in downloading, copying and
+// unpacking one.
 #pragma once
 
 #include <filesystem>
@@ -8,7 +9,7 @@
 
 namespace ferry::detail {
 
-/// `head` is the start of `source`.
+/// Throws an error that says what `source` seems to be. `head` is its first bytes.
 [[noreturn]] void fail_unrecognised(const Source& source, std::string_view head);
 
 [[noreturn]] void fail_folder(const std::filesystem::path& folder);

@@ -11,10 +11,11 @@
 namespace ferry::detail {
 namespace {
 
-/// Up to this many strays are placed by their own paths, which is the easiest to read and to adapt.
-constexpr std::size_t kMostNamed = 3;
-constexpr std::size_t kMostRules = 8;
-constexpr std::size_t kMostAncestors = 4;
+/// If there are at most this many strays, each is placed by its own path, which is the easiest to read and to
+/// adapt.
+constexpr std::size_t kMaxNamedStrays = 3;
+constexpr std::size_t kMaxRules = 8;
+constexpr std::size_t kMaxAncestors = 4;
 
 class MovePlanner {
  public:
@@ -22,16 +23,17 @@ class MovePlanner {
 
   StrayMoves plan() {
     if (!decide_targets()) return {};
-    const bool few = pending_.size() <= kMostNamed;
+    const bool few = pending_.size() <= kMaxNamedStrays;
     if (!few) map_whole_devices();
     while (!pending_.empty()) {
-      if (moves_.place.size() == kMostRules || !place_first_pending(few)) return {};
+      if (moves_.place.size() == kMaxRules || !place_first_pending(few)) return {};
     }
     return std::move(moves_);
   }
 
  private:
-  /// False if two tensors of one storage belong in different places.
+  /// Chooses each row's target device. Returns false if two tensors of one storage belong on different
+  /// devices.
   bool decide_targets() {
     std::map<StorageId, const Device*> moving;
     for (const TensorRow& row : listing_.rows) {
@@ -50,30 +52,31 @@ class MovePlanner {
 
   /// Maps each device that holds nothing but strays with one target.
   void map_whole_devices() {
-    std::map<Device, const Device*> target_of;  // Null if its tensors disagree.
+    std::map<Device, const Device*> target_of;  // A target is null if the device's tensors disagree.
     for (std::size_t i = 0; i < targets_.size(); ++i) {
       const Device*& target = target_of.try_emplace(listing_.rows[i].device, targets_[i]).first->second;
       if (target != nullptr && *target != *targets_[i]) target = nullptr;
     }
     for (const auto& found : target_of) {
       const Device& from = found.first;
-      if (moves_.map.size() == kMostRules) return;
+      if (moves_.map.size() == kMaxRules) return;
       if (found.second == nullptr || *found.second == from) continue;
-      // A bare `cuda` would also take every `cuda:N`.
-      const auto is_caught = [&from](const auto& other) { return matches(from, other.first); };
-      if (std::ranges::count_if(target_of, is_caught) > 1) continue;
+      // Mapping a bare `cuda` would also move every `cuda:N`.
+      const auto is_matched = [&from](const auto& other) { return matches(from, other.first); };
+      if (std::ranges::count_if(target_of, is_matched) > 1) continue;
       moves_.map.emplace_back(from, *found.second);
       std::erase_if(pending_, [&](std::size_t row) { return listing_.rows[row].device == from; });
     }
   }
 
-  /// The path with `*` for each index, and with `last` for its last segment unless that is empty.
+  /// Returns the entry's path with `*` in place of each index. If `last` is not empty, it replaces the last
+  /// segment.
   [[nodiscard]] std::string with_any_index(EntryId id, std::string_view last = {}) const {
-    std::vector<EntryId> way;
-    for (EntryId step = id; step != 0; step = outline_[step].parent) way.push_back(step);
-    std::reverse(way.begin(), way.end());
+    std::vector<EntryId> steps;
+    for (EntryId step = id; step != 0; step = outline_[step].parent) steps.push_back(step);
+    std::reverse(steps.begin(), steps.end());
     std::string selector;
-    for (const EntryId step : way) {
+    for (const EntryId step : steps) {
       if (!selector.empty()) selector += '/';
       if (step == id && !last.empty()) {
         selector += last;
@@ -86,7 +89,7 @@ class MovePlanner {
     return selector;
   }
 
-  /// Selectors that select the entry, narrowest first.
+  /// Returns selectors that select the entry, narrowest first.
   [[nodiscard]] std::vector<std::string> selectors_for(EntryId id) const {
     std::vector<std::string> selectors{outline_.path(id), with_any_index(id)};
     const std::string key = outline_[id].segment.plain();
@@ -96,14 +99,15 @@ class MovePlanner {
           suffix.find_first_not_of("._abcdefghijklmnopqrstuvwxyz0123456789") == std::string::npos;
       if (is_word) selectors.push_back(with_any_index(id, "*" + suffix));
     }
-    for (std::size_t up = 0; id != 0 && outline_[id].parent != 0 && up < kMostAncestors; ++up) {
+    for (std::size_t up = 0; id != 0 && outline_[id].parent != 0 && up < kMaxAncestors; ++up) {
       id = outline_[id].parent;
       selectors.push_back(outline_.path(id));
     }
     return selectors;
   }
 
-  /// What `selector` selects, unless some of that belongs elsewhere than on `target`.
+  /// Returns the entries that `selector` selects, or nullopt if one of them belongs on a device other than
+  /// `target`.
   [[nodiscard]] std::optional<std::vector<bool>> try_selector(const std::string& selector,
                                                               const Device& target) const {
     std::vector<bool> selected;
@@ -141,7 +145,7 @@ class MovePlanner {
 
   const Outline& outline_;
   const Listing& listing_;
-  std::vector<const Device*> targets_;  ///< Where each row has to be afterwards.
+  std::vector<const Device*> targets_;  ///< The device that each row must end up on.
   std::vector<std::size_t> pending_;    ///< The strays that no edit moves yet.
   StrayMoves moves_;
 };

@@ -88,8 +88,8 @@ bool is_numpy_core(const Graph& graph, NodeId global, std::string_view module, s
                    {text("numpy.core.{}", module), text("numpy._core.{}", module)});
 }
 
-/// numpy.dtype(code, align, copy), with the state (version, order, subarray, names, fields, size, alignment,
-/// flags...).
+/// A dtype pickles as numpy.dtype(code, align, copy), with the state (version, order, subarray, names,
+/// fields, size, alignment, flags...).
 bool is_dtype_without_objects(const Graph& graph, NodeId node) {
   if (!graph.is_call(node, "numpy", "dtype")) return false;
   const Object& call = graph.object(node);
@@ -132,7 +132,7 @@ Allowed check_numpy_allowlist(const Graph& graph, NodeId node) {
   return buffer ? Allowed::numpy_buffer : Allowed::no;
 }
 
-/// torch.FloatTensor and its kind.
+/// Returns true for the name of a legacy tensor type, such as FloatTensor.
 bool is_legacy_tensor_type(std::string_view name) {
   if (!name.ends_with("Tensor")) return false;
   const std::string storage_class = text("{}Storage", name.substr(0, name.size() - 6));

@@ -1,7 +1,7 @@
-// The allowlist: which of a file's calls and names may be built without being trusted.
+// The allowlist decides which calls and globals in a file may be built when the caller has not trusted them.
 //
-// Allowing a name is not enough. Each call is allowed only with the arguments and the kind of filling that
-// its own pickling produces, so that nothing but a fresh instance of a listed class is ever altered.
+// An allowlist of names alone would be unsafe. A call is allowed only with the arguments, items and state
+// that pickling its class produces, so a file can alter nothing but a new instance of a listed class.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ namespace ferry::detail {
 enum class Allowed : std::uint8_t {
   no,
   as_written,  ///< The call can be made as the file states it.
-  // numpy trusts pickled state enough to corrupt memory, so its values are built through its public API.
+  // A crafted pickle state can make numpy corrupt memory, so these values are built through its public API.
   numpy_dtype,
   numpy_array,
   numpy_buffer,
@@ -23,17 +23,19 @@ enum class Allowed : std::uint8_t {
 
 [[nodiscard]] Allowed check_allowlist(const Graph& graph, NodeId object);
 
-/// True for a global that may be a value: a dtype, or a class whose mere presence can do nothing.
+/// Returns true for a global that is safe as a value, such as a dtype or a class that does nothing unless it
+/// is called.
 [[nodiscard]] bool is_allowed_value(const Graph& graph, NodeId global);
 
-/// True if `state` is absent, or only sets attributes, none of which Python treats specially.
+/// Returns true if `state` is absent, or only sets attributes that have no dunder names.
 [[nodiscard]] bool is_plain_state(const Graph& graph, NodeId state);
 
-/// True if setting `state` on a tensor would write into its storage, perhaps over indices already checked.
+/// Returns true if setting `state` on a tensor would write into its storage, which could overwrite indices
+/// that were already checked.
 [[nodiscard]] bool writes_values(const Graph& graph, NodeId state);
 
-/// Hashing a key visits all its nested tuples, recursively and without noticing shared ones. This fails for
-/// a key that would overflow the stack, or once `budget` visits are spent.
+/// Python hashes a tuple recursively, and visits a shared tuple each time that it occurs. This throws for a
+/// key that would overflow the stack, or once `budget` visits are spent.
 void check_hashable(const Graph& graph, NodeId key, std::uint64_t& budget, std::string_view file);
 
 }  // namespace ferry::detail

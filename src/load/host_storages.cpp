@@ -10,7 +10,7 @@
 namespace ferry::detail {
 namespace {
 
-/// For each storage, the widest element that is viewed in it.
+/// Returns the alignment that each storage needs, which is the size of the widest dtype that views it.
 std::vector<std::uint64_t> alignments(const Document& document) {
   const Graph& graph = document.graph;
   std::vector<std::uint64_t> widest(document.storages.size(), 1);

@@ -16,7 +16,7 @@
 
 namespace ferry::detail {
 
-/// Memory that stays valid until `release(context)`, which any thread may call.
+/// This memory stays valid until `release(context)` is called, which any thread may do.
 struct HostBytes {
   std::byte* data = nullptr;
   void* context = nullptr;
@@ -27,20 +27,21 @@ enum class Mapping : std::uint8_t { none, copy_on_write, shared };
 
 struct HostOptions {
   bool verify = true;
-  /// Whatever is compressed, converted or misaligned in the file is read all the same.
+  /// A storage that is compressed, converted or misaligned in the file is read instead of mapped.
   Mapping mapping = Mapping::none;
   Progress progress{};
 };
 
 class HostStorages {
  public:
-  /// Damage is ErrorKind::damaged and names the tensors.
+  /// Damaged data throws ErrorKind::damaged, with the paths of the affected tensors.
   HostStorages(const Document& document, std::span<const StorageId> storages, const HostOptions& options);
   HostStorages(const HostStorages&) = delete;
   HostStorages& operator=(const HostStorages&) = delete;
   ~HostStorages() = default;
 
-  /// Hands over the bytes of `storages[index]`. Those that are not taken die with this object.
+  /// Transfers ownership of the bytes of `storages[index]`. Bytes that are never taken are freed with this
+  /// object.
   [[nodiscard]] HostBytes take(std::size_t index);
 
  private:

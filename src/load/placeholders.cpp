@@ -15,7 +15,7 @@ void restore_placeholders(Graph& graph, NodeId first) {
       graph.replace(node, graph.add_global(graph.bytes(args[0]), graph.bytes(args[1])));
     } else if (graph.is_call(node, kModule, "inert_call") && args.size() == 5 &&
                graph.is(args[1], Kind::tuple)) {
-      // (callable, args, kwargs, is_newobj, setter)
+      // The arguments are (callable, args, kwargs, is_newobj, setter).
       call.callable = args[0];
       call.args = args[1];
       call.kwargs = present(args[2]);

@@ -1,11 +1,12 @@
-// A placeholder pickles as a call of tensorferry's own. Saving turns that back into the call it stands for.
+// A placeholder pickles as a call into tensorferry._placeholder. Saving turns that back into the original
+// call or global.
 #pragma once
 
 #include "graph/graph.h"
 
 namespace ferry::detail {
 
-/// Works on the nodes from `first` on.
+/// Restores the placeholders among the nodes from `first` on.
 void restore_placeholders(Graph& graph, NodeId first);
 
 }  // namespace ferry::detail

@@ -17,8 +17,8 @@ namespace {
 
 using Unknown = SanitizeOptions::Unknown;
 
-/// The dtypes that every supported PyTorch takes through DLPack.
-bool is_exchangeable(DType dtype) {
+/// Returns true for a dtype that every supported PyTorch accepts through DLPack.
+bool supports_dlpack(DType dtype) {
   return !facts(dtype).storage_class.empty() && facts(dtype).family != Family::quantized;
 }
 
@@ -26,7 +26,7 @@ bool is_whole(const Tensor& tensor, const Storage& storage) {
   const bool plain = tensor.kind == TensorKind::dense && !tensor.conjugate && !tensor.negative &&
                      !data_requires_grad(tensor) && tensor.backend_metadata == kNoNode &&
                      (tensor.parameter || tensor.hooks == kNoNode);
-  return plain && storage.device.is_cpu() && is_exchangeable(tensor.dtype) && storage.blob.size() > 0 &&
+  return plain && storage.device.is_cpu() && supports_dlpack(tensor.dtype) && storage.blob.size() > 0 &&
          viewed_bytes(tensor).size == storage.blob.size();
 }
 
@@ -46,7 +46,7 @@ std::vector<NodeId> find_whole_tensors(const Document& document) {
   return whole;
 }
 
-/// Something that the options do not allow to be built: a node, and the global that it needs.
+/// Records a node that the options do not allow to be built, and the global that it needs.
 struct Refusal {
   NodeId node;
   NodeId global;
@@ -71,7 +71,7 @@ class SanitizingWriter final : public TensorWriter {
                text("{}.{}", graph().global_module(global), graph().global_name(global)));
   }
 
-  /// The global itself if `real`, otherwise its placeholder.
+  /// Pushes the global itself if `real` is true, and otherwise its placeholder.
   void emit_global(NodeId global, bool real) {
     builder(real ? "resolve" : "inert_global");
     literal(graph().global_module(global));
@@ -126,7 +126,8 @@ class SanitizingWriter final : public TensorWriter {
     created(node);
   }
 
-  /// builder(callable, args, kwargs, is_newobj, then whether it will be filled, or else its setter).
+  /// Writes trusted_call(callable, args, kwargs, is_newobj, has_contents) or inert_call(callable, args,
+  /// kwargs, is_newobj, setter).
   void emit_guarded_call(NodeId node, bool trusted) {
     const Object& call = graph().object(node);
     if (!trusted) refusals_.push_back({node, call.callable});
@@ -155,13 +156,14 @@ class SanitizingWriter final : public TensorWriter {
 
   // Tensors
 
-  /// The untrusted class or function without which the tensor has no data, or kNoNode.
-  [[nodiscard]] NodeId untrusted_maker(const Tensor& tensor) const {
-    NodeId maker = kNoNode;
-    if (tensor.kind == TensorKind::wrapper) maker = graph().items(tensor.parts).front();
+  /// Returns the class or function that is needed to build the tensor's data if it is not trusted, and
+  /// otherwise kNoNode.
+  [[nodiscard]] NodeId untrusted_constructor(const Tensor& tensor) const {
+    NodeId constructor = kNoNode;
+    if (tensor.kind == TensorKind::wrapper) constructor = graph().items(tensor.parts).front();
     if (graph().is(tensor.rebuild, Kind::global) && graph().global_name(tensor.rebuild) == "_rebuild_njt")
-      maker = tensor.rebuild;
-    return maker == kNoNode || is_trusted(maker) ? kNoNode : maker;
+      constructor = tensor.rebuild;
+    return constructor == kNoNode || is_trusted(constructor) ? kNoNode : constructor;
   }
 
   [[noreturn]] void fail_crafted_tensor() const {
@@ -179,11 +181,13 @@ class SanitizingWriter final : public TensorWriter {
         (!is_plain_state(graph(), tensor.state) || writes_values(graph(), tensor.state))) {
       fail_crafted_tensor();
     }
-    if (tensor.parameter || ((known || is_trusted(tensor.subclass)) && untrusted_maker(tensor) == kNoNode)) {
+    if (tensor.parameter ||
+        ((known || is_trusted(tensor.subclass)) && untrusted_constructor(tensor) == kNoNode)) {
       return TensorWriter::emit_subclass_rebuilder(node);
     }
     if (!known && !is_trusted(tensor.subclass)) refusals_.push_back({node, tensor.subclass});
-    if (const NodeId maker = untrusted_maker(tensor); maker != kNoNode) refusals_.push_back({node, maker});
+    if (const NodeId constructor = untrusted_constructor(tensor); constructor != kNoNode)
+      refusals_.push_back({node, constructor});
     builder(tensor.old_subclass_form ? "inert_tensor_v1" : "inert_tensor");
   }
 
@@ -191,19 +195,19 @@ class SanitizingWriter final : public TensorWriter {
     const std::string_view name = graph().global_name(tensor.rebuild);
     if (tensor.kind == TensorKind::sparse) return builder("sparse");
     if (name == "_rebuild_nested_tensor") return builder("nested");
-    const bool real = untrusted_maker(tensor) == kNoNode;
+    const bool real = untrusted_constructor(tensor) == kNoNode;
     if (!real && tensor.subclass == kNoNode) fail_crafted_tensor();
     emit_global(tensor.rebuild, real);
   }
 
-  void emit_slot(StorageId id) {
+  void emit_persistent_id(StorageId id) {
     integer(id);
     op(Op::binpersid);
   }
 
   void emit_storage(const StorageRef& storage) override {
     builder("typed_storage");
-    emit_slot(storage.id);
+    emit_persistent_id(storage.id);
     emit_dtype(storage.dtype.value_or(DType::uint8));
     op(Op::tuple2);
     op(Op::reduce);
@@ -215,14 +219,15 @@ class SanitizingWriter final : public TensorWriter {
   }
 
   void emit_plain_tensor(NodeId node) override {
-    is_supplied(node) ? emit_slot(graph().tensor(node).storage) : TensorWriter::emit_plain_tensor(node);
+    is_supplied(node) ? emit_persistent_id(graph().tensor(node).storage)
+                      : TensorWriter::emit_plain_tensor(node);
   }
 
   void emit_dense(Part part, NodeId node) override {
     const Tensor& tensor = graph().tensor(node);
     if (part == Part::function) return builder(is_supplied(node) ? "supplied" : "view");
     op(Op::mark);
-    emit_slot(tensor.storage);
+    emit_persistent_id(tensor.storage);
     if (!is_supplied(node)) {
       const Storage& storage = document().storages[tensor.storage];
       emit_dtype(tensor.dtype);
@@ -243,9 +248,9 @@ class SanitizingWriter final : public TensorWriter {
   std::uint64_t hash_budget_ = kMaxPickleSteps;
 };
 
-/// One line per class, with where it is.
+/// Returns one line per refused class, with the paths at which it occurs.
 std::string refusal_lines(const Outline& outline, const std::vector<Refusal>& refusals) {
-  constexpr std::size_t kMostClasses = 40;
+  constexpr std::size_t kMaxClasses = 40;
   const Graph& graph = outline.document().graph;
   std::unordered_map<NodeId, EntryId> entries;
   for (EntryId id = outline.size(); id-- > 0;) entries[outline[id].node] = id;
@@ -253,7 +258,7 @@ std::string refusal_lines(const Outline& outline, const std::vector<Refusal>& re
   std::unordered_map<std::string, std::vector<EntryId>> places;
   for (const Refusal& refusal : refusals) {
     if (!graph.is(refusal.global, Kind::global) && refusals.size() > 1)
-      continue;  // Its own parts are listed.
+      continue;  // A computed callable has no name, and the globals that it uses are listed.
     const auto [found, added] = places.try_emplace(class_name(graph, refusal.global));
     if (added) names.push_back(found->first);
     const auto entry = entries.find(refusal.node);
@@ -261,13 +266,13 @@ std::string refusal_lines(const Outline& outline, const std::vector<Refusal>& re
     if (entry != entries.end() && (at.empty() || at.back() != entry->second)) at.push_back(entry->second);
   }
   std::string lines;
-  for (const std::string& name : std::span(names).first(std::min(names.size(), kMostClasses))) {
+  for (const std::string& name : std::span(names).first(std::min(names.size(), kMaxClasses))) {
     const std::vector<EntryId>& at = places[name];
     std::vector<std::string> paths(at.size());
     for (std::size_t i = 0; i < std::min<std::size_t>(at.size(), 3); ++i) paths[i] = outline.path(at[i]);
     lines += at.empty() ? text("  {}\n", name) : text("  {} at {}\n", name, listed(paths, 3));
   }
-  return names.size() > kMostClasses ? text("{}  and {} more\n", lines, names.size() - kMostClasses) : lines;
+  return names.size() > kMaxClasses ? text("{}  and {} more\n", lines, names.size() - kMaxClasses) : lines;
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
-// Loading in Python never runs a file's own bytes. This writes a fresh pickle from the validated graph, which
-// names nothing but the functions of python/tensorferry/_loading/builders.py, and has storages as persistent
-// ids.
+// Loading in Python never unpickles a file's own bytes. This writes a new pickle from the validated graph
+// instead. The only globals in that pickle are the functions of python/tensorferry/_loading/builders.py, and
+// storages are persistent ids.
 #pragma once
 
 #include <cstdint>
@@ -13,25 +13,29 @@
 namespace ferry::detail {
 
 struct SanitizeOptions {
-  /// What becomes of a class or function that is neither harmless nor trusted.
+  /// Says what to do with a class or function that is neither on the allowlist nor trusted.
   enum class Unknown : std::uint8_t { error, placeholder, import };
 
   Unknown unknown = Unknown::error;
-  std::set<std::string, std::less<>> trusted{};  ///< As "module.name".
-  /// Let a CPU storage that is nothing but one plain tensor be supplied as that tensor, which is much faster.
+  std::set<std::string, std::less<>> trusted{};  ///< Each has the form "module.name".
+  /// If true, a CPU storage that holds exactly one plain tensor is handed to the unpickler as that tensor,
+  /// which is much faster.
   bool whole_tensors = true;
 };
 
 struct SanitizedPickle {
   std::string pickle;  ///< Its persistent ids are StorageIds.
-  /// For each storage, the tensor to supply in its place, or kNoNode to supply an untyped storage.
+  /// For each storage, this holds the tensor that its persistent id must load as, or kNoNode if it must load
+  /// as an untyped storage.
   std::vector<NodeId> whole_tensors;
 };
 
-/// Throws ErrorKind::unsafe, listing classes and paths, if the options do not cover all that is needed.
+/// Throws ErrorKind::unsafe, with a list of classes and paths, if the file needs something that the options
+/// do not allow.
 [[nodiscard]] SanitizedPickle sanitize_pickle(const Document& document, const SanitizeOptions& options);
 
-/// Where a loader puts a storage. Without storages of its own, a backend gets its tensors from the CPU.
+/// Returns the device onto which a storage is loaded. It is the CPU for a backend that has no storages, whose
+/// tensors are moved afterwards.
 [[nodiscard]] Device loading_device(const Storage& storage);
 
 }  // namespace ferry::detail

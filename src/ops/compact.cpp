@@ -11,7 +11,7 @@
 namespace ferry::detail {
 namespace {
 
-/// Views whose ranges overlap, and so have to be moved as one.
+/// A cluster is a group of views whose byte ranges overlap, and which therefore have to be moved together.
 struct Cluster {
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
@@ -41,7 +41,7 @@ std::vector<Cluster> find_clusters(const Graph& graph, std::vector<NodeId> views
   return clusters;
 }
 
-/// The shape of what a view really holds: a broadcast dimension has one element.
+/// Returns a view's shape with 1 for each broadcast dimension, which stores only one element.
 std::vector<std::int64_t> distinct_shape(const Tensor& view) {
   std::vector<std::int64_t> shape(view.shape.begin(), view.shape.end());
   for (std::size_t i = 0; i < shape.size(); ++i) {
@@ -52,14 +52,15 @@ std::vector<std::int64_t> distinct_shape(const Tensor& view) {
 
 std::uint64_t piece_bytes(const GatherPiece& piece) { return element_count(piece.shape) * piece.item_size; }
 
-/// What remains of a storage.
-struct Remains {
+/// Describes the bytes of a storage that compaction keeps.
+struct CompactionPlan {
   std::vector<Cluster> clusters;
-  std::vector<GatherPiece> pieces{};  ///< One for each cluster.
+  std::vector<GatherPiece> pieces{};  ///< There is one piece for each cluster.
   std::uint64_t size = 0;
 };
 
-/// A lone strided view, such as a column, is packed. Otherwise the cluster's whole range is copied.
+/// Chooses the bytes to copy. A strided view that overlaps no other, such as a column, is packed. Otherwise
+/// the cluster's whole range is copied.
 GatherPiece choose_piece(const Graph& graph, Cluster& cluster) {
   const Tensor& first = graph.tensor(cluster.views.front());
   GatherPiece piece{.in_offset = viewed_bytes(first).offset,
@@ -75,17 +76,17 @@ GatherPiece choose_piece(const Graph& graph, Cluster& cluster) {
           .strides = {1}};
 }
 
-Remains plan_remains(const Document& document, StorageId id, const std::vector<NodeId>& views) {
+CompactionPlan plan_compaction(const Document& document, StorageId id, const std::vector<NodeId>& views) {
   const Graph& graph = document.graph;
   std::uint64_t unit = 1;
   for (const NodeId view : views) unit = std::max<std::uint64_t>(unit, item_size(graph.tensor(view).dtype));
-  Remains remains{find_clusters(graph, views, unit, document.storages[id].blob.size())};
-  for (Cluster& cluster : remains.clusters) {
-    GatherPiece& piece = remains.pieces.emplace_back(choose_piece(graph, cluster));
-    piece.out_offset = remains.size;
-    remains.size = round_up(remains.size + piece_bytes(piece), unit);
+  CompactionPlan plan{find_clusters(graph, views, unit, document.storages[id].blob.size())};
+  for (Cluster& cluster : plan.clusters) {
+    GatherPiece& piece = plan.pieces.emplace_back(choose_piece(graph, cluster));
+    piece.out_offset = plan.size;
+    plan.size = round_up(plan.size + piece_bytes(piece), unit);
   }
-  return remains;
+  return plan;
 }
 
 void repoint(Graph& graph, Tensor& view, const GatherPiece& piece, bool packed) {
@@ -101,20 +102,19 @@ void repoint(Graph& graph, Tensor& view, const GatherPiece& piece, bool packed) 
 
 void compact(Document& document, StorageId id, const std::vector<NodeId>& views, EditReport& report) {
   Graph& graph = document.graph;
-  const Remains remains = plan_remains(document, id, views);
+  const CompactionPlan plan = plan_compaction(document, id, views);
   Storage storage = document.storages[id];
-  if (remains.size >= storage.blob.size()) return;
+  if (plan.size >= storage.blob.size()) return;
 
   ++report.compacted_storages;
-  report.compacted_nbytes += storage.blob.size() - remains.size;
-  storage.blob = {.source = gather_source(storage.blob, remains.pieces, remains.size),
-                  .stored_size = remains.size};
+  report.compacted_nbytes += storage.blob.size() - plan.size;
+  storage.blob = {.source = gather_source(storage.blob, plan.pieces, plan.size), .stored_size = plan.size};
   storage.gathered_from = id;
   const StorageId compacted = document.add_storage(std::move(storage));
-  for (std::size_t i = 0; i < remains.clusters.size(); ++i) {
-    const Cluster& cluster = remains.clusters[i];
+  for (std::size_t i = 0; i < plan.clusters.size(); ++i) {
+    const Cluster& cluster = plan.clusters[i];
     for (const NodeId view : cluster.views)
-      repoint(graph, graph.tensor(view), remains.pieces[i], cluster.packed);
+      repoint(graph, graph.tensor(view), plan.pieces[i], cluster.packed);
   }
   for (const NodeId node : views) {
     Tensor& view = graph.tensor(node);
@@ -123,7 +123,7 @@ void compact(Document& document, StorageId id, const std::vector<NodeId>& views,
   }
 }
 
-/// The storages that might shrink, each with the tensors that view it.
+/// Returns the storages that might shrink, each with the tensors that view it.
 std::map<StorageId, std::vector<NodeId>> find_views(const Document& document) {
   const Graph& graph = document.graph;
   std::vector<bool> needed_whole(document.storages.size());
@@ -157,7 +157,7 @@ void compact_storages(Document& document, EditReport& report) {
 
 std::map<StorageId, std::uint64_t> compacted_sizes(const Document& document) {
   std::map<StorageId, std::uint64_t> sizes;
-  for (const auto& [id, views] : find_views(document)) sizes[id] = plan_remains(document, id, views).size;
+  for (const auto& [id, views] : find_views(document)) sizes[id] = plan_compaction(document, id, views).size;
   return sizes;
 }
 

@@ -1,4 +1,4 @@
-// The edit that cuts storages down to what their views use.
+// Implements the `compact` edit, which shrinks storages to the bytes that their views use.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,8 @@ namespace ferry::detail {
 /// Tensors that shared a storage still do, and those that overlapped still overlap in the same way.
 void compact_storages(Document& document, EditReport& report);
 
-/// The sizes that compact_storages() would leave. A storage that is absent cannot shrink.
+/// Returns the storage sizes that compact_storages() would leave. A storage that is not in the result cannot
+/// shrink.
 [[nodiscard]] std::map<StorageId, std::uint64_t> compacted_sizes(const Document& document);
 
 }  // namespace ferry::detail

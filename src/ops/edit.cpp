@@ -25,8 +25,8 @@ std::uint64_t count_bytes(const Document& document) {
   return bytes;
 }
 
-/// Applies keep, drop, rename and root. The root is chosen this early so that what it leaves out is not
-/// mapped.
+/// Applies keep, drop, rename and root. The root is chosen before devices are moved, so that the device map
+/// does not see tensors outside it.
 void reshape(Document& document, const Outline& input, const Edits& edits, Transaction& transaction,
              EditReport& report) {
   const std::vector<bool> removals = choose_removals(input, edits);

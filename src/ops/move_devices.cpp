@@ -19,8 +19,8 @@ bool is_wrapper(const Graph& graph, NodeId node) {
   return graph.is(node, Kind::tensor) && graph.tensor(node).kind == TensorKind::wrapper;
 }
 
-/// The entries of stored devices that name an accelerator. Keys and members of sets are labels, and stay:
-/// two that were mapped to one device would collapse into one.
+/// Returns the entries of the `torch.device` values that name an accelerator. Dict keys and set members are
+/// left out, because two of them that were mapped to one device would merge.
 std::vector<EntryId> device_values(const Outline& outline) {
   std::vector<EntryId> found;
   for (EntryId id = 0; id < outline.size();) {
@@ -52,7 +52,7 @@ class Mover {
         storage_rules_(document.storages.size(), kNoRule) {}
 
   void run(const Placements& placements) {
-    warn_of_idle_pairs();
+    warn_of_unused_pairs();
     note_rules(placements);
     std::vector<Device> targets = current_devices();
     for (const StorageId id : used_) {
@@ -73,7 +73,7 @@ class Mover {
     return devices;
   }
 
-  /// Nothing fails after this, so storages need no part in the transaction.
+  /// Nothing can fail after this step, so changes to storages are not recorded in the transaction.
   void move_storages(const std::vector<Device>& targets) {
     move_wrappers(targets);
     for (const StorageId id : used_) {
@@ -85,7 +85,7 @@ class Mover {
   }
 
  private:
-  void warn_of_idle_pairs() {
+  void warn_of_unused_pairs() {
     if (edits_.map.pairs().empty()) return;
     const std::set<Device> present = devices_present(outline_);
     std::vector<std::string> names;
@@ -111,12 +111,12 @@ class Mover {
       for (const StorageId id : storages_of(graph_, node)) {
         const std::size_t earlier = std::exchange(storage_rules_[id], rule);
         if (earlier != kNoRule && edits_.place[earlier].second != edits_.place[rule].second)
-          fail_split(id, earlier, rule);
+          fail_conflicting_rules(id, earlier, rule);
       }
     }
   }
 
-  [[noreturn]] void fail_split(StorageId id, std::size_t first, std::size_t second) const {
+  [[noreturn]] void fail_conflicting_rules(StorageId id, std::size_t first, std::size_t second) const {
     const std::vector<std::string> paths = paths_using(outline_, {&id, 1}).front();
     fail(ErrorKind::unsupported,
          text("the rules {} and {} put one storage of {} on two devices: that of {}.",
@@ -142,7 +142,7 @@ class Mover {
     for (auto& [devices, move] : moves) report_.moves.push_back(std::move(move));
   }
 
-  /// A wrapper has no data of its own, and is where the tensors in its attributes are.
+  /// A wrapper subclass has no data of its own, so it follows the tensors in its attributes.
   Device wrapper_target(EntryId id, const Device& saved, const std::vector<Device>& targets) const {
     for (EntryId inner = id + 1; inner < outline_[id].end; ++inner) {
       for (const StorageId storage : storages_of(graph_, outline_[inner].node)) {
@@ -180,13 +180,13 @@ class Mover {
       // The node may be shared with a key, which must not change.
       const NodeId moved = add_device(graph_, target);
       transaction_.assign(id == 0 ? document_.root : graph_.items(entry.container)[entry.position], moved);
-      if (id != 0) move_twin(entry, moved);
+      if (id != 0) move_attribute_alias(entry, moved);
       report_.device_values.push_back({outline_.path(id), saved, target});
     }
   }
 
-  /// A dict with attribute access holds each value as an attribute too, under the same path.
-  void move_twin(const Entry& entry, NodeId moved) {
+  /// A dict with attribute access also holds each value as an attribute, which has to change with the item.
+  void move_attribute_alias(const Entry& entry, NodeId moved) {
     const NodeId owner = outline_[entry.parent].node;
     if (entry.slot != Entry::Slot::value || !graph_.is(owner, Kind::object)) return;
     for (const NodeId dict : attribute_dicts(graph_, graph_.object(owner).state)) {
@@ -239,8 +239,8 @@ void assign_devices(Document& document, std::span<const std::pair<StorageId, Dev
   const Outline outline(document);
   const Edits none;
   Transaction transaction;
-  EditReport unread;
-  Mover mover(document, outline, none, transaction, unread);
+  EditReport ignored;
+  Mover mover(document, outline, none, transaction, ignored);
   std::vector<Device> targets = mover.current_devices();
   for (const auto& [id, device] : devices) targets.at(id) = device;
   mover.move_storages(targets);

@@ -1,4 +1,4 @@
-// The edits that change devices: place and map.
+// Implements the edits that change devices: place and map.
 #pragma once
 
 #include <cstddef>
@@ -12,21 +12,22 @@
 
 namespace ferry::detail {
 
-/// Pairs of a node that a `place` rule selects and the index of that rule.
+/// Each pair is a node that a `place` rule selects, and the index of that rule.
 using Placements = std::vector<std::pair<NodeId, std::size_t>>;
 
 /// Matches the rules against the input's paths.
 [[nodiscard]] Placements choose_placements(const Outline& outline, const Edits& edits, EditReport& report);
 
-/// Gives storages, wrapper tensors and stored `torch.device` values their new devices. `outline` is that of
-/// the document as it is now.
+/// Gives storages, wrapper tensors and stored `torch.device` values their new devices. `outline` must
+/// describe the document's current state.
 void move_devices(Document& document, const Outline& outline, const Edits& edits,
                   const Placements& placements, Transaction& transaction, EditReport& report);
 
-/// Applies the answers of a function that a front end has asked itself. Wrapper tensors follow.
+/// Moves storages to devices that a front end chose, by calling the user's mapping function itself. Wrapper
+/// tensors follow their inner tensors.
 void assign_devices(Document& document, std::span<const std::pair<StorageId, Device>> devices);
 
-/// The devices of the tensors, and the accelerators that stored `torch.device` values name.
+/// Returns the devices of the tensors, and the accelerators that stored `torch.device` values name.
 [[nodiscard]] std::set<Device> devices_present(const Outline& outline);
 
 }  // namespace ferry::detail

@@ -19,10 +19,11 @@ bool holds_tensors(const Outline& outline, EntryId id) {
   return false;
 }
 
-/// True for what a partly kept container needs in order to be rebuilt and understood.
+/// Returns true for an entry that stays when only part of its parent is kept, because the parent cannot be
+/// rebuilt or understood without it.
 bool is_structure(const Outline& outline, EntryId id) {
   const Entry& entry = outline[id];
-  if (entry.slot == Slot::key) return true;  // It goes or stays with its value.
+  if (entry.slot == Slot::key) return true;  // A key is kept or removed with its value.
   if (entry.slot == Slot::attribute && entry.segment.is_name("_metadata")) return true;
   return outline.is_tensor(entry.parent) || (entry.slot == Slot::field && !holds_tensors(outline, id));
 }
@@ -31,18 +32,19 @@ void choose_unkept(const Outline& outline, const std::vector<std::string>& keep,
                    std::vector<bool>& removals) {
   const std::vector<bool> whole = select_subtrees(outline, keep);
   std::vector<bool> needed(outline.size());
-  std::vector<bool> thinned(outline.size());
+  std::vector<bool> partly_kept(outline.size());
   for (const std::string& selector : keep) {
     for (EntryId id : select_tops(outline, Selector(selector))) {
       for (; id != 0 && !needed[id]; id = outline[id].parent) {
         needed[id] = true;
-        thinned[outline[id].parent] = !whole[outline[id].parent];
+        partly_kept[outline[id].parent] = !whole[outline[id].parent];
       }
     }
   }
   for (EntryId id = 1; id < outline.size(); ++id) {
-    if (needed[id] && outline[id].slot == Slot::key) needed[outline[id].end] = true;  // Its value is next.
-    removals[id] = thinned[outline[id].parent] && !needed[id] && !is_structure(outline, id);
+    // The entry after a key is its value.
+    if (needed[id] && outline[id].slot == Slot::key) needed[outline[id].end] = true;
+    removals[id] = partly_kept[outline[id].parent] && !needed[id] && !is_structure(outline, id);
   }
 }
 
@@ -52,7 +54,7 @@ class Remover {
   Remover(Document& document, const Outline& outline, Transaction& transaction)
       : document_(document), graph_(document.graph), outline_(outline), transaction_(transaction) {}
 
-  /// May flag later entries in `removals`.
+  /// Records the removal of one entry. It may also flag later entries in `removals`.
   void remove(EntryId id, std::vector<bool>& removals) {
     const Entry& entry = outline_[id];
     if (entry.slot == Slot::field) return remove_field(id, removals);
@@ -65,12 +67,12 @@ class Remover {
   }
 
   void finish() {
-    for (const auto& [owner, names] : removed_names_) remove_twins(owner, names);
+    for (const auto& [owner, names] : removed_names_) remove_attribute_aliases(owner, names);
     for (const auto& [container, positions] : positions_) rewrite(container, positions);
   }
 
  private:
-  /// The root and the parts of a call cannot be absent, so what they hold is removed instead.
+  /// The root and the parts of a call must stay, so their contents are removed instead.
   void remove_field(EntryId id, std::vector<bool>& removals) {
     const Entry& entry = outline_[id];
     const NodeId owner = id == 0 ? kNoNode : outline_[entry.parent].node;
@@ -85,8 +87,9 @@ class Remover {
     }
   }
 
-  /// A dict with attribute access holds each value as an attribute too, under the same path.
-  void remove_twins(NodeId owner, const std::unordered_set<std::string_view>& names) {
+  /// A dict with attribute access also holds each value as an attribute, which has to be removed with the
+  /// item.
+  void remove_attribute_aliases(NodeId owner, const std::unordered_set<std::string_view>& names) {
     for (const NodeId dict : attribute_dicts(graph_, graph_.object(owner).state)) {
       const std::span<const NodeId> pairs = graph_.items(dict);
       for (std::uint32_t i = 0; i < pairs.size(); i += 2) {
@@ -99,7 +102,7 @@ class Remover {
     const Kind kind = graph_.kind(container);
     std::vector<NodeId> items(graph_.items(container).begin(), graph_.items(container).end());
     for (const std::uint32_t position : positions) {
-      // Sequences keep their positions.
+      // An item of a list or tuple becomes None, so that the others keep their indices.
       items[position] = kind == Kind::list || kind == Kind::tuple ? Graph::kNone : kNoNode;
       if (kind == Kind::dict) items[position ^ 1U] = kNoNode;
     }

@@ -1,4 +1,4 @@
-// The edits that leave things out: keep and drop.
+// Implements the edits that remove values: keep and drop.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,7 @@
 
 namespace ferry::detail {
 
-/// A flag per entry: true for those that `edits` take out of their containers.
+/// Returns a flag per entry, which is true if `edits` remove the entry from its container.
 [[nodiscard]] std::vector<bool> choose_removals(const Outline& outline, const Edits& edits);
 
 void remove_entries(Document& document, const Outline& outline, std::vector<bool> removals,

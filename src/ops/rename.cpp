@@ -11,12 +11,13 @@
 namespace ferry::detail {
 namespace {
 
-/// What happens to the keys of one dict.
+/// Describes how the keys of one dict are renamed.
 struct Renaming {
   EntryId owner = 0;
   std::map<std::string, std::string, std::less<>>
-      stems{};                ///< Old to new, each a key or its part before a dot.
-  std::string_view prefix{};  ///< Stripped afterwards.
+      /// This maps old stems to new ones. A stem is a whole key, or its part before a dot.
+      stems{};
+  std::string_view prefix{};  ///< This is stripped after the stems are replaced.
 
   [[nodiscard]] std::string apply(std::string_view key) const {
     std::string result(key);
@@ -31,7 +32,8 @@ struct Renaming {
     return result.starts_with(prefix) ? result.substr(prefix.size()) : result;
   }
 
-  /// `_metadata` is keyed by module, which is a key's part before a dot.
+  /// Renames a key of a state dict's `_metadata`. Those keys are module names, so each is the part of a
+  /// tensor's key before a dot.
   [[nodiscard]] std::string apply_to_module(std::string_view module) const {
     const std::string key = apply(text("{}.", module));
     return module.empty() ? "" : key.substr(0, key.size() - (key.empty() ? 0 : 1));
@@ -40,14 +42,15 @@ struct Renaming {
 
 using Renamings = std::map<NodeId, Renaming>;
 
-/// Other bytes in a key would make a file that nothing opens.
+/// A key that is not UTF-8 would make a file that nothing can open.
 std::string_view require_text(std::string_view typed) {
   if (is_pickle_utf8(typed)) return typed;
   fail(ErrorKind::argument, text("'{}' is not UTF-8 text, as every key is.", escaped(typed)),
        "Set the terminal's encoding to UTF-8, and type it again.");
 }
 
-/// NEW is one key. It may also repeat the selector's leading segments.
+/// Returns the new stem of a rule OLD=NEW. NEW is one key, which may follow the same leading segments as OLD
+/// has.
 std::string new_stem(const Selector& selector, const std::string& typed) {
   const Selector target(typed);
   const std::optional<std::string_view> stem = target.dotted_prefix();
@@ -75,7 +78,8 @@ void add_rule(const Outline& input, const std::pair<std::string, std::string>& r
                 input.path(id)),
            "End it with a string key, or with the part of keys before a dot, and no wildcard.");
     }
-    if (input[entry.parent].segment.is_name("_metadata")) continue;  // It follows its state dict.
+    // The keys of `_metadata` are renamed with their state dict.
+    if (input[entry.parent].segment.is_name("_metadata")) continue;
     Renaming& renaming = renamings.try_emplace(entry.container, Renaming{entry.parent}).first->second;
     if (renaming.stems.try_emplace(std::string(*old), stem).first->second != stem) {
       fail(ErrorKind::argument, text("{} is given two new names.", input.path(id)), "Give it one.");
@@ -83,7 +87,7 @@ void add_rule(const Outline& input, const std::pair<std::string, std::string>& r
   }
 }
 
-/// It applies to every dict that holds a tensor under a key with the prefix.
+/// Plans to strip `prefix` in every dict that holds a tensor under a key with that prefix.
 void add_prefix(const Outline& input, std::string_view prefix, Renamings& renamings) {
   require_text(prefix);
   bool found = false;
@@ -131,7 +135,8 @@ std::size_t rename_dict(Graph& graph, const Outline& input, NodeId dict, const R
   return renamed;
 }
 
-/// Where a renamed module meets another, such as a stripped wrapper the root, the renamed one wins.
+/// Renames the keys of `_metadata`. If a new name is already taken, the renamed module wins. That happens
+/// when stripping a wrapper's prefix gives its module the root's empty name.
 void rename_modules(Graph& graph, NodeId dict, const Renaming& renaming, Transaction& transaction) {
   std::vector<NodeId> pairs;
   std::unordered_map<std::string, std::size_t> positions;
@@ -146,7 +151,8 @@ void rename_modules(Graph& graph, NodeId dict, const Renaming& renaming, Transac
   transaction.assign_items(graph, dict, pairs);
 }
 
-/// Leaves the keys that start with `prefix`, and the one that is `prefix` without its dot if `by_module`.
+/// Keeps only the keys that start with `prefix`. With `by_module`, the key that equals `prefix` without its
+/// final dot is kept too.
 void keep_under(Graph& graph, NodeId dict, std::string_view prefix, bool by_module,
                 Transaction& transaction) {
   std::vector<NodeId> kept;
@@ -159,7 +165,8 @@ void keep_under(Graph& graph, NodeId dict, std::string_view prefix, bool by_modu
   transaction.assign_items(graph, dict, kept);
 }
 
-/// The root names the input's keys, so the others go before a new name can make them look like its own.
+/// Updates a root that is a dotted prefix to its new name. The root refers to the keys before renaming, so
+/// the keys outside it are removed first. Otherwise a new name could bring one of them under the prefix.
 void follow_root(Graph& graph, const Outline& input, const Renamings& renamings, RootChoice& root,
                  Transaction& transaction) {
   const NodeId owner = input[root.entry].node;
@@ -195,9 +202,9 @@ void rename_keys(Document& document, const Outline& input, const Edits& edits,
       rename_modules(graph, metadata, renaming, transaction);
       continue;
     }
-    // A dict with attribute access holds each value as an attribute too.
-    for (const NodeId twin : attribute_dicts(graph, state)) {
-      if (!renamings.contains(twin)) rename_dict(graph, input, twin, renaming, transaction);
+    // A dict with attribute access also holds each value as an attribute, which is renamed too.
+    for (const NodeId attributes : attribute_dicts(graph, state)) {
+      if (!renamings.contains(attributes)) rename_dict(graph, input, attributes, renaming, transaction);
     }
   }
 }

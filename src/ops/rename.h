@@ -1,4 +1,4 @@
-// The edits that change keys: rename and strip_prefix.
+// Implements the edits that change keys: rename and strip_prefix.
 #pragma once
 
 #include <optional>
@@ -10,8 +10,8 @@
 
 namespace ferry::detail {
 
-/// `input` is the outline from before any edit. All rules apply at once, so two keys can be swapped.
-/// A `root` that is a dotted prefix follows its keys to their new names.
+/// `input` is the outline from before any edit. All rules apply at once, so two keys can be swapped. A `root`
+/// that is a dotted prefix is renamed along with its keys.
 void rename_keys(Document& document, const Outline& input, const Edits& edits,
                  std::optional<RootChoice>& root, Transaction& transaction, EditReport& report);
 

@@ -1,4 +1,4 @@
-// Changes to a document that are undone unless they are committed.
+// A transaction records changes to a document, and undoes them on destruction unless it was committed.
 #pragma once
 
 #include <functional>
@@ -26,7 +26,7 @@ class Transaction {
     place = std::move(value);
   }
 
-  /// Gives a container other items, keeping its identity.
+  /// Replaces a container's items, and keeps its node id.
   void assign_items(Graph& graph, NodeId container, std::span<const NodeId> items) {
     const NodeId old = graph.add_container(graph.kind(container), graph.items(container));
     undo_.emplace_back([&graph, container, old] { graph.replace(container, old); });

@@ -11,8 +11,8 @@ namespace {
 
 using Json = nlohmann::json;
 
-/// Receives the parser's events. Depth 1 holds the names, depth 2 a tensor's fields, depth 3 their numbers.
-/// Returning false stops the parser.
+/// Receives the SAX parser's events. Depth 1 holds the names, depth 2 a tensor's fields, depth 3 their
+/// numbers. Returning false stops the parser.
 class HeaderEvents {
  public:
   explicit HeaderEvents(SafetensorsHeader& header) : header_(header) {}
@@ -67,7 +67,7 @@ class HeaderEvents {
   }
 
  private:
-  /// Like the safetensors library, skip fields of a tensor that the format does not define.
+  /// Fields of a tensor that the format does not define are ignored, as in the safetensors library.
   [[nodiscard]] bool is_ignored() const {
     return depth_ >= 2 && !in_metadata_ && field_ != "dtype" && field_ != "shape" && field_ != "data_offsets";
   }

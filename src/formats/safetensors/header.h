@@ -1,4 +1,4 @@
-// Parses the JSON of a safetensors file, without building a tree of it.
+// Parses the JSON of a safetensors file, without building a DOM.
 #pragma once
 
 #include <cstdint>
@@ -18,24 +18,25 @@ struct SafetensorsHeader {
     bool has_shape = false;
   };
 
-  std::vector<Tensor> tensors;  ///< In the header's order.
+  std::vector<Tensor> tensors;  ///< These are in the header's order.
   std::vector<std::pair<std::string, std::string>> metadata;
 };
 
-/// A tensor that was left out because it is `target` again. `position` is its place among all the keys.
+/// Records a tensor that is not stored because it is tied to `target`. `position` is its index among all the
+/// keys.
 struct Tie {
   std::string name;
   std::string target;
   std::uint64_t position = 0;
 };
 
-/// Messages name `file`.
+/// `file` is the name that error messages use.
 [[nodiscard]] SafetensorsHeader parse_safetensors_header(std::string_view json, std::string_view file);
 
 [[nodiscard]] std::vector<Tie> parse_ties(std::string_view json, std::string_view file);
 [[nodiscard]] std::string ties_json(const std::vector<Tie>& ties);
 
-/// `utf8` as a JSON string.
+/// Returns `utf8` as a quoted JSON string.
 [[nodiscard]] std::string json_string(std::string_view utf8);
 
 }  // namespace ferry::detail

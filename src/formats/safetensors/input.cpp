@@ -27,7 +27,7 @@ std::string read_header(const Source& source) {
   return read_string(source, kSizeField, size);
 }
 
-/// Checks one entry, and gives its dtype and shape as PyTorch counts them.
+/// Checks one entry of the header, and returns a tensor with its dtype and shape in PyTorch's terms.
 Tensor describe(SafetensorsHeader::Tensor& entry, Document& document) {
   const auto malformed = [&](std::string_view what) {
     fail_damaged(document.name, text("its tensor {} {}", escaped(entry.name), what));
@@ -43,7 +43,7 @@ Tensor describe(SafetensorsHeader::Tensor& entry, Document& document) {
               escaped(entry.name), escaped(entry.dtype)),
          "If a newer PyTorch has added it, update tensorferry.");
   }
-  if (dtype == DType::float4_e2m1fn_x2) {  // Safetensors counts the values, PyTorch the pairs.
+  if (dtype == DType::float4_e2m1fn_x2) {  // Safetensors counts values, and PyTorch counts pairs.
     if (entry.shape.empty() || entry.shape.back() % 2 != 0) malformed("has an odd number of 4-bit values");
     entry.shape.back() /= 2;
   }

@@ -1,4 +1,5 @@
-// Reads safetensors: the size of a JSON header, the header, then the tensors' bytes with no gaps.
+// Reads a safetensors file, which is the size of a JSON header, the header, and then the tensors' bytes with
+// no gaps.
 #pragma once
 
 #include <string_view>
@@ -7,7 +8,7 @@
 
 namespace ferry::detail {
 
-/// The metadata key under which tied tensors are recorded: see docs/formats.md.
+/// Tied tensors are recorded under this metadata key. See docs/formats.md.
 inline constexpr std::string_view kTiesKey = "tensorferry.ties";
 
 [[nodiscard]] bool looks_like_safetensors(std::string_view head);

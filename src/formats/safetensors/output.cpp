@@ -25,8 +25,8 @@ struct Stored {
   [[nodiscard]] std::uint64_t size() const { return element_count(tensor->shape) * item_size(tensor->dtype); }
 };
 
-/// Why safetensors cannot hold an item of the root, or nothing.
-std::string obstacle(const Graph& graph, const Entry& entry) {
+/// Returns why safetensors cannot hold an item of the root dict, or an empty string if it can.
+std::string why_unstorable(const Graph& graph, const Entry& entry) {
   const Segment& key = entry.segment;
   if (key.type != Segment::Type::name || !is_utf8(key.text)) return "its key is not a string";
   if (key.text == "__metadata__") return "the name is reserved";
@@ -42,7 +42,7 @@ std::string obstacle(const Graph& graph, const Entry& entry) {
   return {};
 }
 
-/// The path of the mapping that directly holds the most tensor bytes, if that is not the root.
+/// Returns the path of the mapping that directly holds the most tensor bytes, if that is not the root.
 std::optional<std::string> likely_weights(const Outline& outline) {
   std::map<EntryId, std::uint64_t> bytes;
   for (EntryId id = 1; id < outline.size(); ++id) {
@@ -65,7 +65,8 @@ std::optional<std::string> likely_weights(const Outline& outline) {
            : "Choose a dict of tensors with --root, leave the rest out with --drop, or write a torch file.");
 }
 
-/// The root's tensors. Fails for anything else that holds data, and warns of what only describes them.
+/// Returns the tensors of the root dict. Throws for any other item, and for tensors held anywhere else. Warns
+/// about attributes and zip records, which the output loses.
 std::vector<Stored> collect(const Outline& outline, OutputPlan& plan) {
   const Document& document = outline.document();
   const Graph& graph = document.graph;
@@ -89,7 +90,7 @@ std::vector<Stored> collect(const Outline& outline, OutputPlan& plan) {
     bool holds_tensor = false;
     for (EntryId inner = is_item ? id + 1 : id; inner < entry.end; ++inner)
       holds_tensor |= outline.is_tensor(inner);
-    std::string why = is_item ? obstacle(graph, entry) : "";
+    std::string why = is_item ? why_unstorable(graph, entry) : "";
     if (why.empty() && holds_tensor) why = "it holds further tensors";
     if (!why.empty()) {
       refused.push_back(text("{} ({})", outline.path(id), why));
@@ -98,7 +99,8 @@ std::vector<Stored> collect(const Outline& outline, OutputPlan& plan) {
       tensors.push_back({entry.segment.text, &tensor});
       if (tensor.state != kNoNode)
         unrecorded.push_back(text("the class and attributes of {}", outline.path(id)));
-    } else if (!entry.segment.is_name("_metadata")) {  // Every state dict has it, and none needs it to load.
+      // Every state dict has `_metadata` and loads without it, so losing it gets no warning.
+    } else if (!entry.segment.is_name("_metadata")) {
       unrecorded.push_back(outline.path(id));
     }
   }
@@ -110,7 +112,7 @@ std::vector<Stored> collect(const Outline& outline, OutputPlan& plan) {
   return tensors;
 }
 
-/// Removes the tensors that are an earlier one again.
+/// Removes each tensor that is the same view as an earlier one, and returns those ties.
 std::vector<Tie> take_ties(std::vector<Stored>& tensors) {
   using Sizes = std::vector<std::int64_t>;
   std::map<std::tuple<StorageId, std::int64_t, DType, bool, bool, Sizes, Sizes>, std::string_view>
@@ -148,7 +150,7 @@ void warn_of_ties(const std::vector<Tie>& ties, OutputPlan& plan) {
 std::string header_json(const Document& document, const std::vector<Stored>& tensors,
                         const std::vector<Tie>& ties) {
   auto metadata = document.metadata;
-  // transformers refuses a file without it.
+  // transformers refuses a file that has no "format" key.
   if (std::ranges::none_of(metadata, [](const auto& pair) { return pair.first == "format"; })) {
     metadata.emplace_back("format", "pt");
   }

@@ -63,25 +63,26 @@ NodeId assemble(const ShardFiles& files, const DcpItem& item, Document& document
                            .storage = document.add_storage({.blob = std::move(blob)})});
 }
 
-/// Undoes the flattening: a string step is a dict's key, and an integer a list's position.
-class Nesting {
+/// Rebuilds the nested state dict from its flat keys. A string step in a path is a dict key, and an integer
+/// step is a list index.
+class Unflattener {
  public:
-  explicit Nesting(Document& document)
+  explicit Unflattener(Document& document)
       : graph_(document.graph), file_(document.name), root_(graph_.add_container(Kind::dict)) {}
 
   [[nodiscard]] NodeId root() const { return root_; }
 
   void add(const DcpItem& item, NodeId value) {
-    NodeId holder = root_;
+    NodeId parent = root_;
     for (std::size_t i = 0; i < item.path.size(); ++i) {
       const bool last = i + 1 == item.path.size();
-      const auto [place, is_new] = places_.try_emplace({holder, item.path[i]}, Place{value, last});
-      if (graph_.kind(holder) != holder_kind(item.path[i]) || (!is_new && (last || place->second.is_value))) {
+      const auto [place, is_new] = places_.try_emplace({parent, item.path[i]}, Place{value, last});
+      if (graph_.kind(parent) != parent_kind(item.path[i]) || (!is_new && (last || place->second.is_value))) {
         fail_damaged(file_, text("it puts {} where something else is", escaped(item.key)));
       }
-      if (is_new && !last) place->second.node = graph_.add_container(holder_kind(item.path[i + 1]));
-      if (is_new) put(holder, item.path[i], place->second.node);
-      holder = place->second.node;
+      if (is_new && !last) place->second.node = graph_.add_container(parent_kind(item.path[i + 1]));
+      if (is_new) put(parent, item.path[i], place->second.node);
+      parent = place->second.node;
     }
   }
 
@@ -91,19 +92,19 @@ class Nesting {
     bool is_value;
   };
 
-  static Kind holder_kind(const DcpItem::Step& step) {
+  static Kind parent_kind(const DcpItem::Step& step) {
     return std::holds_alternative<std::string>(step) ? Kind::dict : Kind::list;
   }
 
-  void put(NodeId holder, const DcpItem::Step& step, NodeId value) {
+  void put(NodeId parent, const DcpItem::Step& step, NodeId value) {
     if (const auto* key = std::get_if<std::string>(&step))
-      return graph_.append(holder, std::vector{graph_.add_string(*key), value});
+      return graph_.append(parent, std::vector{graph_.add_string(*key), value});
     const auto position = static_cast<std::size_t>(std::get<std::int64_t>(step));
-    const std::size_t lacking = position + 1 - std::min(position + 1, graph_.items(holder).size());
-    if ((padding_ += lacking) > kMaxNodes)
+    const std::size_t missing = position + 1 - std::min(position + 1, graph_.items(parent).size());
+    if ((padding_ += missing) > kMaxNodes)
       fail_limit(file_, text("its lists have more than {}", counted(kMaxNodes, "item")));
-    graph_.append(holder, std::vector(lacking, Graph::kNone));
-    graph_.items(holder)[position] = value;
+    graph_.append(parent, std::vector(missing, Graph::kNone));
+    graph_.items(parent)[position] = value;
   }
 
   Graph& graph_;
@@ -125,12 +126,12 @@ void read_dcp(const std::filesystem::path& path, const Source& metadata, Documen
   files.open(names);
 
   document.has_checksums = true;
-  Nesting nesting(document);
+  Unflattener unflattener(document);
   for (const DcpItem& item : items) {
-    nesting.add(item, item.dtype ? assemble(files, item, document)
-                                 : read_part(chunk_source(files, item, item.chunks.front()), document));
+    unflattener.add(item, item.dtype ? assemble(files, item, document)
+                                     : read_part(chunk_source(files, item, item.chunks.front()), document));
   }
-  document.root = nesting.root();
+  document.root = unflattener.root();
   document.format = Format::dcp;
   files.describe_in(document);
 }

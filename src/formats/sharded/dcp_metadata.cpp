@@ -47,7 +47,7 @@ class MetadataReader {
     fail_damaged(scratch_.name, "it is not the metadata that torch.distributed.checkpoint writes");
   }
 
-  /// One pickled value can be referred to many times, so what is copied out of it is counted.
+  /// One pickled value can be referred to many times, so the bytes copied from the graph are limited.
   void charge(std::size_t bytes) {
     if ((copied_ += bytes) > kMaxPickleBytes)
       fail_limit(scratch_.name,
@@ -83,12 +83,13 @@ class MetadataReader {
     return std::string(graph_.bytes(node));
   }
 
-  Arguments alone(NodeId node) {
+  /// Wraps a node as a single argument, so that the checked accessors of Arguments can read it.
+  Arguments as_argument(NodeId node) {
     return {scratch_, "torch.distributed.checkpoint", graph_.add_tuple({node})};
   }
 
   Sizes sizes(NodeId node) {
-    const Dims dims = alone(node).dims(0);
+    const Dims dims = as_argument(node).dims(0);
     charge(dims.size_bytes());
     return {dims.begin(), dims.end()};
   }
@@ -98,7 +99,7 @@ class MetadataReader {
     if (found == paths_.end()) return {key};
     std::vector<DcpItem::Step> steps;
     for (const NodeId step : sequence(found->second)) {
-      graph_.is(step, Kind::integer) ? steps.emplace_back(alone(step).count(0))
+      graph_.is(step, Kind::integer) ? steps.emplace_back(as_argument(step).count(0))
                                      : steps.emplace_back(string(step));
     }
     if (steps.empty()) malformed();
@@ -116,7 +117,7 @@ class MetadataReader {
            "Save it without extensions, or merge it with torch.distributed.checkpoint.format_utils.");
     }
     const auto count = [&](std::string_view name) {
-      return static_cast<std::uint64_t>(alone(field(found->second, name)).count(0));
+      return static_cast<std::uint64_t>(as_argument(field(found->second, name)).count(0));
     };
     return {std::move(offsets), std::move(chunk_sizes), string(field(found->second, "relative_path")),
             count("offset"), count("length")};
@@ -130,10 +131,11 @@ class MetadataReader {
       item.chunks.push_back(locate(item.key, {}, {}));
       return item;
     }
-    // The properties are a tuple that starts with the dtype, or in early versions attributes.
+    // The state of the properties is a tuple that starts with the dtype. In early versions it is a dict of
+    // attributes.
     const NodeId state = graph_.is(properties, Kind::object) ? graph_.object(properties).state : kNoNode;
     const bool is_tuple = graph_.is(state, Kind::tuple) && !graph_.items(state).empty();
-    item.dtype = alone(is_tuple ? graph_.items(state).front() : field(properties, "dtype")).dtype(0);
+    item.dtype = as_argument(is_tuple ? graph_.items(state).front() : field(properties, "dtype")).dtype(0);
     item.shape = sizes(field(description, "size"));
     if (!is_countable(item.shape, *item.dtype)) malformed();
     std::set<std::pair<Sizes, Sizes>> seen;

@@ -1,4 +1,4 @@
-// The `.metadata` pickle of a torch.distributed.checkpoint folder, read without building any of its classes.
+// Reads the `.metadata` pickle of a torch.distributed.checkpoint folder, without building any of its classes.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +12,11 @@
 
 namespace ferry::detail {
 
-/// One key of the flattened state dict.
+/// Describes one key of the flattened state dict.
 struct DcpItem {
   using Step = std::variant<std::string, std::int64_t>;
 
-  /// A range of a shard file that holds one whole torch.save.
+  /// A chunk is a byte range of a shard file that holds the whole output of one torch.save.
   struct Chunk {
     std::vector<std::int64_t> offsets{};
     std::vector<std::int64_t> sizes{};
@@ -26,10 +26,11 @@ struct DcpItem {
   };
 
   std::string key;
-  std::vector<Step> path{};      ///< Where it was before flattening. Never empty.
-  std::optional<DType> dtype{};  ///< None for a value that is no tensor, which has one chunk.
+  std::vector<Step> path{};  ///< The path before flattening. It is never empty.
+  /// This is nullopt for a value that is not a tensor. Such a value has one chunk.
+  std::optional<DType> dtype{};
   std::vector<std::int64_t> shape{};
-  std::vector<Chunk> chunks{};  ///< Without empty ones and replicas.
+  std::vector<Chunk> chunks{};  ///< Empty chunks and replicas are left out.
 };
 
 [[nodiscard]] std::vector<DcpItem> read_dcp_metadata(const Source& source);

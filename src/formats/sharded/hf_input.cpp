@@ -26,7 +26,8 @@ void read_hf_index(const std::filesystem::path& path, const Source& index, Docum
     const NodeId dict = graph.mapping(root);
     const std::span<const NodeId> items = dict == kNoNode ? std::span<const NodeId>() : graph.items(dict);
     for (std::size_t i = 0; i < items.size(); i += 2) {
-      // A key that the index does not list is kept. One that it puts in another shard is taken from there.
+      // A key that the index does not list is kept. A key that the index assigns to another shard is read
+      // from that shard.
       if (graph.is(items[i], Kind::string)) {
         const std::string_view key = graph.bytes(items[i]);
         const auto home = weights.find(std::string(key));

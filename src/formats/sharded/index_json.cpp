@@ -10,7 +10,7 @@ namespace ferry::detail {
 bool looks_like_json(std::string_view head) {
   if (head.starts_with("\xef\xbb\xbf")) head.remove_prefix(3);
   const std::size_t start = head.find_first_not_of(" \t\r\n");
-  // The size that starts a safetensors file can begin with the same bytes, but has zeros.
+  // The size that starts a safetensors file can begin with the same bytes, but it also has zero bytes.
   return start != std::string_view::npos && head[start] == '{' && head.find('\0') == std::string_view::npos;
 }
 
@@ -22,8 +22,8 @@ WeightMap read_weight_map(const Source& index) {
   bool in_map = false;
   bool found = false;
   std::string key;
-  // The entries are taken as they pass, and nothing is kept in the tree: the parser would search a
-  // container that it keeps once for each object in it.
+  // The callback copies each entry and keeps nothing in the DOM. If a container were kept, the parser would
+  // search it once for each object in it, which takes quadratic time.
   const auto take = [&](int depth, Json::parse_event_t event, Json& value) {
     if (static_cast<std::uint64_t>(depth) > kMaxNesting)
       fail_limit(index.name(), "its JSON is nested too deeply");

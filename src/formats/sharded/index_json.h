@@ -1,4 +1,5 @@
-// The `*.index.json` of a Hugging Face checkpoint: {"metadata": {...}, "weight_map": {key: shard}}.
+// Reads and writes the `*.index.json` of a Hugging Face checkpoint: {"metadata": {...}, "weight_map": {key:
+// shard}}.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +15,7 @@ inline constexpr std::string_view kIndexSuffix = ".index.json";
 
 using WeightMap = std::map<std::string, std::string>;
 
-/// True for any JSON object, which may follow a byte order mark.
+/// Returns true if `head` starts a JSON object, with or without a byte order mark.
 [[nodiscard]] bool looks_like_json(std::string_view head);
 
 [[nodiscard]] WeightMap read_weight_map(const Source& index);

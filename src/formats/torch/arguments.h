@@ -1,4 +1,4 @@
-// The arguments of one of PyTorch's rebuild calls, read with their types checked.
+// Reads the arguments of one of PyTorch's rebuild calls, and checks their types.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace ferry::detail {
 
-/// Whatever is not of the expected type or count is ErrorKind::damaged.
+/// An argument of the wrong type, or a wrong number of arguments, throws ErrorKind::damaged.
 class Arguments {
  public:
   /// `function` names the call in messages.
@@ -26,9 +26,9 @@ class Arguments {
   [[nodiscard]] NodeId node(std::size_t index, Kind kind) const;
   [[nodiscard]] Arguments nested(std::size_t index) const { return {document_, function_, node(index)}; }
   [[nodiscard]] bool flag(std::size_t index) const;
-  /// An integer that is not negative.
+  /// Returns an integer that is not negative.
   [[nodiscard]] std::int64_t count(std::size_t index) const;
-  /// Sizes or strides, from a tuple, a list or a torch.Size.
+  /// Returns sizes or strides, from a tuple, a list or a torch.Size.
   [[nodiscard]] Dims dims(std::size_t index) const;
   [[nodiscard]] DType dtype(std::size_t index) const;
 

@@ -8,7 +8,7 @@
 namespace ferry::detail {
 namespace {
 
-/// The embedded file gets a document of its own, so that nothing but its one storage can leave it.
+/// The embedded file is read into a separate document, so that only its one storage can reach the outer one.
 StorageRef read_storage(Document& document, const SourcePtr& bytes) {
   Document embedded;
   embedded.name = document.name;

@@ -35,7 +35,8 @@ Device named_device(const Arguments& args) {
   return value ? *value : Device::from_tag(graph.bytes(args.node(2, Kind::string)));
 }
 
-/// On a PrivateUse1 backend PyTorch copies a sparse tensor whole. Its parts get the device, as on CUDA.
+/// For a PrivateUse1 backend, PyTorch saves a CPU copy of a whole sparse tensor. This puts its indices and
+/// values on the device, which is how a CUDA one is saved.
 Tensor move_sparse_to_device(const Arguments& args, const Tensor& copy) {
   args.expect(4, 4);
   if (args.dtype(1) != copy.dtype) args.malformed();
@@ -50,7 +51,7 @@ Tensor move_sparse_to_device(const Arguments& args, const Tensor& copy) {
 Tensor move_to_device(const Arguments& args, Tensor copy, Blob blob) {
   args.expect(4, 4);
   const DType dtype = args.dtype(1);
-  if (dtype != copy.dtype) {  // numpy has no bfloat16, so that travels as float32.
+  if (dtype != copy.dtype) {  // numpy has no bfloat16, so PyTorch saves that as float32.
     if (!is_castable(dtype) || !is_castable(copy.dtype) || blob.size() % item_size(copy.dtype) != 0)
       args.malformed();
     blob.filter = chain(blob.filter, cast_filter(copy.dtype, dtype));

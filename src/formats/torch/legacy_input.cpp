@@ -26,11 +26,12 @@ void read_preamble(Cursor& cursor) {
   if (!scratch.is(version, Kind::integer) || scratch.integer(version) != kVersion) {
     fail_damaged(cursor.file(), "its format version is not one that PyTorch ever wrote");
   }
-  // The system facts do not matter: data is little-endian whatever the host was.
+  // The system information is ignored, because the data is little-endian whatever the host was.
   static_cast<void>(read_pickle(cursor, scratch));
 }
 
-/// The data follows in the order of the list of keys, each storage after its count of elements.
+/// Locates each storage's data. The storages follow the list of keys, in its order, and each starts with its
+/// element count.
 void find_storage_data(const SourcePtr& source, Cursor& cursor, Document& document,
                        const Declarations& declared) {
   std::unordered_map<std::string_view, const DeclaredStorage*> waiting;
@@ -67,7 +68,7 @@ void find_storage_data(const SourcePtr& source, Cursor& cursor, Document& docume
   }
 }
 
-/// An embedded file embeds no others, so that nothing recurses.
+/// Storages embedded in an embedded file are not read, which rules out recursion.
 NodeId read_legacy(const SourcePtr& source, Cursor& cursor, Document& document, bool is_embedded) {
   read_preamble(cursor);
   const auto first = static_cast<NodeId>(document.graph.size());
@@ -83,7 +84,7 @@ NodeId read_legacy(const SourcePtr& source, Cursor& cursor, Document& document, 
 
 bool looks_like_legacy(std::string_view head) {
   if (head.starts_with(kMagicAsText)) return true;
-  // PROTO, perhaps FRAME, then LONG1.
+  // The magic number follows the opcodes PROTO, an optional FRAME, and LONG1.
   const std::size_t at = head.starts_with('\x80') ? head.substr(0, 32).find(kMagic) : std::string_view::npos;
   return at == 4 || at == 13;
 }

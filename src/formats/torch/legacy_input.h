@@ -1,5 +1,6 @@
-// Reads what torch.save wrote before PyTorch 1.6, and still writes within plain pickles: five pickles (a
-// magic number, a version, system facts, the object, the storages' keys), then each storage's data.
+// Reads the legacy format, which torch.save wrote before PyTorch 1.6 and which PyTorch still embeds in plain
+// pickles. It is five pickles (a magic number, a version, system information, the object and the storages'
+// keys), followed by each storage's data.
 #pragma once
 
 #include <string_view>

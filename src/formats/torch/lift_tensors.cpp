@@ -13,11 +13,12 @@
 namespace ferry::detail {
 namespace {
 
-/// Nothing leaves the call an inert object. The tensors among its arguments are listed all the same.
+/// If lifting returns nullopt, the call stays an object node. The tensors among its arguments are still
+/// listed.
 using Lifted = std::optional<Tensor>;
 
-/// Tuples of a tensor's parts are short. Bounding them keeps inner_tensors() cheap on any input.
-constexpr std::size_t kMostParts = 32;
+/// A real tensor has few parts. This limit keeps inner_tensors() cheap on any input.
+constexpr std::size_t kMaxParts = 32;
 
 Lifted lift_call(Document& document, NodeId callable, NodeId args, bool may_nest);
 
@@ -36,7 +37,7 @@ void read_lazy_bits(const Arguments& args, std::size_t index, Tensor& tensor) {
   if (index >= args.size() || args.node(index) == Graph::kNone) return;
   const std::span<const NodeId> pairs = graph.items(args.node(index, Kind::dict));
   for (std::size_t i = 0; i < pairs.size(); i += 2) {
-    // PyTorch sets a bit if its key is there at all.
+    // PyTorch sets a bit if its key is present, whatever the value.
     if (graph.is_string(pairs[i], "conj")) {
       tensor.conjugate = true;
     } else if (graph.is_string(pairs[i], "neg")) {
@@ -45,10 +46,10 @@ void read_lazy_bits(const Arguments& args, std::size_t index, Tensor& tensor) {
       tensor.backend_metadata = args.node(index);
     }
   }
-  if (pairs.size() > 2 * kMostParts) args.malformed();
+  if (pairs.size() > 2 * kMaxParts) args.malformed();
 }
 
-/// From (storage, offset, size, stride, ...).
+/// The arguments are (storage, offset, size, stride, ...).
 Tensor view(const Arguments& args) {
   const StorageRef& storage = args.graph().storage(args.node(0, Kind::storage));
   return {.dtype = storage.dtype.value_or(DType::uint8),
@@ -100,12 +101,12 @@ Lifted meta(const Arguments& args) {
                 .strides = args.dims(2)};
 }
 
-/// True for a tensor that can be a part of another.
+/// Returns true for a tensor that can be a part of another.
 bool is_plain(const Graph& graph, NodeId node) {
   return graph.is(node, Kind::tensor) && graph.tensor(node).kind == TensorKind::dense;
 }
 
-/// From (layout, (indices..., values, size, perhaps is_coalesced)).
+/// The arguments are (layout, (indices..., values, size[, is_coalesced])).
 Lifted sparse(const Arguments& args) {
   args.expect(2, 2);
   const Graph& graph = args.graph();
@@ -121,7 +122,7 @@ Lifted sparse(const Arguments& args) {
                 .parts = args.tuple()};
 }
 
-/// From (values, sizes, strides, offsets), of which the last three live on the CPU.
+/// The arguments are (values, sizes, strides, offsets). The last three always live on the CPU.
 Lifted nested(const Arguments& args) {
   args.expect(4, 4);
   Graph& graph = args.graph();
@@ -142,12 +143,12 @@ Lifted nested(const Arguments& args) {
                 .parts = args.tuple()};
 }
 
-/// From ({"values": ..., "offsets": ..., "_ragged_idx": ...},).
+/// The arguments are ({"values": ..., "offsets": ..., "_ragged_idx": ...},).
 Lifted jagged(const Arguments& args) {
   args.expect(1, 1);
   Graph& graph = args.graph();
   const NodeId fields = args.node(0, Kind::dict);
-  if (graph.items(fields).size() > kMostParts) args.malformed();
+  if (graph.items(fields).size() > kMaxParts) args.malformed();
   const NodeId values = graph.find(fields, "values");
   const NodeId offsets = graph.find(fields, "offsets");
   if (!is_plain(graph, values) || !is_plain(graph, offsets)) return std::nullopt;
@@ -164,14 +165,14 @@ Lifted jagged(const Arguments& args) {
                 .parts = args.tuple()};
 }
 
-/// From (class, dtype, size, stride, offset, layout, device, requires_grad).
+/// The arguments are (class, dtype, size, stride, offset, layout, device, requires_grad).
 Lifted wrapper(const Arguments& args) {
   args.expect(8, 8);
   return Tensor{
       .kind = TensorKind::wrapper, .dtype = args.dtype(1), .shape = args.dims(2), .parts = args.tuple()};
 }
 
-/// From (data, requires_grad, hooks, state), or the first two or three of them.
+/// The arguments are (data, requires_grad, hooks, state), or the first two or three of them.
 Lifted parameter(const Arguments& args) {
   const Graph& graph = args.graph();
   if (args.size() < 2 || args.size() > 4 || !graph.is(args.node(0), Kind::tensor)) return std::nullopt;
@@ -184,7 +185,7 @@ Lifted parameter(const Arguments& args) {
   return tensor;
 }
 
-/// From (function, class, the function's arguments, state).
+/// The arguments are (function, class, the function's arguments, state).
 template <bool OldForm>
 Lifted subclass(const Arguments& args) {
   args.expect(4, 4);
@@ -199,7 +200,7 @@ Lifted subclass(const Arguments& args) {
 struct Rebuilder {
   std::string_view global;
   Lifted (*lift)(const Arguments&);
-  bool dresses = false;  ///< It adds a class or attributes to a tensor that another call makes.
+  bool wraps = false;  ///< If true, the call adds a class or attributes to a tensor that another call makes.
 };
 
 constexpr auto kRebuilders = std::to_array<Rebuilder>({
@@ -244,7 +245,7 @@ void check(const Arguments& args, const Tensor& tensor) {
   if (tensor.parts != kNoNode) {
     const auto is_long = [&graph = document.graph](NodeId part) {
       return (graph.is(part, Kind::tuple) || graph.is(part, Kind::dict)) &&
-             graph.items(part).size() > kMostParts;
+             graph.items(part).size() > kMaxParts;
     };
     const bool searched = tensor.kind != TensorKind::wrapper;
     if (is_long(tensor.parts) ||
@@ -271,16 +272,16 @@ Lifted lift_call(Document& document, NodeId callable, NodeId args, bool may_nest
   const Graph& graph = document.graph;
   if (!graph.is(callable, Kind::global)) return std::nullopt;
   const auto* rebuilder = std::ranges::find(kRebuilders, graph.bytes(callable), &Rebuilder::global);
-  if (rebuilder == kRebuilders.end() || (rebuilder->dresses && !may_nest)) return std::nullopt;
+  if (rebuilder == kRebuilders.end() || (rebuilder->wraps && !may_nest)) return std::nullopt;
   const Arguments arguments(document, graph.global_name(callable), args);
   Lifted tensor = rebuilder->lift(arguments);
-  if (!tensor || rebuilder->dresses) return tensor;
+  if (!tensor || rebuilder->wraps) return tensor;
   if (tensor->parts == args) tensor->rebuild = callable;
   check(arguments, *tensor);
   return tensor;
 }
 
-/// A tensor over a range of a storage becomes a view of the whole, so that it stays shared.
+/// Turns a tensor on a legacy storage view into a view of the base storage, so that they still share memory.
 void rebase(Tensor& tensor, const StorageViews& views) {
   const auto found = views.find(tensor.storage);
   if (found == views.end() || found->second.range.offset % item_size(tensor.dtype) != 0) return;
@@ -294,7 +295,7 @@ void rebase(Tensor& tensor, const StorageViews& views) {
 void lift_tensors(Document& document, NodeId first, const StorageViews& views) {
   Graph& graph = document.graph;
   const std::size_t end = graph.size();
-  // Arguments are older than their call, so inner tensors are lifted first.
+  // Arguments have lower node ids than their call, so inner tensors are lifted first.
   for (NodeId node = first; node < end; ++node) {
     if (graph.kind(node) != Kind::object) continue;
     const Object& call = graph.object(node);

@@ -1,4 +1,5 @@
-// Recognises the calls with which PyTorch pickles tensors, and replaces them by tensor nodes.
+// Recognises the calls with which PyTorch pickles tensors, and replaces them by tensor nodes. This step is
+// called lifting.
 #pragma once
 
 #include "formats/torch/persistent_ids.h"
@@ -6,8 +7,8 @@
 
 namespace ferry::detail {
 
-/// Works on the nodes from `first` on, once their storages have blobs. Checks that every view fits its
-/// storage.
+/// Lifts the nodes from `first` on, whose storages must already have blobs. Checks that every view fits in
+/// its storage.
 void lift_tensors(Document& document, NodeId first, const StorageViews& views = {});
 
 }  // namespace ferry::detail

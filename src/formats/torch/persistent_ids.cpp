@@ -21,7 +21,8 @@ class Resolver {
   NodeId resolve(NodeId id) {
     const std::span<const NodeId> fields =
         graph_.is(id, Kind::tuple) ? graph_.items(id) : std::span<NodeId>();
-    // ("module", class, source file, source text), which only serves a warning that the source has changed.
+    // The id ("module", class, source file, source text) stands for the class. PyTorch uses the source only
+    // to warn that it has changed.
     if (fields.size() >= 2 && graph_.is_string(fields[0], "module") && graph_.is(fields[1], Kind::global)) {
       return graph_.add_bytes(Kind::global, graph_.bytes(fields[1]));
     }
@@ -29,7 +30,7 @@ class Resolver {
       fail(ErrorKind::format, text("{} refers to an object that is stored outside it.", document_.name),
            "It was written with a custom pickler. Load it with that program, and save it with torch.save.");
     }
-    // ("storage", class, key, location, element count), and in the legacy format a view or None.
+    // The id is ("storage", class, key, location, element count). The legacy format adds a view or None.
     if (fields.size() < 5 || fields.size() > 6) malformed();
     StorageRef storage{.dtype = dtype_of(fields[1])};
     const std::uint64_t width = item_size(storage.dtype.value_or(DType::uint8));

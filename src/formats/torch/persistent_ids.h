@@ -10,7 +10,7 @@
 
 namespace ferry::detail {
 
-/// A storage that a pickle declares. The container format still has to supply its blob.
+/// Describes a storage that a pickle declares. The container format still has to supply its blob.
 struct DeclaredStorage {
   std::string key;
   StorageId id = kNoStorage;
@@ -34,7 +34,7 @@ struct Declarations {
 /// Replaces every persistent id from node `first` on, and adds the storages to the document.
 [[nodiscard]] Declarations resolve_persistent_ids(Document& document, NodeId first);
 
-/// A storage's key as text, or nothing if `node` cannot be one.
+/// Returns a storage's key as text, or nullopt if `node` cannot be one.
 [[nodiscard]] std::optional<std::string> storage_key(const Graph& graph, NodeId node);
 
 }  // namespace ferry::detail

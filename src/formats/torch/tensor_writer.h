@@ -1,4 +1,4 @@
-// Spells tensor nodes as the calls that PyTorch itself writes.
+// Writes tensor nodes as the calls that PyTorch itself writes.
 #pragma once
 
 #include <vector>
@@ -8,35 +8,37 @@
 
 namespace ferry::detail {
 
-/// Knows Parameters, subclasses and the kinds of tensor. How storages and views of them are spelled is left
-/// to a subclass, since a file and a loader need different things.
+/// This class writes Parameters, tensor subclasses and each kind of tensor. A derived class writes storages
+/// and dense views, because a file and the Python loader need them in different forms.
 class TensorWriter : public PickleWriter {
  public:
   explicit TensorWriter(const Document& document, PickleStyle style = {})
       : PickleWriter(document.graph, document.name, style), document_(document) {}
 
  protected:
-  /// A call in two steps, since a tensor subclass takes the function and its arguments apart.
+  /// A rebuild call is written in two parts, because the rebuilder of a tensor subclass takes the function
+  /// and its arguments separately.
   enum class Part : std::uint8_t { function, arguments };
 
   void emit(NodeId node) override;
 
-  /// Puts a storage on the stack.
+  /// Pushes a storage.
   virtual void emit_storage(const StorageRef& storage) = 0;
 
-  /// Puts a part of the call that makes the dense tensor `node` on the stack, whatever it is then dressed as.
+  /// Pushes one part of the call that makes the dense tensor `node`, before any Parameter or subclass wraps
+  /// it.
   virtual void emit_dense(Part part, NodeId node) = 0;
 
-  /// Puts the tensor `node` on the stack, not yet as a Parameter.
+  /// Pushes the tensor `node` without wrapping it in a Parameter.
   virtual void emit_plain_tensor(NodeId node);
 
-  /// Puts the function that gives the tensor `node` its class and attributes on the stack.
+  /// Pushes the function that gives the tensor `node` its class and attributes.
   virtual void emit_subclass_rebuilder(NodeId node);
 
-  /// Puts the function that makes a sparse, nested or wrapper tensor from its parts on the stack.
+  /// Pushes the function that makes a sparse, nested or wrapper tensor from its parts.
   virtual void emit_rebuild(const Tensor& tensor) { value(tensor.rebuild); }
 
-  /// Puts the dict of lazy bits on the stack, if the tensor has any.
+  /// Pushes the dict that holds the conj and neg bits, if the tensor needs one.
   void emit_lazy_bits(const Tensor& tensor);
   void emit_hooks(NodeId hooks);
   void emit_dtype(DType dtype) { global("torch", to_string(dtype)); }
@@ -53,7 +55,8 @@ class TensorWriter : public PickleWriter {
   const Document& document_;
 };
 
-/// What the innermost call is told: a Parameter sets this itself.
+/// Returns the `requires_grad` of the innermost rebuild call. It is false for a Parameter, whose own call
+/// sets the flag.
 [[nodiscard]] inline bool data_requires_grad(const Tensor& tensor) {
   return tensor.requires_grad && !tensor.parameter;
 }

@@ -22,12 +22,12 @@ namespace {
 constexpr std::string_view kPickle = "data.pkl";
 constexpr std::size_t kLongestRecordName = 4096;
 
-/// Records that describe the old file's layout, and that a new file states afresh or not at all.
-constexpr auto kHousekeeping =
+/// These records describe the input's layout, so they are not copied to an output. The writer makes its own.
+constexpr auto kLayoutRecords =
     std::to_array<std::string_view>({kPickle, "byteorder", "version", ".data/version", ".format_version",
                                      ".storage_alignment", ".data/serialization_id"});
 
-bool is_clutter(std::string_view name) {
+bool is_macos_metadata(std::string_view name) {
   return name.starts_with("__MACOSX/") || name.ends_with(".DS_Store");
 }
 
@@ -45,7 +45,7 @@ bool has_file_name(std::string_view path, std::string_view name) {
            "Open it with torch.jit.load in PyTorch 1.4, and save its state_dict() with torch.save.");
     }
     has_storages = has_storages || entry.name.ends_with("/data/0");
-    if (!is_clutter(entry.name)) names.push_back(escaped(entry.name));
+    if (!is_macos_metadata(entry.name)) names.push_back(escaped(entry.name));
   }
   if (has_storages) fail_damaged(file, "its record data.pkl, which describes the tensors, is missing");
   if (names.empty())
@@ -54,12 +54,12 @@ bool has_file_name(std::string_view path, std::string_view name) {
        "Unzip it, and open the checkpoint inside.");
 }
 
-/// The folder of data.pkl, with its slash. PyTorch writes one of any name, and re-zipping adds or removes
-/// some.
+/// Returns the folder that holds data.pkl, with its trailing slash. PyTorch writes one folder, of any name,
+/// but zipping the file again can add or remove levels.
 std::string_view find_root_folder(const ZipReader& zip, const std::string& file) {
   std::vector<std::string_view> folders;
   for (const ZipEntry& entry : zip.entries()) {
-    if (has_file_name(entry.name, kPickle) && !is_clutter(entry.name)) {
+    if (has_file_name(entry.name, kPickle) && !is_macos_metadata(entry.name)) {
       folders.push_back(entry.name.substr(0, entry.name.size() - kPickle.size()));
     }
   }
@@ -82,7 +82,7 @@ class ArchiveReader {
     const std::string_view folder = find_root_folder(zip_, document.name);
     if (document.storages.empty()) document.storages.reserve(zip_.entries().size());
     for (const ZipEntry& entry : zip_.entries()) {
-      if (is_clutter(entry.name)) continue;
+      if (is_macos_metadata(entry.name)) continue;
       if (!entry.name.starts_with(folder)) {
         others_.emplace_back(entry.name, &entry);
         continue;
@@ -92,7 +92,7 @@ class ArchiveReader {
         fail_damaged(document.name, text("it has two records named {}", escaped(entry.name)));
       }
       const bool storage = name.starts_with("data/") || name.starts_with("constants/");
-      if (!storage && std::ranges::find(kHousekeeping, name) == kHousekeeping.end())
+      if (!storage && std::ranges::find(kLayoutRecords, name) == kLayoutRecords.end())
         others_.emplace_back(name, &entry);
     }
   }
@@ -114,10 +114,11 @@ class ArchiveReader {
     return found == nullptr ? nullptr : *found;
   }
 
-  /// What someone added to the archive, and TorchScript's code.
+  /// Keeps the other records as attachments. They are TorchScript's code, and files that someone added to the
+  /// archive.
   void read_attachments() {
     for (const auto& [name, entry] : others_) {
-      // It might be a record that matters, such as byteorder, under a damaged name.
+      // This could be a record that matters, such as byteorder, whose name is damaged in the directory.
       if (document_.format == Format::torch_zip) zip_.confirm_name(*entry);
       if (name.size() > kLongestRecordName)
         fail_limit(document_.name, "one of its records has an overlong name");
@@ -133,7 +134,7 @@ class ArchiveReader {
     return order == "big";
   }
 
-  /// NAME.pkl keeps its storages under NAME/.
+  /// Reads NAME.pkl, whose storages are the records under NAME/, and returns its root.
   NodeId read_objects(const std::string& name) {
     Graph& graph = document_.graph;
     const auto first = static_cast<NodeId>(graph.size());
@@ -172,7 +173,7 @@ class ArchiveReader {
       blob = zip_.blob(*record);
       return;
     }
-    blob.stored_size = storage.nbytes;  // Reading goes on, to find the tensor's name for the error.
+    blob.stored_size = storage.nbytes;  // Reading continues, so that the error can name the tensor.
     missing_.emplace_back(storage.id, record == nullptr ? text("no record {}", name)
                                                         : text("{} has {} of {}", name, record->size,
                                                                counted(storage.nbytes, "byte")));
@@ -184,7 +185,7 @@ class ArchiveReader {
       if (graph.is(node, Kind::storage) && graph.storage(node).dtype) {
         swap_bytes(graph.storage(node).id, *graph.storage(node).dtype);
       }
-      // An untyped storage's words show only in the arguments of _rebuild_tensor_v3.
+      // An untyped storage's element size is known only from the dtype argument of _rebuild_tensor_v3.
       if (!graph.is(node, Kind::tuple) || graph.items(node).size() < 7) continue;
       const std::span<const NodeId> args = graph.items(node);
       if (!graph.is(args[0], Kind::storage) || !graph.is(args[6], Kind::global)) continue;

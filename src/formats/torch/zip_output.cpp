@@ -51,7 +51,8 @@ class FileWriter final : public TensorWriter {
                 document().storages[id].blob.size() % item_size(dtype.value_or(DType::uint8)) != 0;
   }
 
-  /// PyTorch keeps the first class that it sees for a key, so a storage of several dtypes must have none.
+  /// PyTorch keeps the first storage class that it sees for a key, so a storage that is viewed with several
+  /// dtypes must be written as untyped.
   [[nodiscard]] bool is_untyped(const Tensor& tensor) const {
     return uses_[tensor.storage].mixed || facts(tensor.dtype).storage_class.empty();
   }
@@ -122,7 +123,7 @@ void warn_of_lost_metadata(const Document& document, OutputPlan& plan) {
            document.name, listed(keys)));
 }
 
-/// Refusing would cost the caller the checkpoint, which PyTorch can still open.
+/// This only warns, because PyTorch can still open the file and an error would lose the caller's checkpoint.
 void warn_if_beyond_limits(const Source& pickle, OutputPlan& plan) {
   if (pickle.size() <= kMaxNodes) return;  // Each value takes at least a byte.
   try {
@@ -137,7 +138,8 @@ void warn_if_beyond_limits(const Source& pickle, OutputPlan& plan) {
 
 }  // namespace
 
-// There is no `.format_version` record: it would promise the exact offsets of PyTorch's own zip writer.
+// No `.format_version` record is written, because it would promise the exact offsets of PyTorch's own zip
+// writer.
 OutputPlan plan_torch_zip(const Document& document) {
   OutputPlan plan;
   ZipWriter zip;
