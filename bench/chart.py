@@ -16,7 +16,7 @@ WIDTH, LEFT, DECADE, ROW, TOP = 740, 285, 135, 28, 44
 
 
 def ratios() -> dict[str, str]:
-    """A job's first row is the one against PyTorch."""
+    """Returns each job's speedup over PyTorch, which is in the job's first row of the tables."""
     lines = (DOCS / "benchmarks.md").read_text(encoding="utf-8").splitlines()
     rows = [[cell.strip() for cell in line.split("|")[1:]] for line in lines if line.startswith("|")]
     return {job: next(row[4] for row in rows if row[0] == job).removesuffix("x") for job in LABELS}

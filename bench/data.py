@@ -1,4 +1,4 @@
-"""The checkpoints that the suites share, written once by real torch.save with every storage on cuda:3."""
+"""Makes the checkpoints that the suites share. torch.save writes each once, with storages tagged cuda:3."""
 
 import multiprocessing
 import os
@@ -11,22 +11,22 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def large(folder: Path) -> Path:
-    """L: 1 GiB in 290 tensors, with the mix of sizes of a transformer."""
-    return _made(folder / "L.pt", _transformer_shapes)
+    """Returns the file L, which has 1 GiB in 290 tensors with the sizes of a transformer's."""
+    return _cached(folder / "L.pt", _transformer_shapes)
 
 
 def many(folder: Path) -> Path:
-    """M: 50,000 tensors of 16 values."""
-    return _made(folder / "M.pt", _tiny_shapes)
+    """Returns the file M, which has 50,000 tensors of 16 values."""
+    return _cached(folder / "M.pt", _tiny_shapes)
 
 
 def very_many(folder: Path) -> Path:
-    """XM: ten times M."""
-    return _made(folder / "XM.pt", partial(_tiny_shapes, 500_000))
+    """Returns the file XM, which has ten times as many tensors as M."""
+    return _cached(folder / "XM.pt", partial(_tiny_shapes, 500_000))
 
 
 def huge(folder: Path) -> Path:
-    """XL: 10 GiB, of which the tensor "big" has 4.5."""
+    """Returns the file XL, which has 10 GiB. The tensor "big" takes 4.5 GiB of that."""
     path = folder / "XL.pt"
     if not path.exists():
         _in_a_process(_write_huge, path)
@@ -50,14 +50,14 @@ def _tiny_shapes(count: int = 50_000) -> Shapes:
     return {f"blocks.{i // 10}.part{i % 10}.weight": (4, 4) for i in range(count)}
 
 
-def _made(path: Path, shapes: Callable[[], Shapes]) -> Path:
+def _cached(path: Path, shapes: Callable[[], Shapes]) -> Path:
     if not path.exists():
         _in_a_process(_write_random, path, shapes())
     return path
 
 
 def _in_a_process(write: Callable[..., None], path: Path, *args: object) -> None:
-    """PyTorch cannot forget a way of tagging."""
+    """Writes the file in a child process, because PyTorch cannot unregister the hook that tags storages."""
     writer = multiprocessing.get_context("spawn").Process(target=write, args=(path, *args))
     writer.start()
     writer.join()
@@ -73,7 +73,7 @@ def _write_random(path: Path, shapes: Shapes) -> None:
 
 
 def _write_huge(path: Path) -> None:
-    """The other tensors borrow the memory of "big", but each is a storage of its own."""
+    """Writes XL. The other tensors borrow the memory of "big", but each is saved as its own storage."""
     import torch
 
     torch.manual_seed(0)

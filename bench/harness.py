@@ -1,4 +1,4 @@
-"""Times a job against a peer in interleaved runs, so that both meet the same host in the same state."""
+"""Times a job against a peer in interleaved runs, so that both see the host in the same state."""
 
 import gc
 import os
@@ -32,7 +32,7 @@ class Memory:
 class Job:
     ours: Contender
     peer: Contender
-    target: float | None  # The least that the peer's time divided by ours may be, if there is a target.
+    target: float | None  # The minimum of the peer's time divided by ours, or None if there is no target.
     memory: Memory | None = None
 
 
@@ -54,7 +54,7 @@ class Result:
 
 
 def measure(job: Job, rounds: int) -> Result:
-    """One untimed run each warms the caches. Then the two take turns at going first."""
+    """Runs each side once untimed to warm the caches, and then times them, alternating which goes first."""
     ours: list[float] = []
     peer: list[float] = []
     order = [(job.ours, ours), (job.peer, peer)]
@@ -68,7 +68,7 @@ def measure(job: Job, rounds: int) -> Result:
 
 
 def processes(name: str, *commands: Command, output: Path | None = None) -> Contender:
-    """Whole processes, one after another. Their `output` is removed outside the timing."""
+    """Times whole processes, run one after another. Their `output` is removed outside the timing."""
 
     def run() -> float:
         discard(output)
@@ -83,7 +83,7 @@ def processes(name: str, *commands: Command, output: Path | None = None) -> Cont
 
 
 def call(name: str, work: Callable[[], Any], output: Path | None = None) -> Contender:
-    """Its result dies, and its `output` is removed, outside the timing."""
+    """Times a function call. Its result is freed and its `output` is removed outside the timing."""
 
     def run() -> float:
         gc.collect()
@@ -100,7 +100,7 @@ def call(name: str, work: Callable[[], Any], output: Path | None = None) -> Cont
 
 
 def peak_anonymous_memory(command: Command, output: Path | None = None) -> int:
-    """The most resident memory that no file backs: heap, stacks, anonymous and shared-memory mappings.
+    """Returns a command's peak anonymous memory: its heap, stacks, and anonymous or shared-memory mappings.
 
     The kernel keeps no peak of this, and its peak of all resident memory counts a mapped input, which is
     only page cache. So this polls without sleeping, and can miss a peak that lasts under a time slice.
@@ -120,7 +120,7 @@ def peak_anonymous_memory(command: Command, output: Path | None = None) -> int:
 
 
 def discard(output: Path | None) -> None:
-    """Also waits for the disk, so that no run pays for the one before it."""
+    """Removes an output and waits for the disk, so that no run pays for the one before it."""
     if output is not None and output.exists():
         output.unlink()
         os.sync()

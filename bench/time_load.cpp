@@ -8,7 +8,8 @@
 
 namespace {
 
-/// What torch::pickle_load does, after the file has been read for it in one call.
+/// Loads the file as torch::pickle_load does. That function takes bytes, so the file is first read in one
+/// call.
 c10::IValue pickle_load(const std::filesystem::path& path) {
   std::vector<char> bytes(std::filesystem::file_size(path));
   std::ifstream(path, std::ios::binary).read(bytes.data(), std::ssize(bytes));

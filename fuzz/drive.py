@@ -40,7 +40,7 @@ def seeds(target: str) -> Iterator[bytes]:
 
 
 def without_checksums(archive: bytes) -> bytes:
-    """So that mutations of its records get past the zip reader."""
+    """Zeroes the archive's checksums, so that mutated records get past the zip reader."""
     return re.sub(rb"(?s)(PK\x01\x02.{12}).{4}", lambda entry: entry[1] + bytes(4), archive)
 
 

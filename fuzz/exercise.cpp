@@ -48,7 +48,7 @@ void check_listing(const Document& document) {
   }
 }
 
-/// Nothing here may fail, so that an error ends the process.
+/// Checks a file that was just written. No step may fail, so `noexcept` turns any error into an abort.
 void check_copy(const Document& document, const Inventory& before, std::string bytes,
                 OutputFormat format) noexcept {  // NOLINT(bugprone-exception-escape)
   const Document copy = open_document(memory_source("copy", std::move(bytes)));
@@ -73,9 +73,9 @@ void check_rewriting_as(const Document& document, OutputFormat format) {
 
 }  // namespace
 
-void require(bool holds, std::string_view promise) {
+void require(bool holds, std::string_view invariant) {
   if (holds) return;
-  std::fprintf(stderr, "broken promise: %s\n", std::string(promise).c_str());
+  std::fprintf(stderr, "broken promise: %s\n", std::string(invariant).c_str());
   std::abort();
 }
 

@@ -1,4 +1,4 @@
-// What is done with a document that a parser has accepted. A broken promise aborts.
+// Runs the library's operations on a document that a parser has accepted, and aborts if an invariant fails.
 #pragma once
 
 #include <functional>
@@ -10,18 +10,20 @@
 
 namespace ferry::fuzz {
 
-/// Aborts with the message unless the promise holds.
-void require(bool holds, std::string_view promise);
+/// Prints `invariant` and aborts unless it holds.
+void require(bool holds, std::string_view invariant);
 
-/// Runs `step`. A ferry::Error is a right answer to any input, if it is safe to print. No other exception is.
+/// Runs `step`, and returns false if it throws a ferry::Error. That is a valid answer to any input if its
+/// message is safe to print. Any other exception is a bug.
 bool attempt(const std::function<void()>& step);
 
 [[nodiscard]] std::string bytes_of(const detail::Layout& layout);
 
-/// The output of either format opens again, and a torch file differs in no value.
+/// Checks that the output in either format opens again, and that a torch file has the same values as the
+/// input.
 void check_rewriting(const detail::Document& document);
 
-/// Lists, verifies, plans a load, rewrites and edits.
+/// Lists, verifies, sanitizes, rewrites and edits the document.
 void exercise(detail::Document& document);
 
 }  // namespace ferry::fuzz

@@ -1,4 +1,4 @@
-// One libFuzzer program for every parser. `--target=NAME` chooses a row of the table at the end.
+// This one libFuzzer program covers every parser. `--target=NAME` chooses a row of the table at the end.
 #include <algorithm>
 #include <array>
 #include <filesystem>
@@ -24,7 +24,7 @@ namespace {
 
 using namespace detail;
 
-/// Skips the test of the signature, so that no mutation is wasted on it.
+/// Calls a reader directly, so that no mutation is wasted on the detection of the format.
 void read_as(void (*reader)(const SourcePtr&, Document&), std::string bytes) {
   Document document;
   document.name = "input";
@@ -32,7 +32,7 @@ void read_as(void (*reader)(const SourcePtr&, Document&), std::string bytes) {
   if (attempt([&] { reader(memory_source(document.name, std::move(bytes)), document); })) exercise(document);
 }
 
-/// Under a checksum that fits, since none would survive a mutation.
+/// Wraps a pickle in a zip file with correct checksums, since a mutated file's would not match.
 std::string archive_around(const std::string& pickle) {
   const auto blob = [](std::string bytes) {
     const SourcePtr source = memory_source("input", std::move(bytes));
@@ -54,7 +54,7 @@ void zip(const std::string& input) { read_as(read_torch_zip, input); }
 
 void legacy(const std::string& input) { read_as(read_torch_legacy, input); }
 
-/// A header that has changed its length gets a size field to match.
+/// Opens the input as it is, and then again with its size field corrected to the mutated header's length.
 void safetensors(const std::string& input) {
   attempt([&] {
     Document document = open_document(memory_source("input", input));
@@ -67,7 +67,7 @@ void safetensors(const std::string& input) {
           std::string(reinterpret_cast<const char*>(&size), sizeof size) + input.substr(sizeof size));
 }
 
-/// The shards lie in the working folder.
+/// Writes the input as the file that lists the shards, and opens it. The shards are in the working folder.
 void open_beside_shards(const std::filesystem::path& listing, const std::string& input) {
   std::ofstream(listing, std::ios::binary) << input;
   attempt([&] {
@@ -80,7 +80,7 @@ void index(const std::string& input) { open_beside_shards("input.index.json", in
 
 void dcp(const std::string& input) { open_beside_shards(".metadata", input); }
 
-/// A line is one letter for the option, then what a person would type after it.
+/// Adds one edit. The line is a letter that chooses the option, followed by the option's argument.
 void add_option(std::string_view line, Edits& edits) {
   const std::string typed(line.substr(1));
   const std::size_t equals = std::min(find_assignment(typed), typed.size());

@@ -1,5 +1,5 @@
-// Autocast with CUDA's lists of operators. One boxed kernel per policy compiles far faster than PyTorch's
-// typed wrapper per operator.
+// Implements autocast with CUDA's lists of operators. One boxed kernel per policy compiles far faster than
+// PyTorch's typed wrapper per operator.
 #include <ATen/autocast_mode.h>
 
 #include <span>

@@ -1,7 +1,7 @@
-// What the files of the simulated backend share. It is a PrivateUse1 backend whose memory is the host's.
+// Declares what the files of the simulated backend share. It is a PrivateUse1 backend that uses host memory.
 //
-// Nothing is registered by a static initialiser: a clash there would abort the process, where enable() can
-// check first and throw.
+// Nothing is registered by a static initialiser, because a clash there would abort the process. enable() can
+// check first and throw instead.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -14,7 +14,7 @@
 namespace ferry::sim {
 
 inline constexpr c10::DeviceType kSim = c10::DeviceType::PrivateUse1;
-inline constexpr int kMostDevices = 64;
+inline constexpr int kMaxDevices = 64;
 
 // devices.cpp
 
@@ -23,25 +23,26 @@ void register_devices(int devices);
 [[nodiscard]] c10::Device current_device();
 void set_current_device(int index);
 
-/// `device` with its index filled in. Throws unless it exists.
+/// Returns `device` with its index filled in. Throws unless it exists.
 [[nodiscard]] c10::Device existing(c10::Device device);
 
-/// The CPU generator that does the work of a sim generator.
+/// Returns the CPU generator behind a sim generator.
 [[nodiscard]] at::Generator host_generator(const at::Generator& generator);
 
 // memory.cpp
 
 void set_memory_limit(std::optional<std::uint64_t> bytes);
 
-/// Allocates on the current device.
+/// Returns the allocator, which allocates on the current device.
 [[nodiscard]] c10::Allocator* device_allocator();
 [[nodiscard]] c10::Allocator* pinned_allocator();
 [[nodiscard]] bool is_pinned(const void* pointer);
 
-/// Call it while handling `error`. Throws it again, as the device's lack of memory if it is the host's.
+/// Rethrows `error`, and must be called from its catch block. If the host ran out of memory, this throws an
+/// out-of-memory error for `device` instead.
 [[noreturn]] void rethrow_for(c10::Device device, const c10::Error& error);
 
-/// Makes the memory of a CPU storage a device's, without a copy.
+/// Hands the memory of a CPU storage to a device, without copying it.
 [[nodiscard]] c10::DataPtr adopt(c10::Storage host, c10::Device device);
 
 // kernels.cpp, autocast.cpp, autograd.cpp
@@ -49,7 +50,8 @@ void set_memory_limit(std::optional<std::uint64_t> bytes);
 void register_kernels();
 void register_autocast();
 
-/// True once autograd has started its threads, which it does for the devices that exist at that moment.
+/// Returns true once autograd has started its threads. It starts them only for the devices that exist at that
+/// time.
 [[nodiscard]] bool autograd_has_started();
 
 }  // namespace ferry::sim

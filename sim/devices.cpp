@@ -1,4 +1,4 @@
-// The devices as PyTorch's runtime sees them: the current one, streams, events and generators.
+// Implements what PyTorch's runtime needs from a device: the current device, streams, events and generators.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/GeneratorForPrivateuseone.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
@@ -19,7 +19,7 @@ namespace {
 std::atomic<int> count = 0;
 thread_local c10::DeviceIndex current = 0;
 
-/// Work is done when its call returns, so there is one stream, and an event is only a time.
+/// Every operation is synchronous, so there is one stream, and an event is only a timestamp.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   using Clock = std::chrono::steady_clock;
 
@@ -103,7 +103,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isPinnedPtr(const void* pointer) const override { return is_pinned(pointer); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
 
-  /// The default is the CPU's own stream of numbers, so that a seeded run gives the CPU's results.
+  /// The default generator shares the CPU's state, so that a seeded run gives the same results as on the CPU.
   const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
     return defaults.at(static_cast<std::size_t>(existing({kSim, device}).index()));
   }

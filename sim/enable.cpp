@@ -1,4 +1,4 @@
-// The way in, from C++ and, through plain C functions, from Python.
+// Defines the entry points: enable() for C++, and plain C functions for Python.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -35,9 +35,9 @@ void check_can_register() {
 void enable(const Options& options) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  if (options.devices < 1 || options.devices > kMostDevices) {
+  if (options.devices < 1 || options.devices > kMaxDevices) {
     throw Error(ErrorKind::argument, c10::str("sim cannot have ", options.devices, " devices."),
-                c10::str("Ask for 1 to ", kMostDevices, "."));
+                c10::str("Ask for 1 to ", kMaxDevices, "."));
   }
   if (device_count() == 0) {
     check_can_register();
@@ -55,11 +55,11 @@ void enable(const Options& options) {
 
 }  // namespace ferry::sim
 
-// For ctypes. No exception may cross, so the caller checks device indices first.
+// Python calls these through ctypes. They must not throw, so the caller checks device indices first.
 extern "C" {
 
-/// Returns null, or the cause of the error and sets its `remedy`. Both last until the thread's next call.
-/// A negative `memory` means no limit.
+/// Returns null on success. Otherwise it returns the error's cause and sets `remedy`, and both strings are
+/// valid until the thread's next call. A negative `memory` means no limit.
 const char* ferry_sim_enable(int devices, std::int64_t memory, bool* bad_argument,
                              const char** remedy) noexcept {
   thread_local std::optional<ferry::Error> failure;

@@ -14,7 +14,7 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
-/// The device of the call: that of its first sim tensor, unless it asks for one.
+/// Returns the device of a call, which is its device argument or else the device of its first sim tensor.
 c10::Device call_device(std::span<const c10::IValue> arguments) {
   std::optional<c10::Device> found;
   for (const c10::IValue& value : arguments) {
@@ -36,9 +36,8 @@ void check_indices(const c10::IValue& indices, const at::Tensor& indexed) {
   });
 }
 
-/// A CPU tensor without dimensions counts as a number, unless the result goes into it or a kernel has to
-/// look things up with it.
-bool is_number(const at::Tensor& tensor, const c10::Argument& argument) {
+/// A 0-dimensional CPU tensor counts as a scalar, unless it is an output or a kernel uses it as an index.
+bool is_cpu_scalar(const at::Tensor& tensor, const c10::Argument& argument) {
   if (!tensor.is_cpu() || tensor.dim() != 0 || is_written(argument)) return false;
   return argument.name() != "index" && (argument.name() != "target" || tensor.is_floating_point());
 }
@@ -52,7 +51,7 @@ void check_devices(const c10::FunctionSchema& schema, std::span<const c10::IValu
       continue;
     }
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-      if (is_number(tensor, argument)) return;
+      if (is_cpu_scalar(tensor, argument)) return;
       if (!common) common = tensor.device();
       TORCH_CHECK(tensor.device() == common,
                   "Expected all tensors to be on the same device, but found at least two devices, ", *common,
@@ -77,7 +76,7 @@ void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::
     if (value.isGenerator()) value = host_generator(value.toGenerator());
   }
   try {
-    // Autograd and autocast have had their turn with the real tensors.
+    // Autograd and autocast have already run on the sim tensors, and must not run again on the aliases.
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
     op.callBoxed(stack);

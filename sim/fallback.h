@@ -1,4 +1,4 @@
-// The one kernel behind nearly every operator.
+// These fallback kernels run nearly every operator.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -8,19 +8,19 @@ namespace ferry::sim {
 /// Checks the arguments' devices by CUDA's rules, then runs the CPU's kernel on aliases of their memory.
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
-/// The same for copies, whose arguments may be on different devices.
+/// Works like run_on_host() without the check, for copies, whose arguments may be on different devices.
 void copy_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
-/// The same for queries whose results stay on the CPU.
+/// Works like copy_on_host(), but leaves the results on the CPU. It serves queries about a tensor.
 void describe_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
-/// Replaces a tensor, or each tensor of a list, by what `convert` makes of it. Leaves other values alone.
+/// Replaces a tensor, or each tensor of a list, by the result of `convert`. Leaves other values alone.
 template <typename Convert>
 void map_tensors(c10::IValue& value, const Convert& convert) {
   if (value.isTensor()) {
     value = convert(value.toTensor());
   } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    // The list itself may be the caller's.
+    // The list is copied, because it may belong to the caller.
     c10::impl::GenericList list = value.toList().copy();
     for (std::size_t i = 0; i < list.size(); ++i) {
       if (list.get(i).isTensor()) list.set(i, convert(list.get(i).toTensor()));

@@ -23,19 +23,19 @@ void copy_geometry(const at::Tensor& from, const at::Tensor& to) {
   to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
 }
 
-at::Tensor dense_twin(const at::Tensor& tensor, c10::Storage storage) {
+at::Tensor dense_alias(const at::Tensor& tensor, c10::Storage storage) {
   c10::DispatchKeySet keys = keys_for(c10::kStrided, storage.device());
   if (tensor._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
-  at::Tensor twin = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());
-  copy_geometry(tensor, twin);
-  c10::TensorImpl& impl = *twin.unsafeGetTensorImpl();
+  at::Tensor alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());
+  copy_geometry(tensor, alias);
+  c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
   if (tensor.is_conj()) impl._set_conj(true);
   if (tensor.is_neg()) impl._set_neg(true);
-  return twin;
+  return alias;
 }
 
 /// A nested tensor's sizes are on the CPU wherever its values are.
-at::Tensor nested_twin(const at::Tensor& tensor, c10::Storage storage) {
+at::Tensor nested_alias(const at::Tensor& tensor, c10::Storage storage) {
   const auto& nested = *at::native::get_nested_tensor_impl(tensor);
   const auto length = static_cast<std::int64_t>(storage.nbytes() / tensor.itemsize());
   const c10::DispatchKeySet keys = keys_for(c10::kStrided, storage.device());
@@ -46,11 +46,11 @@ at::Tensor nested_twin(const at::Tensor& tensor, c10::Storage storage) {
       buffer, nested.get_nested_sizes(), nested.get_nested_strides(), nested.get_storage_offsets());
 }
 
-at::Tensor strided_twin(const at::Tensor& tensor, c10::Storage storage) {
-  return (tensor.is_nested() ? nested_twin : dense_twin)(tensor, std::move(storage));
+at::Tensor strided_alias(const at::Tensor& tensor, c10::Storage storage) {
+  return (tensor.is_nested() ? nested_alias : dense_alias)(tensor, std::move(storage));
 }
 
-/// Gives the sparse tensor `to` the sizes of `from` and what `convert` makes of its parts.
+/// Gives the sparse tensor `to` the sizes of `from`, and its indices and values after `convert`.
 template <typename Convert>
 void copy_parts(const at::Tensor& from, const at::Tensor& to, const Convert& convert) {
   if (from.layout() == c10::kSparse) {
@@ -68,24 +68,24 @@ void copy_parts(const at::Tensor& from, const at::Tensor& to, const Convert& con
 }
 
 template <typename Convert>
-at::Tensor sparse_twin(const at::Tensor& tensor, c10::Device device, const Convert& convert) {
+at::Tensor sparse_alias(const at::Tensor& tensor, c10::Device device, const Convert& convert) {
   const c10::DeviceGuard guard(device);
   const c10::DispatchKeySet keys = keys_for(tensor.layout(), device);
-  at::Tensor twin =
+  at::Tensor alias =
       tensor.layout() == c10::kSparse
           ? at::detail::make_tensor<at::SparseTensorImpl>(keys, tensor.dtype())
           : at::detail::make_tensor<at::SparseCsrTensorImpl>(keys, device, tensor.layout(), tensor.dtype());
-  copy_parts(tensor, twin, convert);
-  return twin;
+  copy_parts(tensor, alias, convert);
+  return alias;
 }
 
 }  // namespace
 
 c10::Storage HostAliases::host_storage(const c10::Storage& storage) {
-  for (const auto& twins : storages_) {
-    if (twins.original.is_alias_of(storage)) return twins.host;
+  for (const auto& pair : storages_) {
+    if (pair.original.is_alias_of(storage)) return pair.host;
   }
-  // It borrows the memory, and owns some only if a kernel grows it.
+  // The storage borrows the device's memory. It allocates its own only if a kernel resizes it.
   c10::Storage host(c10::Storage::use_byte_size_t(), storage.nbytes(),
                     c10::DataPtr(storage.mutable_data(), c10::DeviceType::CPU), c10::GetCPUAllocator(),
                     storage.resizable());
@@ -94,13 +94,13 @@ c10::Storage HostAliases::host_storage(const c10::Storage& storage) {
 }
 
 c10::Storage HostAliases::device_storage(const c10::Storage& host, c10::Device device) {
-  for (const auto& twins : storages_) {
-    if (!twins.host.is_alias_of(host)) continue;
-    if (twins.original.data() != host.data()) {
-      twins.original.set_data_ptr_noswap(adopt(host, twins.original.device()));
-      twins.original.set_nbytes(host.nbytes());
+  for (const auto& pair : storages_) {
+    if (!pair.host.is_alias_of(host)) continue;
+    if (pair.original.data() != host.data()) {
+      pair.original.set_data_ptr_noswap(adopt(host, pair.original.device()));
+      pair.original.set_nbytes(host.nbytes());
     }
-    return twins.original;
+    return pair.original;
   }
   c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, device),
                        device_allocator(), true);
@@ -110,16 +110,16 @@ c10::Storage HostAliases::device_storage(const c10::Storage& host, c10::Device d
 
 at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
   if (!tensor.defined()) return tensor;
-  for (const auto& twins : tensors_) {
-    if (twins.original.is_same(tensor)) return twins.host;
+  for (const auto& pair : tensors_) {
+    if (pair.original.is_same(tensor)) return pair.host;
   }
   at::Tensor host = tensor;
   if (tensor.device().type() == kSim) {
     host = tensor.layout() == c10::kStrided
-               ? strided_twin(tensor, host_storage(tensor.storage()))
-               : sparse_twin(tensor, c10::DeviceType::CPU,
-                             [this](const at::Tensor& part) { return to_host(part); });
-    // Some kernels save what their backward pass needs only if there will be one.
+               ? strided_alias(tensor, host_storage(tensor.storage()))
+               : sparse_alias(tensor, c10::DeviceType::CPU,
+                              [this](const at::Tensor& part) { return to_host(part); });
+    // Some kernels save what their backward pass needs only if an input requires grad.
     if (tensor.requires_grad()) host.unsafeGetTensorImpl()->set_requires_grad(true);
   }
   tensors_.push_back({tensor, host});
@@ -128,14 +128,15 @@ at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
 
 at::Tensor HostAliases::to_device(const at::Tensor& result, c10::Device device) {
   if (!result.defined() || !result.is_cpu() || device.type() != kSim) return result;
-  for (const auto& twins : tensors_) {
-    if (twins.host.is_same(result)) return twins.original;
+  for (const auto& pair : tensors_) {
+    if (pair.host.is_same(result)) return pair.original;
   }
   TORCH_CHECK_NOT_IMPLEMENTED(!result.is_quantized() && !result.is_mkldnn(),
                               "sim devices hold no quantized or MKL-DNN tensors.");
-  if (result.layout() == c10::kStrided) return strided_twin(result, device_storage(result.storage(), device));
-  return sparse_twin(result, device, [&](const at::Tensor& part) {
-    return dense_twin(part, device_storage(part.storage(), device));
+  if (result.layout() == c10::kStrided)
+    return strided_alias(result, device_storage(result.storage(), device));
+  return sparse_alias(result, device, [&](const at::Tensor& part) {
+    return dense_alias(part, device_storage(part.storage(), device));
   });
 }
 
@@ -146,7 +147,7 @@ void HostAliases::write_back(const at::Tensor& tensor) {
   const c10::Device device = tensor.device();
   if (tensor.layout() != c10::kStrided) {
     return copy_parts(host, tensor, [&](const at::Tensor& part) {
-      return dense_twin(part, device_storage(part.storage(), device));
+      return dense_alias(part, device_storage(part.storage(), device));
     });
   }
   c10::Storage storage = device_storage(host.storage(), device);

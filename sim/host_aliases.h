@@ -1,4 +1,4 @@
-// CPU tensors over the memory of sim tensors, for the length of one operator call.
+// Makes CPU tensors that alias the memory of sim tensors, for the duration of one operator call.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,19 +8,20 @@ namespace ferry::sim {
 
 class HostAliases {
  public:
-  /// The alias of a sim tensor. Any other tensor is its own. Tensors that share a storage get aliases that
-  /// do.
+  /// Returns the CPU alias of a sim tensor, and any other tensor unchanged. If tensors share a storage, so do
+  /// their aliases.
   [[nodiscard]] at::Tensor to_host(const at::Tensor& tensor);
 
-  /// What a kernel's result is on `device`: an argument, a view of one, or new memory that the device adopts.
+  /// Converts a CPU kernel's result to a tensor on `device`. The result can be an argument, a view of one, or
+  /// new memory that the device then adopts.
   [[nodiscard]] at::Tensor to_device(const at::Tensor& result, c10::Device device);
 
-  /// Gives a tensor that a kernel has written the sizes and the memory that its alias has now.
+  /// Updates a tensor that a kernel wrote to, in case the kernel resized its alias or gave it new memory.
   void write_back(const at::Tensor& tensor);
 
  private:
   template <typename T>
-  struct Twins {
+  struct AliasPair {
     T original;
     T host;
   };
@@ -28,8 +29,8 @@ class HostAliases {
   c10::Storage host_storage(const c10::Storage& storage);
   c10::Storage device_storage(const c10::Storage& host, c10::Device device);
 
-  c10::SmallVector<Twins<at::Tensor>, 8> tensors_;
-  c10::SmallVector<Twins<c10::Storage>, 8> storages_;
+  c10::SmallVector<AliasPair<at::Tensor>, 8> tensors_;
+  c10::SmallVector<AliasPair<c10::Storage>, 8> storages_;
 };
 
 }  // namespace ferry::sim

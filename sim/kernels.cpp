@@ -1,4 +1,4 @@
-// Which kernel serves which operator, and the few that cannot be left to the CPU's.
+// Registers a kernel for each operator, and implements the few that cannot use the CPU's kernel.
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/native/SparseTensorUtils.h>
@@ -51,7 +51,7 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef strides, std::opt
                                            c10::dtype_or_default(dtype));
 }
 
-/// Every dense copy to, from or between devices.
+/// Performs every dense copy to, from or between sim devices.
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   HostAliases aliases;
@@ -59,14 +59,16 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_bl
   return to;
 }
 
-// The CPU's functions only move pointers, and grow a storage through its own allocator.
+// The CPU's set_ functions work on sim, because they only change pointers and grow a storage with its own
+// allocator.
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, std::int64_t offset, at::IntArrayRef size,
                         at::IntArrayRef strides) {
   const c10::DeviceGuard guard(self.device());
   return at::native::set_storage_cpu_(self, std::move(storage), offset, size, strides);
 }
 
-/// Whether `Module.to` may keep a Parameter and swap its data. Otherwise it would untie weights.
+/// Tells `Module.to` whether it may keep a Parameter and swap its data. Replacing the Parameter would untie
+/// weights.
 bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
   const auto is_real = [](const at::Tensor& tensor) {
     return (tensor.is_cpu() || tensor.is_cuda() || tensor.device().type() == kSim) &&
@@ -78,8 +80,8 @@ bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
 
 void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
 
-// PyTorch expects every accelerator to fuse these two, and has no CPU kernels for them. They are registered
-// above autograd, which therefore sees their steps and needs no backward kernels.
+// PyTorch expects every accelerator to have fused LSTM and GRU cells, and has no CPU kernels for them. They
+// are registered above autograd, which therefore sees their steps and needs no backward kernels.
 
 std::vector<at::Tensor> gates(const at::Tensor& products, const OptionalTensor& bias, std::int64_t count) {
   return (bias && bias->defined() ? products + *bias : products).chunk(count, 1);
@@ -104,7 +106,7 @@ std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor& input, const at::T
   return {candidate + (x[1] + h[1]).sigmoid() * (state - candidate), input.new_empty({0})};
 }
 
-/// Asks the CPU which attention kernel it would take, so that the results are the CPU's to the bit.
+/// Asks the CPU which attention kernel it would take, so that the results match the CPU's bit for bit.
 std::int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                               const OptionalTensor& mask, double dropout, bool causal,
                               std::optional<double> scale, bool grouped) {
@@ -124,20 +126,21 @@ torch::Library& library(const char* space, Key key) {
 torch::CppFunction on_host() { return torch::CppFunction::makeFromBoxedFunction<run_on_host>(); }
 
 torch::CppFunction kernel_for(const std::string& name) {
-  // Copies, and operators that take a nested tensor's sizes, which are on the CPU.
-  for (const char* mixes : {"aten::copy_", "aten::copy_sparse_to_sparse_", "aten::_nested_view_from_buffer",
-                            "aten::_nested_from_padded"}) {
-    if (name == mixes) return torch::CppFunction::makeFromBoxedFunction<copy_on_host>();
+  // Copies may mix devices, and so may operators that take a nested tensor's sizes, which are on the CPU.
+  for (const char* mixed_device_op : {"aten::copy_", "aten::copy_sparse_to_sparse_",
+                                      "aten::_nested_view_from_buffer", "aten::_nested_from_padded"}) {
+    if (name == mixed_device_op) return torch::CppFunction::makeFromBoxedFunction<copy_on_host>();
   }
-  for (const char* describes : {"aten::_nested_tensor_size", "aten::_nested_tensor_strides",
-                                "aten::_nested_tensor_storage_offsets"}) {
-    if (name == describes) return torch::CppFunction::makeFromBoxedFunction<describe_on_host>();
+  for (const char* query_op : {"aten::_nested_tensor_size", "aten::_nested_tensor_strides",
+                               "aten::_nested_tensor_storage_offsets"}) {
+    if (name == query_op) return torch::CppFunction::makeFromBoxedFunction<describe_on_host>();
   }
   return on_host();
 }
 
-/// A fallback loses to an operator's generic decomposition, which is slower than the CPU's kernel and rounds
-/// differently. So every operator that has a kernel for `cpu`, and none of ours, is routed by name.
+/// The dispatcher prefers an operator's generic decomposition to a fallback, but that is slower than the
+/// CPU's kernel and rounds differently. So each operator that has a kernel for `cpu`, and none yet for `sim`,
+/// is registered by name.
 void route_cpu_kernels(Key cpu, Key sim) {
   torch::Library& aten = library("aten", sim);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
@@ -174,14 +177,14 @@ void register_kernels() {
     torch::Library& composite = library("aten", key);
     composite.impl("_thnn_fused_lstm_cell", lstm_cell);
     composite.impl("_thnn_fused_gru_cell", gru_cell);
-    // PyTorch 2.6's own, which torch.load calls, refuses a device that it does not know.
+    // torch.load calls this, and PyTorch 2.6's kernel refuses a device that it does not know.
     composite.impl("_validate_sparse_compressed_tensor_args", on_host());
   }
   for (const Key key :
        {Key::PrivateUse1, Key::SparsePrivateUse1, Key::SparseCsrPrivateUse1, Key::AutogradPrivateUse1}) {
     library("aten", key).impl("_has_compatible_shallow_copy_type", can_swap_data);
   }
-  // Resolving a lazy bit is itself a copy, which must not be resolved first.
+  // Resolving a conj or neg bit is itself a copy, so a copy must not try to resolve the bit first.
   for (const Key key : {Key::Conjugate, Key::Negative})
     library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
 
@@ -189,7 +192,7 @@ void register_kernels() {
   route_cpu_kernels(Key::SparseCPU, Key::SparsePrivateUse1);
   route_cpu_kernels(Key::SparseCsrCPU, Key::SparseCsrPrivateUse1);
   route_cpu_kernels(Key::NestedTensorCPU, Key::NestedTensorPrivateUse1);
-  // Generic code calls these two by device type, past the dispatcher.
+  // Generic code calls these two by device type, bypassing the dispatcher.
   at::native::flatten_indices_stub.set_privateuse1_dispatch_ptr(flatten_indices);
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
 }

@@ -1,4 +1,4 @@
-// Device memory, with its accounts and its limit, and pinned host memory.
+// Allocates device memory, with usage counters and a limit, and pinned host memory.
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/version.h>
 #include <unistd.h>
@@ -32,7 +32,7 @@ struct Account {
   std::atomic<std::uint64_t> peak = 0;
 };
 
-std::array<Account, kMostDevices> accounts;
+std::array<Account, kMaxDevices> accounts;
 std::atomic<std::uint64_t> limit = kUnlimited;
 
 Account& account_of(int index) {
@@ -46,7 +46,7 @@ std::string mebibytes(std::uint64_t bytes) {
   return out.str();
 }
 
-/// Host memory that counts against a device for as long as it lives.
+/// A block is host memory that counts against a device's usage for as long as it lives.
 class Block {
  public:
   Block(c10::Device device, std::uint64_t size) : account_(account_of(device.index())), size_(size) {
@@ -95,7 +95,7 @@ struct AllocatorBase : c10::DeviceAllocator {
     return stats;
   }
 
-  /// Free and total bytes. It is virtual only in later versions of PyTorch.
+  /// Returns the free and total bytes. It is virtual only in later versions of PyTorch.
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) {  // NOLINT
     const auto host = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
     const std::uint64_t total = limit == kUnlimited ? host : limit.load();
@@ -124,7 +124,7 @@ struct SimAllocator final : AllocatorBase {
   }
 };
 
-/// Ordinary memory, of which it is only remembered that it was asked for as pinned.
+/// Allocates ordinary memory, and records the ranges so that is_pinned() can recognise them.
 class PinnedAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t size) override {
@@ -144,7 +144,7 @@ class PinnedAllocator final : public c10::Allocator {
     return block != sizes_.begin() && (--block, address(pointer) - block->first < block->second);
   }
 
-  /// Never destroyed, since tensors can die late in a process's exit.
+  /// The instance is never destroyed, since tensors can be freed late in a process's exit.
   static PinnedAllocator& instance() {
     static auto* const allocator = new PinnedAllocator;
     return *allocator;
@@ -177,7 +177,7 @@ c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
 bool is_pinned(const void* pointer) { return PinnedAllocator::instance().holds(pointer); }
 
 void rethrow_for(c10::Device device, const c10::Error& error) {
-  // PyTorch has no type for this failure.
+  // PyTorch has no exception type for a failed CPU allocation, so only the message identifies it.
   const std::size_t cause = error.msg().find("DefaultCPUAllocator");
   if (cause == std::string::npos) throw;
   const std::string capacity = limit == kUnlimited ? "the host's memory" : mebibytes(limit);

@@ -1,1 +1,1 @@
-"""One module per suite. Each has `jobs(folder: Path) -> Iterator[Job]`, and keeps its files in `folder`."""
+"""Each module is a suite. It has `jobs(folder: Path) -> Iterator[Job]`, and keeps its files in `folder`."""

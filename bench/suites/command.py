@@ -1,4 +1,4 @@
-"""The `ferry` command, as a whole process, against what people would run in its place."""
+"""Times the `ferry` command, as a whole process, against what people would run in its place."""
 
 import sys
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`ferry convert` as a whole process, against the Python process that does the same."""
+"""Times `ferry convert` as a whole process, against the Python process that does the same."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from harness import MIB, Command, Job, Memory, peak_anonymous_memory, processes
 
 HEAP_LIMIT = 128 * MIB
 
-# Our writes are durable, so the peers' are made so too.
+# tensorferry flushes its output to disk, so the peers are made to do the same.
 LOAD = "import os, sys, torch; state = torch.load(sys.argv[1], map_location='cpu'); "
 SYNC = "; os.fsync(os.open(sys.argv[2], os.O_RDONLY))"
 TO_SAFETENSORS = LOAD + "import safetensors.torch; safetensors.torch.save_file(state, sys.argv[2])" + SYNC
@@ -23,7 +23,7 @@ MERGE = (
     "dcp_to_torch_save(sys.argv[1], sys.argv[2])" + SYNC
 )
 
-# Every matrix is cut in two, by rows and by columns in turn.
+# This script saves one of two ranks. It cuts each matrix in two, alternating between rows and columns.
 RANK = """
 import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
@@ -71,7 +71,8 @@ def jobs(folder: Path) -> Iterator[Job]:
             Memory(partial(peak_anonymous_memory, ours, out), HEAP_LIMIT),
         )
 
-    # The output is thrown away, which shows the heap at ten times the size without the disk's time.
+    # These jobs discard their output, so they measure memory at ten times the size without waiting for the
+    # disk.
     for name, edits in (("to safetensors", ["--format", "safetensors"]), ("cast", ["--cast", "bf16"])):
         huge: Command = ["ferry", "convert", data.huge(folder), os.devnull, *edits]
         tenth: Command = ["ferry", "convert", large, os.devnull, *edits]

@@ -1,4 +1,4 @@
-"""`load`, `save` and `save_async` within one process, against PyTorch and beside safetensors."""
+"""Times `load`, `save` and `save_async` within one process, against PyTorch and safetensors."""
 
 import mmap
 import os
@@ -19,14 +19,14 @@ from harness import MIB, Contender, Job, Memory, call, discard, peak_anonymous_m
 
 IDLE_SECONDS = 4
 
-# For the memory of one call: each runs with and without its last statement.
+# To measure the memory of one call, each script runs with and without its last statement.
 PRELUDE = "import sys, time, torch, tensorferry as ferry; ferry.load, ferry.save; "
 LOAD = ("pass", "state = ferry.load(sys.argv[1], 'cpu')")
 SAVE = ("state = ferry.load(sys.argv[1], 'cpu')", "ferry.save(state, sys.argv[2])")
 
 
 def after_idling(job: Job) -> Job:
-    """A virtual machine hands idle memory back to its host, and is then slow to get it again."""
+    """Makes both sides sleep first. A virtual machine gives up idle memory, and is slow to get it back."""
 
     def late(contender: Contender) -> float:
         time.sleep(IDLE_SECONDS)
@@ -37,7 +37,7 @@ def after_idling(job: Job) -> Job:
 
 
 def with_warm_memory(job: Job, size: int) -> Job:
-    """Both sides find memory that a virtual machine has just fetched from its host, as on bare metal."""
+    """Makes both sides touch memory first, so that a virtual machine has it ready, as bare metal would."""
 
     def warmed(contender: Contender) -> float:
         with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
@@ -81,7 +81,7 @@ def disk_alone(source: Path, out: Path) -> float:
 
 
 def owned_safetensors(path: Path) -> dict[str, torch.Tensor]:
-    """`load_file` only maps the file, which would leave the reading for later."""
+    """Loads and copies the tensors, because `load_file` only maps the file and reads nothing yet."""
     return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
 
 
@@ -90,9 +90,9 @@ def jobs(folder: Path) -> Iterator[Job]:
     for source, load_target, save_target in ((data.large(folder), 5, 3), (data.many(folder), 10, 5)):
         size, large = source.stem, source.stem == "L"
         state = torch.load(source, map_location="cpu")
-        twin = source.with_suffix(".safetensors")
-        if not twin.exists():
-            synced(safetensors.torch.save_file, state, twin)
+        as_safetensors = source.with_suffix(".safetensors")
+        if not as_safetensors.exists():
+            synced(safetensors.torch.save_file, state, as_safetensors)
 
         load = Job(
             call(f"load {size}", partial(tensorferry.load, source, "cpu")),
@@ -113,11 +113,14 @@ def jobs(folder: Path) -> Iterator[Job]:
         yield from (load, after_idling(load))
         if large:
             yield with_warm_memory(load, 2 * source.stat().st_size)
-        yield Job(load.ours, call("safetensors, owned", partial(owned_safetensors, twin)), target=None)
+        yield Job(
+            load.ours, call("safetensors, owned", partial(owned_safetensors, as_safetensors)), target=None
+        )
         yield from (save, after_idling(save))
         yield Job(save.ours, call("safetensors, fsync", their_save, out), target=None)
         if large:
-            # A durable save cannot beat the disk. These show that floor, and the time without it.
+            # A durable save cannot beat the disk. These jobs show the disk's own time, and a save that does
+            # not wait for it.
             yield Job(save.ours, Contender("the disk alone", partial(disk_alone, source, out)), target=None)
             quick = call("save L, durable=False", partial(tensorferry.save, state, out, durable=False), out)
             yield Job(quick, torch_save, target=1)

@@ -1,4 +1,4 @@
-"""`ferry::load` in a C++ program against `torch::pickle_load`, which reads only a plain dict on the CPU."""
+"""Times `ferry::load` in C++ against `torch::pickle_load`, which reads only a plain dict on the CPU."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""How soon input beyond each limit is refused. The inputs are those of the tests."""
+"""Times how soon input beyond each limit is refused. The inputs are those of the tests."""
 
 import runpy
 import subprocess

@@ -1,6 +1,6 @@
-"""`ferry.to` against `Module.to` on a model of GPT-2's size, and its walk on few and on many objects.
+"""Times `ferry.to` against `Module.to` on a model of GPT-2's size, and its walk on few and many objects.
 
-Enabling sim changes a process for good, so everything runs in a child.
+Enabling sim cannot be undone, so everything runs in a child process.
 """
 
 import functools
@@ -24,7 +24,7 @@ FEW, MANY = 10_000, 100_000
 
 @functools.cache
 def gpt2() -> nn.Module:
-    """124 million parameters, with the head tied to the embedding."""
+    """Returns a model of 124 million parameters, with the head tied to the embedding."""
     tokens, head = nn.Embedding(50257, 768), nn.Linear(768, 50257, bias=False)
     head.weight = tokens.weight
     blocks = [nn.TransformerEncoderLayer(768, 12, 3072) for _ in range(12)]
@@ -40,7 +40,7 @@ def seconds_to_move(ours: bool, target: str | torch.dtype) -> float:
 
 
 def seconds_for_many(size: int) -> float:
-    """To move MANY objects, `size` in each call. The time is the same for any size if the walk is linear."""
+    """Times moving MANY objects, `size` per call. If the walk is linear, `size` does not affect the time."""
     graphs = [
         [SimpleNamespace(entry={"pair": (torch.ones(1), index)}) for index in range(size // 4)]
         for _ in range(MANY // size)

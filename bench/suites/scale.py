@@ -1,4 +1,4 @@
-"""Ten times the tensors, or the bytes, against ten runs on the smaller file. Linear cost gives 1x."""
+"""Times a file with ten times the tensors or bytes against ten runs on a smaller one. Linear is 1x."""
 
 import subprocess
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
-"""A CNN's training step on sim, against the same step on the CPU.
+"""Times a CNN's training step on sim, against the same step on the CPU.
 
-Enabling sim changes a process for good, so both run in a child.
+Enabling sim cannot be undone, so both sides run in a child process.
 """
 
 import copy
@@ -19,7 +19,7 @@ from harness import Contender, Job
 
 STEPS = 20
 
-# Channels, images per batch and their side. In the tiny one, most of the time is the cost of each call.
+# Each size is (channels, batch size, image side). The tiny CNN mostly measures the overhead per call.
 SIZES = {"CNN": (32, 32, 32), "tiny CNN": (4, 4, 12)}
 
 

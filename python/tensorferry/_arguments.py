@@ -1,4 +1,4 @@
-"""Checks that the public functions share."""
+"""Validates arguments that several public functions take."""
 
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -9,7 +9,7 @@ Selectors: TypeAlias = str | Iterable[str]
 
 
 def selector_list(selectors: Selectors | None) -> list[str]:
-    """One string is one selector, not a sequence of letters."""
+    """Returns the selectors as a list. A single string is one selector, not a sequence of characters."""
     listed = [selectors] if isinstance(selectors, str) else list(selectors or ())
     for selector in listed:
         if not isinstance(selector, str):

@@ -1,4 +1,4 @@
-"""A pause of the garbage collector."""
+"""Pauses the garbage collector while many objects are being created."""
 
 import contextlib
 import gc
@@ -9,7 +9,7 @@ _pauses: set[object] = set()
 
 
 def _resume_in_child() -> None:
-    """The thread that would have ended the pause stays with the parent."""
+    """Ends any pause after a fork, because the thread that would have ended it is not in the child."""
     if _pauses:
         _pauses.clear()
         gc.enable()
@@ -20,8 +20,9 @@ os.register_at_fork(after_in_child=_resume_in_child)
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Making many tensors triggers many collections, none of which finds anything."""
-    if not gc.isenabled():  # Disabling it again could outlast another thread's pause.
+    """Disables the collector. Creating many tensors would trigger many collections that free nothing."""
+    # If another thread has paused it, disabling it here could leave it off after that pause ends.
+    if not gc.isenabled():
         yield
         return
     _pauses.add(pause := object())

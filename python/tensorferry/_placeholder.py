@@ -1,7 +1,7 @@
 """Inert stand-ins for the classes and objects of a file that are not trusted.
 
-A placeholder pickles as a call of `inert_global` or `inert_call`, so copies work. The engine knows these two
-by name, and writes the original in their place.
+A placeholder pickles as a call of `inert_global` or `inert_call`, so copies work. When saving, the engine
+recognises these two names and writes the original global or call in their place.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -27,14 +27,15 @@ class Placeholder:
     _reduce: Callable[["Placeholder"], tuple[Any, ...]]
 
     def _attributes(self) -> list[dict[Any, Any]]:
-        """The dicts that stand for `__dict__` and `__slots__`, and a module's registries."""
+        """Returns the saved `__dict__` and slots, and a module's parameter, buffer and submodule dicts."""
         parts = self._state if isinstance(self._state, tuple) and len(self._state) == 2 else (self._state,)
         own = [part for part in parts if isinstance(part, dict)]
         registered = [part.get(name) for part in own for name in ("_parameters", "_buffers", "_modules")]
         return own + [part for part in registered if isinstance(part, dict)]
 
     def _holder(self, name: str) -> dict[Any, Any]:
-        # Python's protocols look special names up on instances too, and a file must not answer them.
+        # Python's protocols look special names up on instances too, and a file must not be able to supply
+        # them.
         if name in self.__slots__ or (name.startswith("__") and name.endswith("__")):
             raise AttributeError(f"a placeholder has no attribute {name!r}")
         for attributes in self._attributes():
@@ -90,7 +91,7 @@ class Placeholder:
         shown = [repr(name) for name in [*self._pairs, *names][:8] if isinstance(name, str | int)]
         return f"<Placeholder for {repr(self._name)[1:-1]}{': ' if shown else ''}{', '.join(shown)}>"
 
-    # How a pickle fills an object.
+    # The unpickler calls these methods to restore an object's items and state.
 
     def append(self, item: Any) -> None:
         self._items.append(item)

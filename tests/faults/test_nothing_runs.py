@@ -67,7 +67,7 @@ CALLS = {
 }
 OWN_NAMES = {
     "resolve": b"cferry\nresolve\nVtrap\nVspring\n\x86R",
-    "private": b"ctensorferry._builders\n_import\nVtrap\nVspring\n\x86R",
+    "private": b"ctensorferry._loading.builders\n_import\nVtrap\nVspring\n\x86R",
     "dotted": b"\x80\x04Vtorch\nVserialization.sys.modules\n\x93",
     "codec": b"c_codecs\nencode\nVa\nVtrap\n\x86R",
     "persistent id": b"Ptrap\n",

@@ -1,1 +1,1 @@
-"""Names the tensor behind an "Expected all tensors to be on the same device"."""
+"""Finds the tensor that caused an "Expected all tensors to be on the same device" error."""

@@ -1,6 +1,6 @@
-"""Why a tensor is on the wrong device, and then what to do about it."""
+"""Explains why a tensor is on the wrong device, and what to do about it."""
 
-from tensorferry._explain.context import ErrorContext, Held
+from tensorferry._explain.context import ErrorContext, HeldTensor
 from tensorferry._explain.operands import Operand
 from tensorferry._explain.origins import Origin, Suspect
 from tensorferry._live import placement
@@ -12,21 +12,21 @@ def advise(context: ErrorContext, suspect: Suspect, other: Operand | None) -> li
     target = _target(context, held, other)
     if suspect.origin is Origin.SPLIT:
         reason = f"The model is split over several devices, and this comes from its part on {operand.device}."
-        return [reason, _move_it(operand, target)]
+        return [reason, _move_hint(operand, target)]
     if held:
         return _for_held(context, held, target)
     if suspect.origin is Origin.INPUT:
         reason = f"It was passed to {type(context.running[0][1]).__name__} without being moved."
         if (name := operand.variable) not in (None, "self", operand.text):
             return [reason, f"Move the batch first: {name} = ferry.to({name}, {target})."]
-        return [reason, _move_it(operand, target)]
-    if suspect.origin in (Origin.MADE, Origin.SENT):
+        return [reason, _move_hint(operand, target)]
+    if suspect.origin in (Origin.CREATED, Origin.PLACED):
         return _for_new(suspect, other, target)
-    return ["tensorferry found no model or optimizer that holds it.", _move_it(operand, target)]
+    return ["tensorferry found no model or optimizer that holds it.", _move_hint(operand, target)]
 
 
-def _target(context: ErrorContext, held: Held | None, other: Operand | None) -> str:
-    """As it would be written in code."""
+def _target(context: ErrorContext, held: HeldTensor | None, other: Operand | None) -> str:
+    """Returns the device that the tensor should be on, as Python source for a hint."""
     if other:
         return f'"{other.device}"'
     if held and held.row.belongs_on:
@@ -34,7 +34,7 @@ def _target(context: ErrorContext, held: Held | None, other: Operand | None) -> 
     return f'"{next(iter(context.weight_devices))}"' if len(context.weight_devices) == 1 else "device"
 
 
-def _move_it(operand: Operand, target: str) -> str:
+def _move_hint(operand: Operand, target: str) -> str:
     if operand.text.isidentifier():
         return f"Move it first: {operand.text} = {operand.text}.to({target})."
     return f"Move it with .to({target}) before it is used."
@@ -42,7 +42,7 @@ def _move_it(operand: Operand, target: str) -> str:
 
 def _for_new(suspect: Suspect, other: Operand | None, target: str) -> list[str]:
     operand = suspect.operand
-    if operand.made:
+    if operand.created_at:
         reason = "made with no device"
         # The other operand's name means nothing in another function.
         is_here = suspect.through is None and other is not None and other.text.isidentifier()
@@ -53,11 +53,11 @@ def _for_new(suspect: Suspect, other: Operand | None, target: str) -> list[str]:
         reason, remedy = f"put on {operand.device}", f"Put it on {target} instead."
     if suspect.through is None:
         return [f"It was {reason}.", remedy]
-    comes = "seems to come" if suspect.guessed else "comes"
-    return [f"It {comes} from a tensor {reason} in {operand.made or operand.sent}", remedy]
+    verb = "seems to come" if suspect.guessed else "comes"
+    return [f"It {verb} from a tensor {reason} in {operand.created_at or operand.placed_at}", remedy]
 
 
-def _for_held(context: ErrorContext, held: Held, target: str) -> list[str]:
+def _for_held(context: ErrorContext, held: HeldTensor, target: str) -> list[str]:
     place, row, module = held.place, held.row, held.module
     move = f"ferry.to({context.variable_for(held.root)}, {target})"
     remedy = f"Move the model with {move}"
@@ -84,6 +84,6 @@ def _for_held(context: ErrorContext, held: Held, target: str) -> list[str]:
     return [reason, f"{remedy}, or make {type(module).__name__} a ferry.Movable."]
 
 
-def _was_never_moved(context: ErrorContext, held: Held) -> bool:
-    registered = [other for other in context.everything if other.place.is_registered]
+def _was_never_moved(context: ErrorContext, held: HeldTensor) -> bool:
+    registered = [other for other in context.held_tensors if other.place.is_registered]
     return {other.row.device for other in registered if other.root is held.root} == {held.row.device}

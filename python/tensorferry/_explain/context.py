@@ -1,4 +1,4 @@
-"""The models and optimizers that were at work when an error was raised, and what they hold."""
+"""Collects the models and optimizers that were in use when an error was raised, and their tensors."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -20,8 +20,8 @@ from tensorferry._live.walk import Place, Walk
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
-    """A tensor of a model or an optimizer."""
+class HeldTensor:
+    """A tensor that a model or an optimizer holds, with its row in the audit."""
 
     place: Place
     row: TensorRow
@@ -33,9 +33,9 @@ class Held:
 
     @property
     def is_stray(self) -> bool:
-        """Weights on an accelerator were put there, even if most of the model's are still on the CPU."""
-        outvoted = self.row.role == "parameter" and self.row.belongs_on == "cpu"
-        return self.row.belongs_on is not None and not outvoted
+        """A parameter on an accelerator was moved on purpose, even if most others are still on the CPU."""
+        moved_on_purpose = self.row.role == "parameter" and self.row.belongs_on == "cpu"
+        return self.row.belongs_on is not None and not moved_on_purpose
 
     @property
     def module(self) -> nn.Module | None:
@@ -54,35 +54,41 @@ class Held:
 class ErrorContext:
     def __init__(self, frames: list[Frame], given: Iterable[object]) -> None:
         self.frames = _enclosing_calls(frames[0]) + frames if frames else []
-        self.users = [frame for frame in self.frames if frame.is_users]
+        self.user_frames = [frame for frame in self.frames if frame.is_user_code]
         selves = [(frame, frame.variables.get("self")) for frame in self.frames]
         self.running: list[tuple[Frame, Any]] = [pair for pair in selves if is_module(pair[1])]
         """The modules whose methods were running, outermost first."""
-        variables = [pair for frame in self.users for pair in _variables(frame) if _is_subject(pair[1])]
+        variables = [
+            pair
+            for frame in self.user_frames
+            for pair in _variables(frame)
+            if _is_model_or_optimizer(pair[1])
+        ]
         self._names = {id(value): name for name, value in reversed(variables)}
         given = list(given)
-        at_work = [obj for _, obj in selves if _is_subject(obj)]
-        # As in a backward pass, the model may be no more than a variable of the caller's.
-        subjects = _outermost([*given, *at_work, *([] if given else [value for _, value in variables])])
-        self._walk = Walk(self._roots(subjects))
+        running_objects = [obj for _, obj in selves if _is_model_or_optimizer(obj)]
+        # The model may not be running at all, as in a backward pass, so the user's variables count too.
+        owners = _outermost([*given, *running_objects, *([] if given else [value for _, value in variables])])
+        self._walk = Walk(self._roots(owners))
         inventory, places = inventory_of(self._walk)
-        self.everything = [Held(*pair) for pair in zip(places, inventory.tensors, strict=True)]
-        self._by_id: dict[int, Held] = {}
-        self._by_storage: dict[int, Held] = {}
-        for held in sorted(self.everything, key=lambda held: not held.place.is_registered):
+        self.held_tensors = [HeldTensor(*pair) for pair in zip(places, inventory.tensors, strict=True)]
+        self._by_id: dict[int, HeldTensor] = {}
+        self._by_storage: dict[int, HeldTensor] = {}
+        for held in sorted(self.held_tensors, key=lambda held: not held.place.is_registered):
             tensor = held.place.node.obj
             self._by_id.setdefault(id(tensor), held)
             if views_a_storage(tensor):
                 self._by_storage.setdefault(storage_id(tensor), held)
 
-    def _roots(self, subjects: list[object]) -> list[tuple[str | None, object]]:
-        roots = named_roots((self._names.get(id(obj)), obj) for obj in subjects)
-        if not self.running and sum(map(is_module, subjects)) > 1:  # Nothing makes one of them "the" model.
+    def _roots(self, owners: list[object]) -> list[tuple[str | None, object]]:
+        roots = named_roots((self._names.get(id(obj)), obj) for obj in owners)
+        # With several models and none running, the first one's paths also start with its variable's name.
+        if not self.running and sum(map(is_module, owners)) > 1:
             roots[0] = (self._names.get(id(roots[0][1])), roots[0][1])
         return roots
 
-    def held(self, operand: Operand) -> Held | None:
-        """The tensor's own place, or that of the tensor which it is a view of."""
+    def held(self, operand: Operand) -> HeldTensor | None:
+        """Looks up the operand among the held tensors. A view is matched by its storage."""
         tensor = operand.tensor
         if tensor is None:
             return None
@@ -92,25 +98,28 @@ class ErrorContext:
 
     @cached_property
     def inputs(self) -> list[Operand]:
-        """What the outermost module was called with."""
+        """The tensors that were passed to the outermost running module."""
         return passed_to(self.running[0][0]) if self.running else []
 
     @cached_property
     def weight_devices(self) -> set[torch.device]:
-        """Where weights rightly are."""
-        weights = [held for held in self.everything if held.row.role == "parameter" and not held.is_stray]
+        """The devices of the parameters that are not strays."""
+        weights = [held for held in self.held_tensors if held.row.role == "parameter" and not held.is_stray]
         return {held.operand.device for held in weights}
 
     def variable_for(self, obj: object) -> str:
-        """What the user calls a model or an optimizer."""
+        """Returns the user's variable name for a model or an optimizer, or a generic name."""
         return self._names.get(id(obj), "optimizer" if is_a(obj, torch.optim.Optimizer) else "model")
 
     def module_name(self, module: nn.Module) -> str:
         node = self._walk.find(module)
         return node.first.path if node and node.first.holder else type(module).__name__
 
-    def home(self, among: list[torch.device]) -> torch.device | None:
-        """Which of these devices has most of the weights that were at work."""
+    def main_device(self, among: list[torch.device]) -> torch.device | None:
+        """Returns the one of these devices that has most of the innermost module's weights.
+
+        A module that has no weights on them is skipped. The models that were not running are tried last.
+        """
         modules = [module for _, module in reversed(self.running)]
         modules += [place.node.obj for place in self._walk.roots if is_module(place.node.obj)]
         for module in modules:
@@ -120,21 +129,24 @@ class ErrorContext:
         return None
 
     def caller_of(self, frame: Frame) -> Frame | None:
-        """The nearest of the user's frames above it."""
+        """Returns the nearest frame of user code above `frame`."""
         above = self.frames[: self.frames.index(frame)]
-        return next((caller for caller in reversed(above) if caller.is_users), None)
+        return next((caller for caller in reversed(above) if caller.is_user_code), None)
 
 
 def passed_to(frame: Frame) -> list[Operand]:
     return [found for name in frame.parameters for found in tensors_in(frame.variables.get(name), name, 5)]
 
 
-def _is_subject(value: object) -> bool:
+def _is_model_or_optimizer(value: object) -> bool:
     return is_module(value) or is_a(value, torch.optim.Optimizer)
 
 
 def _enclosing_calls(frame: Frame) -> list[Frame]:
-    """If the error was caught inside a module, the frames from the call of the outermost module down."""
+    """Returns the frames that the traceback lacks because the error was caught inside a module.
+
+    They start at the caller of the outermost module. The list is empty if no module encloses `frame`.
+    """
     callers = callers_of(frame)
     for index, caller in enumerate(callers):
         if caller.code.co_varnames[:1] == ("self",) and is_module(caller.variables.get("self")):
@@ -143,17 +155,17 @@ def _enclosing_calls(frame: Frame) -> list[Frame]:
 
 
 def _variables(frame: Frame) -> list[tuple[str, object]]:
-    """Its own, the globals that it uses, and the attributes of a `self` such as a trainer."""
+    """Returns a frame's locals, the globals that it uses, and the attributes of a `self` like a trainer."""
     scope = frame.frame.f_globals
     found = [(name, value) for name, value in frame.variables.items() if name != "self"]
     found += [(name, scope[name]) for name in frame.code.co_names if name in scope]
-    if not _is_subject(owner := frame.variables.get("self")):
+    if not _is_model_or_optimizer(owner := frame.variables.get("self")):
         found += [(f"self.{name}", value) for name, value in instance_dict(owner).items()]
     return found
 
 
 def _outermost(objs: list[object]) -> list[object]:
-    """Without those that another one holds, so that each tensor has the path that `audit` gives it."""
+    """Drops the objects that another one holds, so that each tensor has the path that `audit` gives it."""
     walks: list[Walk] = []
     for obj in objs:
         if not any(walk.find(obj) for walk in walks):

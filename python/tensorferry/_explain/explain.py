@@ -1,4 +1,4 @@
-"""`ferry.explain`. All its work happens after an error, unless it is asked to trace."""
+"""Implements `ferry.explain`, which does no work until an error is raised unless `trace` is set."""
 
 import contextvars
 import functools
@@ -24,14 +24,15 @@ _tracer: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("tracer"
 
 
 class Explaining:
-    """Not a generator, which would put its own frames into the traceback."""
+    """The context manager of `explain`. It is a class because a generator would add frames to tracebacks."""
 
     def __init__(self, objs: tuple[object, ...], trace: bool) -> None:
         self._objs, self._trace = objs, trace
         self._started: list[Tracer | None] = []
 
     def __enter__(self) -> None:
-        tracer = Tracer() if self._trace and _tracer.get() is None else None  # Inner blocks share one.
+        # Nested blocks share one tracer.
+        tracer = Tracer() if self._trace and _tracer.get() is None else None
         if tracer is not None:
             tracer.__enter__()
             _tracer.set(tracer)
@@ -75,7 +76,7 @@ def explain(*objs: object, trace: bool = False) -> Explaining:
 
 
 def add_explanation(error: BaseException, objs: Iterable[object], tracer: Tracer | None = None) -> None:
-    """Notes on a device mismatch which tensor it was, once. Any other error is left as it is."""
+    """Adds the note to a device mismatch error, unless it has one already. Other errors are not changed."""
     try:
         if not isinstance(error, RuntimeError | ValueError) or _EXPLAINED in vars(error):
             return
@@ -83,7 +84,7 @@ def add_explanation(error: BaseException, objs: Iterable[object], tracer: Tracer
             with compat.subclasses_disabled():
                 error.add_note(_note_for(error, objs, tracer or _tracer.get()))
             vars(error)[_EXPLAINED] = True
-    except Exception:  # The user's error matters more than its explanation.
+    except Exception:  # A failure to explain must not replace the user's error.
         logging.getLogger("tensorferry").debug("Could not explain a device mismatch.", exc_info=True)
 
 

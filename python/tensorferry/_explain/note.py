@@ -1,4 +1,4 @@
-"""Puts a diagnosis into words."""
+"""Formats a diagnosis as the note that is added to the exception."""
 
 from torch import nn
 
@@ -9,14 +9,14 @@ from tensorferry._explain.diagnosis import Diagnosis
 from tensorferry._explain.operands import Operand
 from tensorferry._explain.origins import Origin, Suspect
 
-_MOST_CANDIDATES = 8
-_MOST_COMPANIONS = 3
-_TRACE = "Run it under ferry.explain(trace=True) to follow values back to their source."
+_MAX_CANDIDATES = 8
+_MAX_OTHER_SUSPECTS = 3
+_TRACE_HINT = "Run it under ferry.explain(trace=True) to follow values back to their source."
 
 
 def write_note(context: ErrorContext, diagnosis: Diagnosis, *, traced: bool) -> str:
     suspects = diagnosis.suspects
-    where = [f"in {context.users[-1].describe()}"] if context.users else []
+    where = [f"in {context.user_frames[-1].describe()}"] if context.user_frames else []
     if not suspects:
         headline = "tensorferry could not tell which tensor it is."
         lines = ["It could not see the operands, and found nothing out of place in a model or optimizer."]
@@ -25,12 +25,12 @@ def write_note(context: ErrorContext, diagnosis: Diagnosis, *, traced: bool) -> 
     else:
         headline, lines = _finding(context, diagnosis)
     is_settled = diagnosis.is_sure and suspects[0].origin is not Origin.UNKNOWN
-    return _joined(headline, where + lines + ([] if traced or is_settled else [_TRACE]))
+    return _joined(headline, where + lines + ([] if traced or is_settled else [_TRACE_HINT]))
 
 
 def write_gradient_note(node: str, index: str, expected: str, found: str) -> str:
     function = node.removesuffix("Backward")
-    if function == node:  # PyTorch's own have a number at the end.
+    if function == node:  # The names of built-in nodes end in a number, as in AddBackward0.
         reason = f"That input of the forward pass was on {expected}."
         remedy = "Do not move a model or its tensors between the forward and the backward pass."
     else:
@@ -46,34 +46,37 @@ def _finding(context: ErrorContext, diagnosis: Diagnosis) -> tuple[str, list[str
     first, *rest = diagnosis.suspects
     lines = []
     if first.through and first.origin in (Origin.HELD, Origin.INPUT):
-        comes = "seems to come from it, but tensorferry is not sure" if first.guessed else "comes from it"
-        lines.append(f"The operand, {first.through.text}, {comes}.")
+        verb = "seems to come from it, but tensorferry is not sure" if first.guessed else "comes from it"
+        lines.append(f"The operand, {first.through.text}, {verb}.")
     elif first.guessed and not first.through:
         lines.append("tensorferry could not see the operation itself, so it is not sure.")
     lines += advise(context, first, diagnosis.other)
-    # What was made on the way to an operand has no name to go by.
+    # A tensor that was made on an earlier line has no name of its own, so it is not listed.
     names = [_name(context, suspect.operand) for suspect in rest if _shown(suspect) is suspect.operand]
     if names:
-        lines.append(f"Also out of place: {', '.join(_first_of(names, _MOST_COMPANIONS))}.")
-    headline = f"{_whereabouts(context, _shown(first))}{_beside(context, diagnosis.other)}."
+        lines.append(f"Also out of place: {', '.join(_truncated(names, _MAX_OTHER_SUSPECTS))}.")
+    headline = f"{_describe(context, _shown(first))}{_other_operand_clause(context, diagnosis.other)}."
     return headline, lines
 
 
 def _candidates(context: ErrorContext, diagnosis: Diagnosis) -> tuple[str, list[str]]:
     suspects = diagnosis.suspects
-    listed = _first_of([_whereabouts(context, suspect.operand) for suspect in suspects], _MOST_CANDIDATES)
+    listed = _truncated([_describe(context, suspect.operand) for suspect in suspects], _MAX_CANDIDATES)
     remedy = advise(context, suspects[0], diagnosis.other)[-1]
     lines = ["The candidates:", *(f"  {line}" for line in listed), f"If it is the first: {remedy}"]
-    return f"tensorferry is not sure which tensor it is{_beside(context, diagnosis.other)}.", lines
+    return (
+        f"tensorferry is not sure which tensor it is{_other_operand_clause(context, diagnosis.other)}.",
+        lines,
+    )
 
 
 def _shown(suspect: Suspect) -> Operand:
-    """A tensor that was made on an earlier line goes by the name of its variable."""
-    is_new = suspect.origin in (Origin.MADE, Origin.SENT)
+    """Returns the operand to name in the note. A tensor made on an earlier line is named by its variable."""
+    is_new = suspect.origin in (Origin.CREATED, Origin.PLACED)
     return suspect.through if is_new and suspect.through else suspect.operand
 
 
-def _first_of(items: list[str], most: int) -> list[str]:
+def _truncated(items: list[str], most: int) -> list[str]:
     return items if len(items) <= most else [*items[:most], f"and {len(items) - most} more"]
 
 
@@ -81,7 +84,7 @@ def _joined(headline: str, lines: list[str]) -> str:
     return "\n  ".join(_core.escaped(line) for line in [headline, *lines])
 
 
-def _beside(context: ErrorContext, other: Operand | None) -> str:
+def _other_operand_clause(context: ErrorContext, other: Operand | None) -> str:
     return f"; the other operand, {_name(context, other)}, is on {other.device}" if other else ""
 
 
@@ -90,7 +93,7 @@ def _name(context: ErrorContext, operand: Operand) -> str:
     return held.row.path if held else operand.text
 
 
-def _whereabouts(context: ErrorContext, operand: Operand) -> str:
+def _describe(context: ErrorContext, operand: Operand) -> str:
     held = context.held(operand)
     tensor = held.operand.tensor if held else operand.tensor
     if tensor is None or nn.parameter.is_lazy(tensor):

@@ -1,4 +1,4 @@
-"""The tensors that an expression used, found without running any of it."""
+"""Finds the tensors that an expression used, without running any of it."""
 
 import ast
 import types
@@ -18,10 +18,10 @@ _FACTORY_NAMES = """arange as_tensor bartlett_window blackman_window empty eye f
     Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor ByteTensor"""
 _FACTORIES = {id(getattr(torch, name)) for name in _FACTORY_NAMES.split()}
 
-# These say something about a tensor without using its values.
-_DESCRIPTIONS = {"device", "dtype", "shape", "ndim", "size", "dim", "numel", "item", "tolist"}
-_MEASURES = {id(function) for function in (len, int, float, bool, range)}
-# These take no more than a shape from their argument.
+# These attributes and functions return a fact about a tensor, so its device does not affect the result.
+_METADATA_ATTRIBUTES = {"device", "dtype", "shape", "ndim", "size", "dim", "numel", "item", "tolist"}
+_METADATA_FUNCTIONS = {id(function) for function in (len, int, float, bool, range)}
+# These methods use only the shape of their argument.
 _SHAPED_LIKE = {"expand_as", "view_as", "reshape_as"}
 
 _LONGEST_NAME = 60
@@ -35,16 +35,17 @@ class Operand:
     text: str
     device: torch.device
     tensor: torch.Tensor | None = None
-    variable: str | None = None  # The one that the text starts from.
-    within: str | None = None  # The argument that was computed from it, unless it is the argument.
-    made: str | None = None  # Where a factory was called without a device.
-    sent: str | None = None  # Where it was put on its device on purpose.
-    weight: torch.Tensor | None = None  # Of the layer whose output it is.
-    guessed: bool = False  # It went through code that may have moved it, or not have used it.
+    variable: str | None = None  # The variable that `text` starts with.
+    # The text of the argument that was computed from this tensor, or None if this tensor is the argument.
+    within: str | None = None
+    created_at: str | None = None  # The source line on which a factory made it without a `device`.
+    placed_at: str | None = None  # The source line that explicitly put it on its device.
+    weight: torch.Tensor | None = None  # A weight of the layer that produced it.
+    guessed: bool = False  # True if it went through code that may have moved it, or may not have used it.
 
     @property
-    def is_number(self) -> bool:
-        """A CPU tensor without dimensions may meet a tensor anywhere."""
+    def is_cpu_scalar(self) -> bool:
+        """True for a 0-dimensional CPU tensor, which PyTorch accepts beside tensors on any device."""
         return self.tensor is not None and self.device == _CPU and self.tensor.dim() == 0
 
     def shares_memory(self, other: "Operand") -> bool:
@@ -58,14 +59,14 @@ def devices_of(operands: Iterable[Operand]) -> list[torch.device]:
     return list(dict.fromkeys(operand.device for operand in operands))
 
 
-def without_numbers(operands: list[Operand]) -> list[Operand]:
-    """Unless the mismatch needs them."""
-    rest = [operand for operand in operands if not operand.is_number]
+def without_cpu_scalars(operands: list[Operand]) -> list[Operand]:
+    """Drops the CPU scalars, unless the remaining operands are all on one device."""
+    rest = [operand for operand in operands if not operand.is_cpu_scalar]
     return rest if len(devices_of(rest)) > 1 else operands
 
 
 def tensors_in(value: Any, text: str, depth: int = 4) -> Iterator[Operand]:
-    """The tensor, or those in a batch."""
+    """Yields `value` if it is a tensor, or else the tensors nested in it, as in a batch."""
     if is_a(value, torch.Tensor):
         yield Operand(text, value.device, value)
     elif depth > 0:
@@ -93,14 +94,14 @@ def _guessed(operands: list[Operand]) -> list[Operand]:
     return [replace(operand, guessed=True) for operand in operands]
 
 
-class Reader:
-    """Reads expressions with the values that a frame's variables have now."""
+class ExpressionReader:
+    """Finds the operands of expressions, using the current values of a frame's variables."""
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
 
     def operands(self) -> list[Operand]:
-        """Those of the operation that the frame stopped at."""
+        """Returns the operands of the operation at which the frame stopped."""
         if self._frame.expression is None:
             return _guessed([found for name in self._frame.loaded_names() for found in self.sources(name)])
         operands = []
@@ -113,11 +114,11 @@ class Reader:
         return operands
 
     def sources(self, node: ast.AST) -> list[Operand]:
-        """What decides the device of an expression's value."""
+        """Returns the tensors and calls that decide the device of an expression's value."""
         if (value := self._value(node)) is not UNKNOWN:
             return [replace(found, variable=_variable(node)) for found in tensors_in(value, text_of(node))]
         match node:
-            case ast.Attribute(_, name) if name in _DESCRIPTIONS:
+            case ast.Attribute(_, name) if name in _METADATA_ATTRIBUTES:
                 return []
             case ast.Attribute(owner) | ast.Subscript(owner):
                 found = self.sources(owner)
@@ -134,7 +135,11 @@ class Reader:
         return self._combined(node)
 
     def _combined(self, node: ast.AST) -> list[Operand]:
-        """An operation that succeeded. So if some operands were off the CPU, the others did no harm."""
+        """Returns the sources of a subexpression that did not raise.
+
+        If it mixed CPU and accelerator operands, its result is on the accelerator, so the CPU ones are
+        dropped.
+        """
         found = [operand for part in self._arguments(node) for operand in self.sources(part)]
         if isinstance(node, ast.List | ast.Tuple | ast.Dict):
             return found
@@ -148,7 +153,7 @@ class Reader:
                 parts = [*receiver, *unpacked, *(keyword.value for keyword in keywords)]
                 return [item for part in parts for item in _listed(part)]
             case ast.Assign([ast.Subscript(target, index), *_], value):
-                # Indices on the CPU are at home anywhere.
+                # CPU indices can index a tensor on any device.
                 counts = any(found.device != _CPU for found in self.sources(index))
                 return [target, *([index] if counts else []), value]
         return list(ast.iter_child_nodes(node))
@@ -156,7 +161,7 @@ class Reader:
     def _call_sources(self, call: ast.Call) -> list[Operand]:
         function, text = self._value(call.func), text_of(call)
         method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
-        if method in _DESCRIPTIONS or id(function) in _MEASURES:
+        if method in _METADATA_ATTRIBUTES or id(function) in _METADATA_FUNCTIONS:
             return []
         if method in _SHAPED_LIKE or method.startswith("new_"):
             plain = not any(keyword.arg == "device" for keyword in call.keywords)
@@ -164,24 +169,24 @@ class Reader:
                 return self.sources(call.func.value)
         where = describe_line(self._frame.code, call.lineno)
         if (target := self._target(call, method)) is not None:
-            return [] if target is UNKNOWN else [Operand(text, target, sent=where)]
+            return [] if target is UNKNOWN else [Operand(text, target, placed_at=where)]
         if id(function) in _FACTORIES:
             return self._factory_sources(call, method, where)
         if is_module(function) and (weights := weights_of(function)):
             first = next(weight for weight in weights if weight.device == weights[-1].device)
             return [Operand(text, first.device, weight=first)]
-        is_torchs = hasattr(torch.Tensor, method) or hasattr(torch, method)
-        is_torchs = is_torchs or hasattr(torch.nn.functional, method)
-        return self._combined(call) if is_torchs else _guessed(self._combined(call))
+        is_torch_op = hasattr(torch.Tensor, method) or hasattr(torch, method)
+        is_torch_op = is_torch_op or hasattr(torch.nn.functional, method)
+        return self._combined(call) if is_torch_op else _guessed(self._combined(call))
 
     def _factory_sources(self, call: ast.Call, name: str, where: str) -> list[Operand]:
-        if any(keyword.arg is None for keyword in call.keywords):  # `**options` may have a device.
+        if any(keyword.arg is None for keyword in call.keywords):  # `**options` may include a device.
             return []
         copied = self.sources(call.args[0]) if name in ("tensor", "as_tensor") and call.args else []
-        return copied or [Operand(text_of(call), torch.get_default_device(), made=where)]
+        return copied or [Operand(text_of(call), torch.get_default_device(), created_at=where)]
 
     def _target(self, call: ast.Call, method: str) -> Any:
-        """The device that the call puts its result on: None if it names none, or UNKNOWN."""
+        """Returns the device that the call asks for, None if it asks for none, or UNKNOWN."""
         if method == "cpu":
             return _CPU
         if method == "cuda":

@@ -1,4 +1,4 @@
-"""The frames of a traceback, with the expression that each was evaluating."""
+"""Reads the frames of a traceback, and finds the expression that each was evaluating."""
 
 import ast
 import dis
@@ -14,16 +14,17 @@ from functools import cached_property
 
 import torch
 
-_OURS = os.path.dirname(__file__) + os.sep
+_EXPLAIN_FOLDER = os.path.dirname(__file__) + os.sep
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-_MODE_WRAPPERS = (os.sep + "_compile.py", os.sep + "eval_frame.py")  # They keep the compiler out of a mode.
+# PyTorch wraps a dispatch mode in these files' functions to keep torch.compile out of it.
+_MODE_WRAPPERS = (os.sep + "_compile.py", os.sep + "eval_frame.py")
 _LONGEST_QUOTE = 100
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def is_library_code(code: types.CodeType) -> bool:
-    """True for PyTorch's and ours. The user's line is the innermost one outside those."""
-    if code.co_name == "__torch_function__":  # Whoever wrote it, it stands in for an operation of PyTorch's.
+    """Returns True for PyTorch's and tensorferry's code. Everything else counts as user code."""
+    if code.co_name == "__torch_function__":  # An override acts as a PyTorch operation, whoever wrote it.
         return True
     return code.co_filename.startswith(_LIBRARIES) or code.co_filename.endswith(os.sep + "contextlib.py")
 
@@ -46,7 +47,7 @@ class Binding:
     """A statement that gives a variable a value."""
 
     line: int
-    value: ast.expr | None  # None if the statement does not spell it out, as in a loop.
+    value: ast.expr | None  # None if the statement has no expression for the value, as in a loop.
 
 
 @dataclass(eq=False)
@@ -60,15 +61,16 @@ class Frame:
         return self.frame.f_code
 
     @property
-    def is_users(self) -> bool:
+    def is_user_code(self) -> bool:
         return not is_library_code(self.code)
 
     @cached_property
     def variables(self) -> dict[str, object]:
         snapshot = self.frame.f_locals
         variables = dict(snapshot)
-        # Before Python 3.13 the frame keeps this snapshot, and so a model that its function later deletes.
-        # A fourth reference would be the function's own, from `locals()`.
+        # Before Python 3.13 the frame keeps this snapshot, which would keep alive a model that the function
+        # later deletes, so it is emptied. A fourth reference means that the function holds it from
+        # `locals()`.
         is_copy = self.code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict
         if is_copy and sys.getrefcount(snapshot) <= 3:
             for name in (*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars):
@@ -86,7 +88,7 @@ class Frame:
         return (*inspect.getargs(self.code).args, *self.starred)
 
     def describe(self) -> str:
-        """Where it is, and its line. An expression of several lines is quoted whole."""
+        """Returns the frame's location and source line. An expression of several lines is quoted whole."""
         node = self.expression
         is_split = node is not None and node.lineno != node.end_lineno
         return describe_line(self.code, self.line, ast.unparse(node) if node and is_split else None)
@@ -104,20 +106,20 @@ class Frame:
 
     @cached_property
     def expression(self) -> ast.expr | ast.stmt | None:
-        """The operation that raised, or the call that did. None without the source."""
+        """The expression that raised or that called the next frame, or None if there is no source."""
         if self._span is None:
             return None
         start, end = self._span
         found: ast.expr | ast.stmt | None = None
-        for node in ast.walk(self._tree):  # Outer ones come first.
-            # A method call on a later line than its object is recorded from the method's name on.
+        for node in ast.walk(self._tree):  # Outer nodes come first.
+            # If a method call is on a later line than its object, its position starts at the method's name.
             if isinstance(node, ast.expr | ast.AugAssign) and (node.end_lineno, node.end_col_offset) == end:
                 found = node if (node.lineno, node.col_offset) <= start else found
         assignments = (node for node in ast.walk(self._tree) if isinstance(node, ast.Assign))
         return next((node for node in assignments if found in node.targets), found)
 
     def loaded_names(self) -> list[ast.expr]:
-        """For code without source: the variables and attributes that the operation's bytecode loads."""
+        """Returns the variables and attributes that the operation's bytecode loads, which needs no source."""
         names: list[ast.expr] = []
         for step in dis.get_instructions(self.code):
             if step.offset > self.instruction or not self._is_within(step):
@@ -136,7 +138,7 @@ class Frame:
         return self._span[0] <= span[0] and span[1] <= self._span[1]
 
     def bindings(self, name: str, before: int) -> list[Binding]:
-        """Those of the variable in this function that end above the line, from the top down."""
+        """Returns this function's assignments to the variable that end above line `before`, in order."""
         found = [
             Binding(node.lineno, value)
             for node in self._statements
@@ -190,11 +192,11 @@ def _paired(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, ast
 
 
 def frames_of(traceback: types.TracebackType | None) -> list[Frame]:
-    """Outermost first, and as they would be without the tracer."""
+    """Returns the traceback's frames, outermost first, without those that the tracer added."""
     frames: list[Frame] = []
     while traceback is not None:
         frame = Frame(traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno)
-        if frame.code.co_name == "__torch_dispatch__" and frame.code.co_filename.startswith(_OURS):
+        if frame.code.co_name == "__torch_dispatch__" and frame.code.co_filename.startswith(_EXPLAIN_FOLDER):
             while frames and frames[-1].code.co_filename.endswith(_MODE_WRAPPERS):
                 frames.pop()
             break
@@ -204,7 +206,7 @@ def frames_of(traceback: types.TracebackType | None) -> list[Frame]:
 
 
 def callers_of(frame: Frame) -> list[Frame]:
-    """The frames above the one that caught an error, which its traceback lacks. Outermost first."""
+    """Returns the frames above the one that caught an error, outermost first. A traceback lacks them."""
     callers = []
     caller = frame.frame.f_back
     while caller is not None:

@@ -1,4 +1,4 @@
-"""The value of a name, attribute or item, looked up without running a call, a property or an overload."""
+"""Looks up names, attributes and items without running any call, property or overloaded operator."""
 
 import ast
 import builtins
@@ -18,7 +18,7 @@ UNKNOWN: Any = object()
 
 
 def is_a(value: object, kind: Any) -> bool:
-    """`isinstance` would run a proxy's `__class__`."""
+    """Works like `isinstance`, but does not run a proxy's `__class__` property."""
     return issubclass(type(value), kind)
 
 
@@ -27,7 +27,7 @@ def is_module(value: Any) -> bool:
 
 
 def weights_of(module: Any) -> list[torch.Tensor]:
-    """Like `parameters()`, which a subclass may override."""
+    """Returns a module's parameters without calling `parameters()`, which a subclass may override."""
     weights, pending, seen = [], [module], set()
     while pending:
         if is_module(inner := pending.pop()) and id(inner) not in seen:
@@ -39,7 +39,7 @@ def weights_of(module: Any) -> list[torch.Tensor]:
 
 
 def value_of(node: ast.AST | None, frame: Frame) -> Any:
-    """With the frame's variables as they are now. UNKNOWN for whatever would have to be computed."""
+    """Evaluates a node with the frame's current variables. Returns UNKNOWN if that would run code."""
     match node:
         case ast.Constant(value):
             return value
@@ -56,7 +56,7 @@ def value_of(node: ast.AST | None, frame: Frame) -> Any:
 
 
 def entries(value: Any) -> dict[Any, Any] | None:
-    """The dict behind a mapping."""
+    """Returns the dict that holds the items of a dict or a UserDict, and None for anything else."""
     if is_a(value, UserDict):
         value = instance_dict(value).get("data")
     return value if is_a(value, dict) else None

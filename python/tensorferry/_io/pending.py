@@ -1,4 +1,4 @@
-"""The background saves that have not landed yet, so that later work on the same file can wait for them."""
+"""Tracks unfinished background saves, so that later work on the same file can wait for them."""
 
 import concurrent.futures
 import os
@@ -8,9 +8,9 @@ from tensorferry._io.files import Resolved, anchored, is_path
 from tensorferry._io.remote import RemoteFile
 
 _saves: dict[Future[None], object] = {}
-"""Each with its target (a tuple for a URL), oldest first. Single operations on a dict need no lock."""
+"""Maps each save to its target (a tuple for a URL), oldest first. A single dict operation needs no lock."""
 
-os.register_at_fork(after_in_child=_saves.clear)  # Their threads stay with the parent.
+os.register_at_fork(after_in_child=_saves.clear)  # The saves' threads do not exist in a forked child.
 
 
 def _target(f: Resolved) -> object:

@@ -1,4 +1,7 @@
-"""The only functions that a load can call. The engine validates a file, then writes a recipe in these."""
+"""Defines the only functions that loading can call.
+
+The engine validates a file, and then writes a sanitized pickle whose globals are these builders.
+"""
 
 import collections
 import contextlib
@@ -29,18 +32,18 @@ _BUILT_IN: dict[tuple[str, str], object] = {
 
 _MOVED_MODULES = {"pathlib._local": "pathlib", "torch.tensor": "torch._tensor"}
 
-_NOT_THE_FILES_FAULT = (ImportError, MemoryError, NotImplementedError, Warning, torch.OutOfMemoryError)
+_ENVIRONMENT_ERRORS = (ImportError, MemoryError, NotImplementedError, Warning, torch.OutOfMemoryError)
 
 
 def trusted_globals() -> dict[str, Any]:
-    """What `torch.serialization.add_safe_globals` has allowed, by the name that a file would use."""
+    """Returns what `torch.serialization.add_safe_globals` has allowed, keyed by its name in a file."""
     entries: list[Any] = list(torch.serialization.get_safe_globals())
     pairs = [entry if isinstance(entry, tuple) else (entry, _placeholder.name_of(entry)) for entry in entries]
     return {name: value for value, name in pairs}
 
 
 class _SanitizedUnpickler(pickle.Unpickler):
-    """Finds nothing but the builders."""
+    """An unpickler that resolves only the builders, a few built-ins and PyTorch's dtypes."""
 
     builders: "Builders"
 
@@ -60,14 +63,14 @@ class _SanitizedUnpickler(pickle.Unpickler):
 class Builders:
     def __init__(self, file: str, trusted: dict[str, Any], encoding: str, imports: bool) -> None:
         self.file, self._trusted, self._encoding = file, trusted, encoding
-        self._runs_others_code = imports
+        self._runs_foreign_code = imports
         self._resolved: dict[tuple[str, str], Any] = {}
 
-    def run(self, recipe: bytes, slots: list[Any]) -> Any:
-        """`slots` holds what each storage has become."""
-        # Escaping keeps a Python 2 string whole when it turns out to be an array's data.
+    def run(self, sanitized: bytes, slots: list[Any]) -> Any:
+        """Unpickles a sanitized pickle. `slots` holds the storage or tensor for each persistent id."""
+        # A Python 2 string may be an array's data, and surrogateescape lets `_bytes` recover its bytes.
         unpickler = _SanitizedUnpickler(
-            io.BytesIO(recipe), fix_imports=False, encoding=self._encoding, errors="surrogateescape"
+            io.BytesIO(sanitized), fix_imports=False, encoding=self._encoding, errors="surrogateescape"
         )
         unpickler.builders = self
         unpickler.persistent_load = slots.__getitem__  # type: ignore[method-assign]
@@ -76,13 +79,13 @@ class Builders:
         except Error:
             raise
         except Exception as error:
-            if self._runs_others_code or isinstance(error, _NOT_THE_FILES_FAULT):
+            if self._runs_foreign_code or isinstance(error, _ENVIRONMENT_ERRORS):
                 error.add_note(f"This happened while building the objects of {self.file}.")
                 raise
             raise self._damaged(f"one of its values cannot be built ({error!r})") from error
 
     def resolve(self, module: str, name: str) -> Any:
-        """A global that the engine found harmless, or that the caller trusts."""
+        """Returns a global that is on the allowlist, or that the caller trusts."""
         key = module, name
         if key not in self._resolved:
             full = f"{module}.{name}"
@@ -97,17 +100,18 @@ class Builders:
         return self._resolved[key]
 
     def trusted_call(
-        self, function: Any, args: tuple[Any, ...], kwargs: Any, is_newobj: bool, filled: bool
+        self, function: Any, args: tuple[Any, ...], kwargs: Any, is_newobj: bool, has_contents: bool
     ) -> Any:
-        self._runs_others_code = True
+        self._runs_foreign_code = True
         result = function.__new__(function, *args, **kwargs or {}) if is_newobj else function(*args)
-        # A trusted function can return something that exists already, and filling would then alter that.
-        if filled and isinstance(result, enum.Enum):
+        # A trusted function can return an object that already exists, which setting state or items would
+        # alter.
+        if has_contents and isinstance(result, enum.Enum):
             raise UnsafeFileError(
                 f"{self.file} would alter {result!r}, which the whole program shares.",
                 remedy="No pickler writes that: the file was made to run code. Do not load it.",
             )
-        if filled and not any(type(result) is cls for cls in self._trusted.values()):
+        if has_contents and not any(type(result) is cls for cls in self._trusted.values()):
             name = _placeholder.name_of(type(result))
             raise UnsafeFileError(
                 f"{self.file} would alter an object of the untrusted class {name}.",
@@ -168,7 +172,7 @@ class Builders:
     def nested(
         self, values: torch.Tensor, sizes: torch.Tensor, strides: torch.Tensor, offsets: torch.Tensor
     ) -> torch.Tensor:
-        # The file may have given the parts attributes that hide their methods. An alias has none.
+        # The file may have given the parts attributes that hide their methods. `detach` drops them.
         parts = [torch.Tensor.detach(part) for part in (values, sizes, strides, offsets)]
         count, tables = parts[0].numel(), parts[1:]
         consistent = sizes.shape == strides.shape and (sizes.ndim == 0 or offsets.shape == sizes.shape[:1])
@@ -199,7 +203,7 @@ class Builders:
 
     @contextlib.contextmanager
     def _numpy(self) -> Iterator[Any]:
-        """Only files that hold numpy values need numpy."""
+        """Imports the numpy builders on first use, and adds the file's name to their errors."""
         values = importlib.import_module("tensorferry._loading.numpy_values")
         try:
             yield values
@@ -238,26 +242,30 @@ class Builders:
 
 def _import(module: str, name: str) -> Any:
     module = _MOVED_MODULES.get(module, module)
-    if (module, name) == ("pathlib", "WindowsPath"):  # It cannot be made on any other system.
+    if (module, name) == ("pathlib", "WindowsPath"):  # A WindowsPath cannot be created on other systems.
         name = "PureWindowsPath"
     outer, *inner = name.split(".")
-    found = pickle.Unpickler(io.BytesIO()).find_class(module, outer)  # It knows Python 2's names.
+    found = pickle.Unpickler(io.BytesIO()).find_class(module, outer)  # This handles Python 2's names too.
     for part in inner:
         found = getattr(found, part)
     return found
 
 
 def _inert_tensor(
-    dresser: str, function: Callable[..., Any], cls: object, args: tuple[Any, ...], state: object
+    rebuilder: str, function: Callable[..., Any], cls: object, args: tuple[Any, ...], state: object
 ) -> Placeholder:
-    """A subclass with data gets the plain tensor as its argument. A wrapper keeps its description."""
+    """Builds the placeholder for an untrusted tensor subclass.
+
+    If the subclass has data, the placeholder's argument is the plain tensor. A wrapper subclass has none, so
+    its placeholder keeps the arguments of the rebuild call.
+    """
     wrapper = isinstance(function, Placeholder)
 
     def reduce(self: Placeholder) -> tuple[Any, ...]:
-        maker, arguments = (function, self._args) if wrapper else self._args[0].__reduce_ex__(2)
+        constructor, arguments = (function, self._args) if wrapper else self._args[0].__reduce_ex__(2)
         call = (
-            _placeholder.inert_global("torch._tensor", dresser),
-            (maker, cls, arguments, self._state),
+            _placeholder.inert_global("torch._tensor", rebuilder),
+            (constructor, cls, arguments, self._state),
             None,
             False,
             None,

@@ -1,4 +1,4 @@
-"""numpy's values from their pickled form, through its public constructors, which check their input."""
+"""Rebuilds pickled numpy values through numpy's public constructors, which check their input."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def array(shape: tuple[int, ...], kind: object, order: Any, data: bytes | bytear
 
 
 def in_native_order(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """numpy does this to what it restores from state, though not to a buffer or to the fields of a record."""
+    """Converts to native byte order, as numpy does for pickled state but not for buffers or record fields."""
     kind = values.dtype
     return values if kind.byteorder in "=|" else values.astype(kind.newbyteorder("="))
 
@@ -51,7 +51,7 @@ def scalar(kind: object, data: bytes | bytearray) -> object:
 
 
 def _checked(kind: object) -> np.dtype[Any]:
-    """The caller puts the file's name before the message."""
+    """Refuses a dtype that holds Python objects. The caller puts the file's name before the message."""
     if not isinstance(kind, np.dtype) or kind.hasobject:
         raise UnsafeFileError(
             "holds a numpy dtype that hides Python objects.",

@@ -1,7 +1,7 @@
-"""`save_async`: a snapshot now, and the write on a thread.
+"""Implements `save_async`, which takes a snapshot and then writes it on a background thread.
 
-Each save has a thread of its own that first waits for the saves before it. The threads are not daemons, so
-Python finishes them at exit, and none exists while nothing is being saved, so forking stays safe.
+Each save has its own thread, which first waits for the earlier saves. The threads are not daemons, so Python
+finishes them at exit. No thread exists while nothing is being saved, so forking stays safe.
 """
 
 import concurrent.futures
@@ -20,8 +20,8 @@ from tensorferry._io import pending
 from tensorferry._io.files import File, Resolved, anchored, check_output, display_name, write_document
 from tensorferry._saving.capture import capture
 
-_MOST_SNAPSHOTS = 2
-"""One is written while the next waits. Beyond that the caller waits, or a slow disk would fill the memory."""
+_MAX_SNAPSHOTS = 2
+"""One snapshot is written while the next waits. Further saves block, or a slow disk would fill the memory."""
 
 _lock = threading.RLock()  # A signal handler may save while the thread that it interrupted is saving.
 _idle_buffers: list[_core.SnapshotBuffer] = []
@@ -34,16 +34,17 @@ def _after_fork() -> None:
 
 
 def _finish_before_thread_pools_close() -> None:
-    """At exit Python closes all thread pools before it waits for threads, and an S3 or HTTP client needs one.
+    """Makes saves to URLs finish at exit while the thread pools that their clients need are still open.
 
-    Only this private hook runs earlier. It calls the latest first, so the pools' module is imported before.
+    Python closes all thread pools before it waits for threads, and only this private hook runs earlier. Hooks
+    run in reverse order of registration, so the pools' module is imported first.
     """
     importlib.import_module("concurrent.futures.thread")
     threading._register_atexit(pending.wait_for_urls)  # type: ignore[attr-defined]
 
 
 os.register_at_fork(after_in_child=_after_fork)
-with contextlib.suppress(RuntimeError):  # Raised if this module is first imported during exit.
+with contextlib.suppress(RuntimeError):  # This is raised if the module is first imported during exit.
     _finish_before_thread_pools_close()
 
 
@@ -52,13 +53,13 @@ def save_async(
 ) -> Future[None]:
     """Like `save`, but returns once it has a snapshot: later changes to `obj` cannot reach the file.
 
-    Saves land in the order of their calls, and pending ones finish at exit. A failed write is raised by the
-    future's `result()`, and also logged to the logger "tensorferry" in case nobody asks.
+    Saves complete in the order of their calls, and pending ones finish at exit. A failed write is raised by
+    the future's `result()`, and also logged to the logger "tensorferry" in case nobody asks.
     """
     check_output(f)
     target = anchored(f)
     with _lock:
-        concurrent.futures.wait(pending.unfinished()[: 1 - _MOST_SNAPSHOTS])
+        concurrent.futures.wait(pending.unfinished()[: 1 - _MAX_SNAPSHOTS])
         document = capture(obj, drop, map_location)
         buffer = _idle_buffers.pop() if _idle_buffers else _core.SnapshotBuffer()
         buffer.take(document)
@@ -74,7 +75,7 @@ def save_async(
 
 
 def after_pending_saves(work: Callable[[], None], f: Resolved) -> Future[None]:
-    """Runs work on the file `f` in the background, in its turn."""
+    """Runs `work` on the file `f` in the background, after all the saves that are now pending."""
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
     with _lock:
@@ -87,7 +88,7 @@ def after_pending_saves(work: Callable[[], None], f: Resolved) -> Future[None]:
 
 
 def _start(thread: threading.Thread) -> bool:
-    """False during exit, when a new thread would be refused or never waited for."""
+    """Starts the thread. Returns False during exit, when it would be refused or never waited for."""
     if not threading.main_thread().is_alive():
         return False
     try:

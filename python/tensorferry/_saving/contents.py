@@ -1,7 +1,8 @@
-"""Walks an object that is about to be pickled, with the steps that its paths will have in the file.
+"""Walks an object that is about to be pickled, and predicts the paths that it will have in the file.
 
-It cannot see through a custom `__reduce__` or `__getstate__`, so the engine has the last word on what a
-selector selects. This walk only keeps dropped objects from being pickled, and names one that cannot be.
+The walk cannot see through a custom `__reduce__` or `__getstate__`, so the engine makes the final decision on
+what a selector selects. The walk only keeps dropped objects from being pickled, and finds the path of an
+object that cannot be pickled.
 """
 
 import gc
@@ -35,7 +36,7 @@ def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
         attributes = [item for part in obj._attributes() for item in part.items()]
     else:
         try:
-            state: Any = object.__getstate__(obj)  # `__dict__`, or that and the slots.
+            state: Any = object.__getstate__(obj)  # This is `__dict__`, or a pair of that and the slots.
         except TypeError:
             state = getattr(obj, "__dict__", None)
         attributes = [
@@ -51,7 +52,7 @@ def _children(obj: Any) -> Iterator[tuple[Step, Any]]:
 
 
 def _is_constant(obj: object) -> bool:
-    """True for what pickles harmlessly, and may also be a part of other objects' pickles."""
+    """Returns True for a value that always pickles, and that other objects' pickles may need too."""
     if isinstance(obj, type | types.FunctionType) or (
         isinstance(obj, types.BuiltinFunctionType) and isinstance(obj.__self__, types.ModuleType)
     ):
@@ -65,10 +66,11 @@ def _is_constant(obj: object) -> bool:
 
 
 def find_dropped(root: object, selectors: list[str]) -> tuple[list[object], set[str]]:
-    """The objects that the selectors select, and the selectors that match within those objects."""
+    """Returns the objects that the selectors select, and the selectors that match inside those objects."""
     dropped: dict[int, object] = {}
     hidden: set[str] = set()
-    seen: dict[tuple[int, bool], object] = {}  # What a dropped object holds may be kept at another path.
+    # A dropped object's child may also be kept at another path, so it can be visited twice.
+    seen: dict[tuple[int, bool], object] = {}
     pending = [(root, [_core.Match(selector) for selector in selectors], False)]
     while pending:
         obj, matches, within = pending.pop()
@@ -88,7 +90,7 @@ def find_dropped(root: object, selectors: list[str]) -> tuple[list[object], set[
 
 
 def sections_selected(root: dict[Any, Any], selectors: list[str]) -> dict[str, set[Any]]:
-    """For each selector, the keys of `root` under which it selects something."""
+    """Returns, for each selector, the keys of `root` under which it selects something."""
     found: dict[str, set[Any]] = {}
     for selector in selectors:
         start, found[selector] = _core.Match(selector), set()
@@ -112,7 +114,7 @@ def _selects_within(root: object, start: _core.Match) -> bool:
 
 
 def paths_to(root: object, wanted: object, omitted: list[object]) -> list[str]:
-    """The paths that hold an object or, failing that, something made with it: an instance of a class, say."""
+    """Returns the paths of `wanted`, or else of the objects that refer to it, such as a class's instances."""
     exact: list[list[Step]] = []
     near: list[list[Step]] = []
     skipped, seen = set(map(id, omitted)), {}

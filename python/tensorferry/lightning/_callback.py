@@ -1,4 +1,4 @@
-"""`ExplainDevices`."""
+"""A Lightning callback that reports stray tensors and explains device mismatch errors."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from tensorferry._live.audit import audit
 from tensorferry._saving.capture import capture
 from tensorferry.lightning._packages import Callback
 
-_MOST_STRAYS = 10
+_MAX_STRAYS = 10
 
 
 class ExplainDevices(Callback):  # type: ignore[misc]
@@ -24,7 +24,8 @@ class ExplainDevices(Callback):  # type: ignore[misc]
         self._print_saved = print_saved
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        # A callback's own save hook comes before the module's, and is skipped when only weights are saved.
+        # A callback's save hook runs before the module's, and not at all when only weights are saved. So the
+        # strategy's method is wrapped instead.
         if self._print_saved:
             trainer.strategy.save_checkpoint = _PrintThenSave(trainer.strategy)
 
@@ -33,19 +34,19 @@ class ExplainDevices(Callback):  # type: ignore[misc]
         if not strays:
             return
         lines = [f"{type(pl_module).__name__} has tensors that did not move with its weights:"]
-        lines += [f"{r.path} is on {r.device}, but belongs on {r.belongs_on}" for r in strays[:_MOST_STRAYS]]
-        if len(strays) > _MOST_STRAYS:
-            lines.append(f"and {len(strays) - _MOST_STRAYS} more")
+        lines += [f"{r.path} is on {r.device}, but belongs on {r.belongs_on}" for r in strays[:_MAX_STRAYS]]
+        if len(strays) > _MAX_STRAYS:
+            lines.append(f"and {len(strays) - _MAX_STRAYS} more")
         lines.append("Register them as buffers, or make the module that holds them a ferry.Movable.")
         warn(["\n  ".join(lines)])
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        # Now and not later: teardown is about to move the model back to the CPU.
+        # This cannot wait, because teardown is about to move the model back to the CPU.
         add_explanation(exception, [pl_module, *trainer.optimizers])
 
 
 class _PrintThenSave:
-    """Stands in for a strategy's `save_checkpoint`. Unlike a closure, it can be pickled with the trainer."""
+    """Wraps a strategy's `save_checkpoint`. Unlike a closure, it can be pickled with the trainer."""
 
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
@@ -59,5 +60,5 @@ class _PrintThenSave:
 def _inventory(checkpoint: dict[str, Any]) -> Inventory:
     try:
         return Inventory(capture(checkpoint, (), None).inventory())
-    except Exception:  # What cannot be pickled is for the save itself to report, or to drop.
+    except Exception:  # If something cannot be pickled, the save itself reports it or drops it.
         return audit(checkpoint)

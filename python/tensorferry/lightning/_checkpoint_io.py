@@ -1,4 +1,4 @@
-"""`FerryIO`."""
+"""A Lightning plugin that saves and loads checkpoints with tensorferry."""
 
 import concurrent.futures
 import functools
@@ -46,12 +46,14 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._drop, self._map, self._background = selector_list(drop), DeviceMap(map_location), background
-        sections_selected({}, self._drop)  # A misspelling should not wait for the first checkpoint.
+        # This rejects a malformed selector now, and not at the first checkpoint.
+        sections_selected({}, self._drop)
         self._futures: list[Future[None]] = []
         self._said: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_futures": []}  # Spawning pickles the trainer.
+        # A spawn strategy pickles the trainer, and futures cannot be pickled.
+        return vars(self) | {"_futures": []}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: object = None) -> None:
         if storage_options is not None:
@@ -74,18 +76,18 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
 
     def remove_checkpoint(self, path: Path) -> None:
         target = files.anchored(_expanded(path))
-        self._once_saved(lambda: files.remove(target), target)
+        self._after_saves_succeed(lambda: files.remove(target), target)
 
     def wait(self) -> None:
-        """Returns once all background saves have landed, or raises the first one's failure."""
+        """Returns once all background saves have finished, or raises the first one's failure."""
         concurrent.futures.wait(self._futures)
         self._raise_failures()
 
     def teardown(self) -> None:
         self.wait()
 
-    def _once_saved(self, work: Callable[[], None], path: files.Resolved) -> None:
-        """Gives up an older checkpoint only when the newer ones have landed. If one fails, it is needed."""
+    def _after_saves_succeed(self, work: Callable[[], None], path: files.Resolved) -> None:
+        """Runs `work` once the pending saves succeed. If one fails, the older checkpoint is still needed."""
         newer = list(self._futures)
 
         def unless_failed() -> None:
@@ -104,7 +106,11 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
             future.result()
 
     def _applicable_selectors(self, checkpoint: dict[str, Any]) -> list[str]:
-        """Checkpoints differ, as when only weights are saved, so matching nothing must not end a run."""
+        """Returns the selectors that match in this checkpoint, and warns about useless or harmful ones.
+
+        Checkpoints differ, as when only weights are saved, so a selector that matches nothing must not end a
+        run.
+        """
         selected = sections_selected(checkpoint, self._drop)
         weights_only = _TRAINERS_KEY in checkpoint and "optimizer_states" not in checkpoint
         for selector, sections in selected.items():
@@ -113,8 +119,8 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
                 keys = ", ".join(map(str, checkpoint))
                 self._warn_once(f"{subject} matches nothing in a checkpoint with {keys}.")
             for section in sorted(sections, key=str):
-                if harm := _harm_of_dropping(checkpoint, section):
-                    self._warn_once(f"{subject} drops from {section}, so {harm}.")
+                if effect := _effect_of_dropping(checkpoint, section):
+                    self._warn_once(f"{subject} drops from {section}, so {effect}.")
         return [selector for selector, sections in selected.items() if sections]
 
     def _warn_once(self, message: str) -> None:
@@ -124,11 +130,11 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
 
 
 def _expanded(path: Path) -> Path:
-    """Lightning's own plugin takes `~`."""
+    """Expands `~`, as Lightning's own plugin does."""
     return os.path.expanduser(path) if str(path).startswith("~") else path
 
 
-def _harm_of_dropping(checkpoint: dict[str, Any], section: str) -> str | None:
+def _effect_of_dropping(checkpoint: dict[str, Any], section: str) -> str | None:
     if _TRAINERS_KEY in checkpoint:
         return _NEEDED_TO_RESUME.get(section)
     value = checkpoint[section]  # Under Fabric the user names the sections.
@@ -138,14 +144,14 @@ def _harm_of_dropping(checkpoint: dict[str, Any], section: str) -> str | None:
 
 @functools.cache
 def _adapt_model_checkpoint() -> None:
-    """ModelCheckpoint goes past its plugin to the file system twice, where a pending file is not yet seen."""
+    """Patches the two methods of ModelCheckpoint that bypass the plugin, and so cannot see a pending save."""
     for cls in each("callbacks", "ModelCheckpoint"):
         cls.file_exists = _waiting(cls.file_exists)
         cls._link_checkpoint = staticmethod(_deferred(cls._link_checkpoint))
 
 
 def _waiting(file_exists: Callable[..., bool]) -> Callable[..., bool]:
-    """Otherwise it would take a pending file's name for free, and overwrite one of its best checkpoints."""
+    """Makes `file_exists` wait for a pending save, whose name would otherwise be reused and overwritten."""
 
     @functools.wraps(file_exists)
     def wait_then_ask(self: object, filepath: Path, trainer: object) -> bool:
@@ -156,7 +162,7 @@ def _waiting(file_exists: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def _deferred(link_checkpoint: Callable[..., None]) -> Callable[..., None]:
-    """Otherwise last.ckpt would point at nothing while a save is pending, and for good if that fails."""
+    """Delays the last.ckpt link, which would otherwise dangle while a save is pending or after it fails."""
 
     @functools.wraps(link_checkpoint)
     def link_once_saved(trainer: Any, filepath: str, linkpath: str) -> None:
@@ -164,9 +170,10 @@ def _deferred(link_checkpoint: Callable[..., None]) -> Callable[..., None]:
         if not (isinstance(plugin, FerryIO) and plugin._futures):
             link_checkpoint(trainer, filepath, linkpath)
             return
-        # The ranks meet here and now. The thread that makes the link must not wait for them.
-        alone = SimpleNamespace(is_global_zero=True, strategy=SimpleNamespace(barrier=lambda: None))
-        plugin._once_saved(lambda: link_checkpoint(alone, filepath, linkpath), linkpath)
+        # The ranks pass their barrier in this call. The thread that makes the link later gets a fake trainer,
+        # so that it does not wait for them again.
+        single_rank = SimpleNamespace(is_global_zero=True, strategy=SimpleNamespace(barrier=lambda: None))
+        plugin._after_saves_succeed(lambda: link_checkpoint(single_rank, filepath, linkpath), linkpath)
         trainer.strategy.barrier()
 
     return link_once_saved

@@ -1,4 +1,7 @@
-"""Lightning is two packages with separate classes, and each checks for its own. Ours derive from both."""
+"""Provides base classes that work with both `lightning` and `pytorch_lightning`.
+
+The two packages have separate classes and each checks for its own, so these derive from both.
+"""
 
 import importlib
 import importlib.util
@@ -6,7 +9,7 @@ from typing import Any
 
 
 def _is_installed(name: str) -> bool:
-    """Another project, or a folder of the user's, may also be called `lightning`."""
+    """Looks for a module. Its parent may be another project or a user's folder that is named `lightning`."""
     try:
         return importlib.util.find_spec(name) is not None
     except ModuleNotFoundError:
@@ -22,7 +25,7 @@ if not PACKAGES:
 
 
 def each(module: str, name: str) -> list[Any]:
-    """The class of that name in each installed package."""
+    """Returns the class of that name in each installed package."""
     return [getattr(importlib.import_module(f"{package.__name__}.{module}"), name) for package in PACKAGES]
 
 

@@ -1,4 +1,4 @@
-"""A Trainer on a simulated device."""
+"""Sets up a Lightning Trainer to run on a simulated device."""
 
 import importlib
 from collections.abc import Callable, Iterable
@@ -49,7 +49,7 @@ class SimAccelerator(Accelerator):  # type: ignore[misc, valid-type]
 
 
 def sim_trainer(trainer_class: type[T], device: str | torch.device = "sim:0", **options: Any) -> T:
-    """`trainer_class(**options)`, set up to run on one sim device. Call `tensorferry.sim.enable` first.
+    """Returns `trainer_class(**options)`, set up for one sim device. Call `tensorferry.sim.enable` first.
 
     The class says which of Lightning's two packages is in use: `sim_trainer(L.Trainer, "sim:3")`.
     """
@@ -57,7 +57,8 @@ def sim_trainer(trainer_class: type[T], device: str | torch.device = "sim:0", **
     package = next((package for package in PACKAGES if package.Trainer in ancestors), None)
     if package is None:
         raise TypeError(f"sim_trainer takes Lightning's Trainer class first, not {trainer_class!r}.")
-    tensorferry.sim.memory_allocated(device)  # It fails clearly unless sim is enabled and has that device.
+    # This raises a clear error unless sim is enabled and has that device.
+    tensorferry.sim.memory_allocated(device)
     if given := sorted(options.keys() & {"accelerator", "strategy", "devices"}):
         raise ArgumentError(
             f"sim_trainer chooses {' and '.join(given)} itself.",
@@ -69,7 +70,7 @@ def sim_trainer(trainer_class: type[T], device: str | torch.device = "sim:0", **
         others = options.get("plugins") or []
         others = list(others) if isinstance(others, Iterable) else [others]
         options |= {"precision": None, "plugins": [*others, plugin]}
-    # With only an accelerator, Lightning would silently train on the CPU.
+    # Without an explicit strategy, Lightning would silently train on the CPU.
     strategies = importlib.import_module(f"{package.__name__}.strategies")
     strategy = strategies.SingleDeviceStrategy(torch.empty(0, device=device).device)
     make: Callable[..., T] = trainer_class

@@ -62,7 +62,7 @@ def _limit(memory: int | str | None) -> int | None:
 
 
 def memory_allocated(device: "torch.device | str | int | None" = None) -> int:
-    """The bytes that tensors now hold on a device, by default the current one."""
+    """Returns the bytes that tensors now hold on a device, by default the current one."""
     if _enabled is None:
         raise Error("sim is not enabled.", remedy="Call tensorferry.sim.enable() first.")
     return _enabled.memory_allocated(device)

@@ -1,4 +1,4 @@
-"""Compiles the backend against the installed PyTorch, once for each version of either."""
+"""Compiles the backend against the installed PyTorch, and caches it for each version of PyTorch and sim."""
 
 import ctypes
 import fcntl
@@ -22,8 +22,8 @@ _SOURCE = Path(_core.__file__).parent / "sim" / "source"
 _TORCH = Path(torch.__file__).parent
 _NOTICE = f"tensorferry: compiling the sim backend for PyTorch {torch.__version__}, once (about 30 seconds)"
 
-# PyTorch's headers take most of the time, so files are compiled in two groups that each read them once.
-# The second runs rarely, and needs no optimising.
+# PyTorch's headers take most of the time, so files are compiled in two groups that each read them once. The
+# second group's code runs rarely, so it is not optimised.
 _GROUPS = {
     "-O2": ("fallback", "host_aliases", "kernels", "memory", "devices"),
     "-O0": ("autocast", "autograd", "enable"),
@@ -50,7 +50,8 @@ def built_library() -> Path:
     compiler = _compiler()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # The lock spares a second process the work. The rename is what keeps it from seeing half a file.
+        # The lock stops a second process from compiling too, and the rename stops it from loading a partly
+        # written file.
         with library.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():

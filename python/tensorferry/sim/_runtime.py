@@ -89,7 +89,7 @@ class Runtime(types.ModuleType):
         finally:
             self.set_device(previous)
 
-    # Work is done when its call returns, so there is nothing to wait for and only one stream.
+    # Every operation is synchronous, so there is nothing to wait for and only one stream.
 
     def synchronize(self, device: Device = None) -> None:
         self._index(device)
@@ -112,7 +112,7 @@ class Runtime(types.ModuleType):
         self._library.ferry_sim_reset_peak_memory_stats(self._index(device))
 
     def empty_cache(self) -> None:
-        """Memory goes back as soon as its tensor dies."""
+        """There is no cache: memory is released as soon as its tensor is freed."""
 
     # Random numbers come from the CPU's generator.
 
