@@ -16,7 +16,8 @@ class Auditor {
   Inventory run(torch::nn::Module& module, const torch::optim::Optimizer* optimizer) {
     const std::vector<TreeModule> modules = module_tree(module);
     for (const TreeModule& owner : modules) {
-      const ScopeId scope = owner.prefix.empty() ? 0 : tree_.add(static_cast<ScopeId>(owner.parent), false);
+      const std::string name = owner.prefix.substr(modules[owner.parent].prefix.size());
+      const ScopeId scope = name.empty() ? 0 : tree_.add_submodule(static_cast<ScopeId>(owner.parent), name);
       for_each_own_tensor(owner, [&](const std::string& path, Role role, const at::Tensor& tensor) {
         add(path, role, tensor, scope);
         if (role == Role::parameter && tensor.is_leaf() && tensor.grad().defined())

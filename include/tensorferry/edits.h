@@ -19,8 +19,10 @@ struct Edits {
   std::vector<std::string> drop{};  ///< What these select is removed. An item of a list leaves None.
   std::vector<std::pair<std::string, Device>> place{};  ///< Selector to device. Wins over `map`.
   DeviceMap map{};
-  std::optional<DType> cast{};  ///< For floats, except step counters: float64, float32, float16 or bfloat16.
-  bool compact = false;         ///< Cuts storages down to what their views use.
+  /// The new dtype of floats: float64, float32, float16 or bfloat16. Step counters, an optimizer's scalars
+  /// and settings, and a scheduler's learning rates keep theirs.
+  std::optional<DType> cast{};
+  bool compact = false;  ///< Cuts storages down to what their views use.
   std::vector<std::pair<std::string, std::string>>
       rename{};                               ///< Selector to the new name of its last segment.
   std::optional<std::string> strip_prefix{};  ///< Cut from the keys of tensors, such as "module.".

@@ -4,12 +4,24 @@ import enum
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from tensorferry._live.rows import LiveRow, LiveScope
+
 version: str
 
 def parse_device(typed: str, known: list[str], /) -> str: ...
 def escaped(raw: str, /) -> str: ...
 def fail_no_match(subject: str, selector: str, paths: list[str], /) -> NoReturn: ...
-def live_inventory(rows: list[tuple[Any, ...]], scopes: list[tuple[int, bool]], /) -> Inventory: ...
+def live_inventory(rows: list[LiveRow], scopes: list[LiveScope]) -> Inventory: ...
+def treatment_of(
+    holder: Holder,
+    name: str,
+    elements: int,
+    dimensions: int,
+    is_uint8: bool,
+    on_cpu: bool,
+    fused: bool,
+    capturable: bool,
+) -> Treatment: ...
 def parse_dtype(typed: str, /) -> str: ...
 def parse_size(typed: str, /) -> int: ...
 def path_text(steps: list[str | int | tuple[str]], /) -> str: ...
@@ -20,6 +32,19 @@ def open_callback(read: Callable[[int, memoryview], None], size: int, name: byte
 def write(
     document: Document, name: bytes, write: Callable[[memoryview], None] | None, durable: bool, /
 ) -> list[str]: ...
+
+class Holder(enum.Enum):
+    OTHER = 0
+    MODULE = 1
+    OPTIMIZER_STATE = 2
+    OPTIMIZER_SETTINGS = 3
+    SCHEDULER = 4
+    HOST_DATA = 6
+
+class Treatment(enum.Enum):
+    FOLLOWS_WEIGHTS = 0
+    KEEPS_DTYPE = 1
+    STAYS_ON_HOST = 2
 
 class Map:
     @staticmethod

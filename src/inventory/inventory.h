@@ -1,4 +1,4 @@
-// The inventory of a document.
+// Lists the tensors of a document.
 #pragma once
 
 #include <span>
@@ -13,12 +13,13 @@ namespace ferry::detail {
 /// Every tensor of an outline, with its role and whether it is a stray.
 struct Listing {
   std::vector<TensorRow> rows;
-  std::vector<EntryId> entries;  ///< Of each row.
+  std::vector<EntryId> entries;  ///< The outline's entry for each row.
 };
 
 [[nodiscard]] Listing list_tensors(const Outline& outline);
 
-/// The tensors that `selectors` select, or all. Strays are judged against the whole document.
+/// Lists the tensors that `selectors` select, or all if there are none. Strays are judged against the whole
+/// document.
 [[nodiscard]] Inventory make_inventory(const Document& document, std::span<const std::string> selectors = {});
 
 }  // namespace ferry::detail

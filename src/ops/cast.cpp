@@ -8,12 +8,13 @@
 #include "base/little_endian.h"
 #include "graph/tensor_values.h"
 #include "graph/values.h"
+#include "inventory/roles.h"
 #include "io/filters.h"
 
 namespace ferry::detail {
 namespace {
 
-/// The exponent's bits, which are all set in an infinity or a NaN.
+/// Returns the mask of the exponent bits, which are all set in an infinity or a NaN.
 std::uint64_t exponent_mask(DType dtype) {
   switch (dtype) {
     case DType::float64: return 0x7FF0000000000000;
@@ -40,10 +41,10 @@ std::size_t count_not_finite(DType dtype, const std::byte* values, std::size_t c
   return counter(values, count, exponent_mask(dtype));
 }
 
-/// A cast that notes whether it has made an infinity.
-class WatchedCast final : public Filter {
+/// A cast that records whether it has turned a finite value into an infinity.
+class OverflowCheckedCast final : public Filter {
  public:
-  WatchedCast(DType from, DType to, std::shared_ptr<std::atomic<bool>> overflowed)
+  OverflowCheckedCast(DType from, DType to, std::shared_ptr<std::atomic<bool>> overflowed)
       : Filter(item_size(from), item_size(to)),
         from_(from),
         to_(to),
@@ -67,13 +68,7 @@ class WatchedCast final : public Filter {
 void cast_storage(Storage& storage, DType from, DType to) {
   if (!storage.overflowed) storage.overflowed = std::make_shared<std::atomic<bool>>(false);
   storage.blob.filter =
-      chain(storage.blob.filter, std::make_shared<WatchedCast>(from, to, storage.overflowed));
-}
-
-/// Optimizers count steps in floats, which a narrow type would stop from counting.
-bool is_step_counter(const Entry& entry, const Tensor& tensor) {
-  const std::string_view name = entry.segment.text.substr(entry.segment.text.rfind('.') + 1);
-  return element_count(tensor.shape) == 1 && (name == "step" || name == "global_step");
+      chain(storage.blob.filter, std::make_shared<OverflowCheckedCast>(from, to, storage.overflowed));
 }
 
 class Caster {
@@ -92,25 +87,26 @@ class Caster {
   }
 
  private:
-  bool is_wanted(NodeId node) const {
+  bool needs_cast(NodeId node) const {
     return graph_.is(node, Kind::tensor) && is_castable(graph_.tensor(node).dtype) &&
            graph_.tensor(node).dtype != dtype_;
   }
 
   void choose(const Outline& outline) {
+    const std::vector<bool> is_bookkeeping = tensors_that_keep_dtype(outline);
     std::vector<std::string> wrappers;
     for (EntryId id = 0; id < outline.size(); ++id) {
       const NodeId node = outline[id].node;
       if (!graph_.is(node, Kind::tensor)) continue;
       const Tensor& tensor = graph_.tensor(node);
-      if (tensor.kind == TensorKind::wrapper) {  // Its class alone knows what its inner tensors have to be.
-        if (is_wanted(node)) wrappers.push_back(outline.path(id));
+      if (tensor.kind == TensorKind::wrapper) {  // Only its class knows which dtypes its inner tensors need.
+        if (needs_cast(node)) wrappers.push_back(outline.path(id));
         id = outline[id].end - 1;
-      } else if (is_wanted(node) && !is_step_counter(outline[id], tensor)) {
+      } else if (needs_cast(node) && !is_bookkeeping[node]) {
         ++report_.cast_tensors;
         chosen_.insert(node);
         if (const std::vector<NodeId> parts = inner_tensors(graph_, node);
-            !parts.empty() && is_wanted(parts.front()))
+            !parts.empty() && needs_cast(parts.front()))
           chosen_.insert(parts.front());
       }
     }
@@ -121,32 +117,35 @@ class Caster {
   void cast(StorageId id, const std::vector<NodeId>& nodes) {
     const auto is_chosen = [&](NodeId node) { return chosen_.contains(node); };
     const DType from = is_chosen(nodes.front()) ? graph_.tensor(nodes.front()).dtype : dtype_;
-    const auto is_alike = [&](NodeId node) { return is_chosen(node) && graph_.tensor(node).dtype == from; };
-    if (std::ranges::all_of(nodes, is_alike) && document_.storages[id].blob.size() % item_size(from) == 0) {
+    const auto is_cast_alike = [&](NodeId node) {
+      return is_chosen(node) && graph_.tensor(node).dtype == from;
+    };
+    if (std::ranges::all_of(nodes, is_cast_alike) &&
+        document_.storages[id].blob.size() % item_size(from) == 0) {
       return cast_storage(document_.storages[id], from, dtype_);
     }
-    // The storage is also seen as something that is not cast, so those that are get one of their own.
+    // The storage has users that are not cast, or that have different dtypes, so the cast ones get a copy.
     std::map<DType, std::vector<NodeId>> groups;
     for (const NodeId node : nodes) {
       if (is_chosen(node)) groups[graph_.tensor(node).dtype].push_back(node);
     }
     for (const auto& [dtype, group] : groups) {
       if (group.size() > 1 && document_.storages[id].blob.size() % item_size(dtype) == 0) {
-        cast_together(document_.storages[id], dtype, group);
+        cast_shared_copy(document_.storages[id], dtype, group);
       } else {
-        for (const NodeId node : group) cast_alone(graph_.tensor(node));
+        for (const NodeId node : group) cast_own_copy(graph_.tensor(node));
       }
     }
   }
 
-  /// They stay views of one another.
-  void cast_together(Storage copy, DType from, const std::vector<NodeId>& nodes) {
+  /// Gives the tensors one cast copy of their storage, so that they stay views of one another.
+  void cast_shared_copy(Storage copy, DType from, const std::vector<NodeId>& nodes) {
     cast_storage(copy, from, dtype_);
     const StorageId id = document_.add_storage(std::move(copy));
     for (const NodeId node : nodes) graph_.tensor(node).storage = id;
   }
 
-  void cast_alone(Tensor& tensor) {
+  void cast_own_copy(Tensor& tensor) {
     Storage own = document_.storages[tensor.storage];
     own.blob = row_major_values(document_, tensor).blob;
     own.gathered_from = tensor.storage;

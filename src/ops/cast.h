@@ -12,10 +12,12 @@ namespace ferry::detail {
 /// Throws ErrorKind::argument unless floats can be cast to `dtype`.
 void require_castable(DType dtype);
 
-/// The values are converted as they are read. `outline` is that of the document as it is now.
+/// Casts every float tensor except bookkeeping. The values are converted later, as they are read. `outline`
+/// has to describe the document in its current state.
 void cast_floats(Document& document, const Outline& outline, DType dtype, EditReport& report);
 
-/// Once the data has been read: a warning if a cast has turned finite values into infinities.
+/// Returns a warning if a cast has turned finite values into infinities. Call it after the data has been
+/// read.
 [[nodiscard]] std::vector<std::string> overflow_warnings(const Document& document);
 
 }  // namespace ferry::detail

@@ -4,6 +4,8 @@ import copy
 import hashlib
 import html
 import json
+import random
+import re
 
 import pytest
 import torch
@@ -81,11 +83,14 @@ def test_excluded_tensors_are_not_saved(model, wrap):
     model.tied = model[0].weight
     model[0].bias.requires_grad_(False)
     everything = saved_keys(model)
-    with ferry.exclude(model, "tied", "*.running_*"), ferry.exclude(model[1], "num_batches_tracked"):
-        with ferry.exclude_frozen(model):
-            assert saved_keys(model) == {"0.weight", "1.weight", "1.bias"}
-            wrapped = wrap(model)
-            assert saved_paths(wrapped) == saved_keys(wrapped)
+    with (
+        ferry.exclude(model, "tied", "*.running_*"),
+        ferry.exclude(model[1], "num_batches_tracked"),
+        ferry.exclude_frozen(model),
+    ):
+        assert saved_keys(model) == {"0.weight", "1.weight", "1.bias"}
+        wrapped = wrap(model)
+        assert saved_paths(wrapped) == saved_keys(wrapped)
     assert saved_paths(model) == everything
 
 
@@ -129,6 +134,112 @@ def test_a_second_model_has_a_home_and_a_name_of_its_own(device):
     rows = ferry.audit(nn.Linear(1, 1, False, device), nn.Linear(1, 1, False), nn.Linear(1, 1, False))
     assert [row.path for row in rows] == ["weight", "Linear/weight", "Linear2/weight"]
     assert not rows.strays
+
+
+def strays_in_file(obj, path="saved.pt"):
+    torch.save(obj, path)
+    return {row.path: torch.device(row.belongs_on) for row in ferry.inspect(path).strays}
+
+
+@pytest.mark.parametrize("name", ["ema", "model_ema", "EMA2", "swa_model", "teacher", "shadow", "averaged"])
+def test_a_copy_of_the_weights_is_a_model_of_its_own(name, device):
+    model = nn.ModuleDict({"net": nn.Linear(9, 9, device=device), name: nn.Sequential(nn.BatchNorm1d(2))})
+    assert strays(model) == strays_in_file(model.state_dict()) == {}
+    model[name][0].running_var = torch.ones(2, device=device)
+    model["schema"] = nn.Linear(1, 1, bias=False)
+    expected = {f"{name}.0.running_var": torch.device("cpu"), "schema.weight": device}
+    assert strays(model) == strays_in_file(model.state_dict()) == expected
+
+
+def test_rng_state_in_a_buffer_stays_on_the_host_and_is_no_stray(model, device):
+    model.register_buffer("rng_state", torch.get_rng_state())
+    assert not strays(ferry.to(model, device))
+    assert model.rng_state.is_cpu
+
+
+def test_explain_names_a_copy_that_is_called_on_the_wrong_device(device):
+    model = nn.ModuleDict({"student": nn.Linear(9, 9, device=device), "teacher": nn.Linear(2, 2)})
+    batch = torch.ones(1, 2, device=device)
+    with pytest.raises(RuntimeError) as caught, ferry.explain(model):
+        model["teacher"](batch)
+    note = "\n".join(caught.value.__notes__)
+    assert "teacher.weight" in note
+    assert f'ferry.to(model, "{device}")' in note
+    assert ferry.to(model, device)["teacher"](batch).device == device
+
+
+MODULE_NAMES = [
+    "0",
+    "encoder",
+    "head",
+    "ema",
+    "model_ema",
+    "teacher",
+    "schema",
+    "net",
+    "model",
+    "state",
+    "generator",
+    "optimizer",
+    "scheduler",
+]
+BUFFER_NAMES = ["running_mean", "mask", "mu", "eta", "lr", "base_lrs", "scale", "rng_state"]
+
+
+def random_module(rng, devices, home, depth):
+    """Builds a tree in which most tensors are on their parent's device. Every weight has a weight's name."""
+
+    def anywhere(usual, chance):
+        return rng.choice(devices) if rng.random() < chance else usual
+
+    module, home = nn.Module(), anywhere(home, 0.3)
+    for name in rng.sample(["weight", "bias"], rng.randint(0, 2)):
+        values = torch.zeros(rng.choice([1, 4, 30]), device=anywhere(home, 0.15))
+        module.register_parameter(name, nn.Parameter(values))
+    for name in rng.sample(BUFFER_NAMES, rng.randint(0, 2)):
+        if name == "rng_state":
+            values = torch.get_rng_state()
+        else:
+            dtype, shape = rng.choice([torch.float32, torch.uint8]), rng.choice([(), (1,), (5,)])
+            values = torch.zeros(shape, dtype=dtype, device=anywhere(home, 0.3))
+        module.register_buffer(name, values)
+    for name in rng.sample(MODULE_NAMES, rng.randint(1, 3) if depth else 0):
+        module.add_module(name, random_module(rng, devices, home, rng.randrange(depth)))
+    if (weights := list(module.parameters())) and rng.random() < 0.2:
+        module.weight_tied = rng.choice(weights)
+    if rng.random() < 0.3:
+        module.plain = torch.zeros(rng.choice([(), (5,)]), device=anywhere(home, 0.5))
+    return module
+
+
+def as_dotted(path):
+    return re.sub('_(modules|parameters|buffers)/|"', "", path).replace("/", ".")
+
+
+def test_strays_are_the_same_live_and_in_a_file(device, other_device):
+    devices, with_strays = [torch.device("cpu"), device, other_device], 0
+    for seed in range(200):
+        model = random_module(random.Random(seed), devices, device, depth=3)
+        if not list(model.parameters()):  # A file without a weight's name is taken to hold only weights.
+            continue
+        live = strays(model)
+        with_strays += bool(live)
+        saved = {path: home for path, home in live.items() if not path.endswith("plain")}
+        assert strays_in_file(model.state_dict()) == saved, seed
+        nested = strays_in_file({"state_dict": model.state_dict(), "epoch": 3})
+        assert nested == {f"state_dict/{path}": home for path, home in saved.items()}, seed
+        pickled = {as_dotted(path): home for path, home in strays_in_file(model).items()}
+        assert pickled == live, seed
+    assert 50 < with_strays < 190
+
+
+def test_a_dtype_that_the_engine_lacks_is_an_error_that_names_it():
+    class FromTheFuture(torch.Tensor):
+        dtype = "torch.float3"
+
+    with pytest.raises(ferry.Error, match="float3 is unknown to tensorferry") as caught:
+        ferry.audit([torch.ones(1).as_subclass(FromTheFuture)])
+    assert "update tensorferry" in caught.value.remedy
 
 
 def test_every_kind_of_tensor_has_a_row():

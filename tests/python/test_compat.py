@@ -1,6 +1,7 @@
 """Each private name of PyTorch that the package relies on still means what it is taken to mean."""
 
 import collections
+import importlib
 import io
 import subprocess
 import sys
@@ -173,6 +174,12 @@ def test_overrides_apply():
     assert [compat.overrides_apply(module) for module in modules] == [False, False, True]
 
 
+def test_inherited_apply():
+    module = torch.nn.Linear(1, 1)
+    compat.inherited_apply(super(torch.nn.Linear, module))(torch.Tensor.double)
+    assert module.weight.dtype == torch.float64
+
+
 def test_wrap_apply(monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "_apply", torch.nn.Module._apply)  # So that it is restored.
     seen, parent = [], torch.nn.Sequential(torch.nn.ReLU())
@@ -203,6 +210,22 @@ def test_is_recomputed():
     pruned = prune.identity(torch.nn.Linear(2, 2), "weight")
     for module in (pruned, torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2))):
         assert [compat.is_recomputed(module, name) for name in ("weight", "bias")] == [True, False]
+
+
+def test_is_scheduler_state():
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    stepwise = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    chained = torch.optim.lr_scheduler.ChainedScheduler([stepwise])
+    owners = [stepwise, chained, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), optimizer]
+    assert [compat.is_scheduler_state(owner.state_dict()) for owner in owners] == [True, True, True, False]
+
+
+def test_compiler_packages():
+    compiled = torch.compile(torch.nn.ReLU(), backend="eager")
+    for package in compat.COMPILER_PACKAGES:
+        importlib.import_module(package)
+    for internal in (compiled.dynamo_ctx, torch.ops.aten.neg.default):
+        assert type(internal).__module__.startswith(compat.COMPILER_PACKAGES)
 
 
 def test_is_wrapper():

@@ -1,7 +1,6 @@
 """`ferry.audit`: the engine's inventory, filled from a walk."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +12,7 @@ from tensorferry._inventory import Inventory
 from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping, number_optimizer_state
 from tensorferry._live.conversion import storage_id, views_a_storage
 from tensorferry._live.plan import is_recomputed
+from tensorferry._live.rows import LiveRow, LiveScope
 from tensorferry._live.walk import Link, Node, Place, Walk
 from tensorferry._torch import compat
 
@@ -55,13 +55,29 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
     storages: dict[int, int] = {}
     rows = []
     for place in places:
-        role, saved = _role(place, books), _is_saved(place, books) and place not in excluded
-        scope = None if is_recomputed(place.node) else scopes[_module_around(place)]
-        owner = _owner(place, role, books)
-        follows = first_rows.get(owner) if owner else None
-        rows.append((place.path, role, saved, scope, follows, *_describe(place.node.obj, storages)))
-    tree = [(scopes[node.module], node.module is None) for node in modules]
-    return Inventory(_core.live_inventory(rows, tree)), places
+        tensor = place.node.obj.data if nn.parameter.is_lazy(place.node.obj) else place.node.obj
+        role, kind = _role(place, books), _kind(tensor)
+        parameter = _parameter_of(place, role, books)
+        nbytes = sum(part.numel() * part.itemsize for part in _parts(tensor, kind))
+        storage, storage_nbytes = _storage(tensor, nbytes, storages)
+        may_be_anywhere = place.node in books.on_host or is_recomputed(place.node)
+        row = LiveRow(
+            path=place.path,
+            kind=kind,
+            role=role,
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            shape=_shape(tensor),
+            device=str(tensor.device),
+            nbytes=nbytes,
+            storage=storage,
+            storage_nbytes=storage_nbytes,
+            saved=_is_saved(place, books) and place not in excluded,
+            scope=None if may_be_anywhere else scopes[_module_around(place)],
+            parameter_row=first_rows.get(parameter) if parameter else None,
+        )
+        rows.append(row)
+    tree = [LiveScope(parent=scopes[node.module], name=str(node.first.name)) for node in modules]
+    return Inventory(_core.live_inventory(rows=rows, scopes=tree)), places
 
 
 def _module_around(place: Place) -> Node | None:
@@ -69,7 +85,7 @@ def _module_around(place: Place) -> Node | None:
     return holder if holder is None or holder.is_module else holder.module
 
 
-def _owner(place: Place, role: str, books: Bookkeeping) -> Node | None:
+def _parameter_of(place: Place, role: str, books: Bookkeeping) -> Node | None:
     """The parameter whose device a gradient or an optimizer's state has to share."""
     if place.link is Link.GRADIENT:
         return place.holder
@@ -89,7 +105,7 @@ def _role(place: Place, books: Bookkeeping) -> str:
         return "parameter" if place.link is Link.PARAMETER else "buffer"
     if node in books.on_host:
         return "bookkeeping"
-    if node in books.parameter_of or node in books.uncast:
+    if node in books.parameter_of or node in books.settings:
         return "optimizer_state"
     if place.link is Link.GRADIENT:
         return "gradient"
@@ -121,18 +137,13 @@ def _excluded_places(modules: list[Node]) -> set[Place]:
     return excluded
 
 
-def _describe(tensor: Any, storages: dict[int, int]) -> tuple[Any, ...]:
-    """Kind, dtype, shape, device, bytes, storage and the storage's bytes."""
-    if nn.parameter.is_lazy(tensor):
-        tensor = tensor.data
-    shape = [int(size) if isinstance(size, int) else -1 for size in _shape(tensor)]
-    nbytes = sum(part.numel() * part.itemsize for part in _parts(tensor))
-    storage, held = None, 0 if tensor.is_meta else nbytes
-    if views_a_storage(tensor) and not tensor.is_meta:
-        storage = storages.setdefault(storage_id(tensor), len(storages))
-        held = tensor.untyped_storage().nbytes()
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return _kind(tensor), dtype, shape, str(tensor.device), nbytes, storage, held
+def _storage(tensor: torch.Tensor, nbytes: int, numbers: dict[int, int]) -> tuple[int | None, int]:
+    """Returns the number and the size of the tensor's storage. A new storage is added to `numbers`."""
+    if tensor.is_meta:
+        return None, 0
+    if not views_a_storage(tensor):
+        return None, nbytes
+    return numbers.setdefault(storage_id(tensor), len(numbers)), tensor.untyped_storage().nbytes()
 
 
 def _kind(tensor: torch.Tensor) -> str:
@@ -146,13 +157,15 @@ def _kind(tensor: torch.Tensor) -> str:
     return next((kind for kind, holds in kinds.items() if holds), "dense")
 
 
-def _shape(tensor: torch.Tensor) -> list[Any]:
+def _shape(tensor: torch.Tensor) -> list[int]:
+    """Returns the shape, with -1 for a ragged dimension."""
     if tensor.is_nested and tensor.layout == torch.strided:
-        return [tensor.size(0), *[None] * (tensor.dim() - 1)]
-    return list(tensor.shape)
+        return [tensor.size(0), *[-1] * (tensor.dim() - 1)]
+    return [int(size) if isinstance(size, int) else -1 for size in tensor.shape]
 
 
-def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    if _kind(tensor) == "sparse":
+def _parts(tensor: torch.Tensor, kind: str) -> list[torch.Tensor]:
+    """Returns the dense tensors that hold the tensor's data."""
+    if kind == "sparse":
         return compat.sparse_parts(tensor)
     return [tensor.values()] if tensor.is_nested else [tensor]

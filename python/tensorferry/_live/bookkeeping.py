@@ -1,100 +1,92 @@
-"""The tensors that do not simply go where the weights go: optimizer state, and the host's own records."""
+"""Finds the live tensors that do not simply follow the weights, such as step counters and RNG state.
 
-import re
+The rule is the engine's, in src/inventory/bookkeeping.h. This module only tells it what holds each tensor.
+"""
+
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from tensorferry._core import Holder, Treatment, treatment_of
 from tensorferry._live.containers import instance_dict
 from tensorferry._live.walk import Node, Walk
+from tensorferry._torch import compat
 
-_RNG_NAME = re.compile(r"(?<![a-z])(rng|random_?states?|gen(erator)?_states?)(?![a-z])", re.IGNORECASE)
-_CPU_RNG_BYTES = len(torch.Generator().get_state())
+_Fields: TypeAlias = dict[Any, Any]
 
-# An optimizer's scalars have a dtype of their own. The first two live on the CPU unless the step runs wholly
-# on the device, since reading them would otherwise wait for it.
-_HOST_SCALARS = ("step", "mu_product")
-_SCALARS = (*_HOST_SCALARS, "eta", "mu")
+
+class _Optimizer(NamedTuple):
+    """The parts of an optimizer, or of its state dict."""
+
+    state: _Fields
+    groups: list[_Fields]
+    defaults: Any
 
 
 @dataclass
 class Bookkeeping:
-    on_host: set[Node] = field(default_factory=set)  # Neither moved nor cast.
-    uncast: set[Node] = field(default_factory=set)
-    settings: set[Node] = field(default_factory=set)  # An optimizer's, such as a learning rate.
-    parameter_of: dict[Node, Node | None] = field(default_factory=dict)  # For optimizer state.
+    on_host: set[Node] = field(default_factory=set)
+    """The tensors that are neither moved nor cast."""
+    keeps_dtype: set[Node] = field(default_factory=set)
+    """The tensors that are moved, but not cast."""
+    settings: set[Node] = field(default_factory=set)
+    """The settings in the state dict of an optimizer or a scheduler, such as a learning rate."""
+    parameter_of: dict[Node, Node | None] = field(default_factory=dict)
+    """Maps each tensor of optimizer state to its parameter, or to None if the walk did not find that."""
+
+    def classify(self, node: Node, holder: Holder, name: object, group: _Fields | None = None) -> bool:
+        """Records the engine's answer, and returns whether the tensor is bookkeeping.
+
+        `group` is the optimizer's parameter group that the tensor belongs to, if any.
+        """
+        tensor = node.obj
+        if nn.parameter.is_lazy(tensor):
+            return False
+        is_uint8 = tensor.dtype is torch.uint8
+        # RNG state may be named anywhere along its path. Paths are too slow to build for every tensor.
+        name = node.first.path if is_uint8 and tensor.dim() == 1 else name
+        treatment = treatment_of(
+            holder=holder,
+            name=name if isinstance(name, str) else "",
+            elements=tensor.numel(),
+            dimensions=tensor.dim(),
+            is_uint8=is_uint8,
+            on_cpu=tensor.is_cpu,
+            fused=bool(group and group.get("fused")),
+            capturable=bool(group and group.get("capturable")),
+        )
+        if treatment is Treatment.FOLLOWS_WEIGHTS:
+            return False
+        (self.on_host if treatment is Treatment.STAYS_ON_HOST else self.keeps_dtype).add(node)
+        return True
 
 
 def find_bookkeeping(walk: Walk) -> Bookkeeping:
     found = Bookkeeping()
-    for state, groups in _optimizers(walk):
-        for group in groups:
-            _note_group(walk, group, state, found)
+    for optimizer in _optimizers(walk):
+        _classify_optimizer(walk, optimizer, found)
     for node in walk.nodes:
         cls = type(node.obj)
         if issubclass(cls, torch.optim.lr_scheduler.LRScheduler):
-            for name in ("base_lrs", "_last_lr"):
-                for rate in _tensors(walk, instance_dict(node.obj).get(name)):
-                    found.settings.add(rate)
-                    _note_scalar(rate, found, stays=not _is_capturable(node.obj))
+            _classify_scheduler(walk, instance_dict(node.obj), found)
+        elif issubclass(cls, dict) and compat.is_scheduler_state(node.obj):
+            _classify_scheduler(walk, node.obj, found)
         elif issubclass(cls, PackedSequence):
-            found.on_host.update(_tensors(walk, node.obj.batch_sizes))
-    found.on_host.update(node for node in walk.tensors if _is_rng_state(node))
+            for sizes in _tensors(walk, node.obj.batch_sizes):
+                found.classify(sizes, Holder.HOST_DATA, "batch_sizes")
+    for node in walk.tensors:
+        if node not in found.parameter_of and not issubclass(type(node.obj), nn.Parameter):
+            found.classify(node, Holder.OTHER if node.module is None else Holder.MODULE, node.first.name)
     return found
 
 
-def _is_capturable(scheduler: object) -> bool:
-    groups = instance_dict(instance_dict(scheduler).get("optimizer")).get("param_groups", ())
-    return any(group.get("capturable") for group in groups)
-
-
-def _tensors(walk: Walk, value: object) -> Iterator[Node]:
-    """The tensor, or those in a list."""
-    for item in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(item, torch.Tensor) and (node := walk.find(item)) is not None:
-            yield node
-
-
-def _note_scalar(node: Node, found: Bookkeeping, *, stays: bool) -> None:
-    (found.on_host if stays and node.obj.is_cpu else found.uncast).add(node)
-
-
-def _optimizers(walk: Walk) -> Iterator[tuple[dict[Any, Any], list[dict[str, Any]]]]:
-    """The state and the groups of each optimizer, and of each optimizer's state dict."""
-    for node in walk.nodes:
-        if issubclass(type(node.obj), (dict, torch.optim.Optimizer)):
-            fields = node.obj if isinstance(node.obj, dict) else instance_dict(node.obj)
-            state, groups = dict.get(fields, "state"), dict.get(fields, "param_groups")
-            if isinstance(state, dict) and isinstance(groups, list) and all(map(_is_group, groups)):
-                yield state, groups
-
-
-def _is_group(group: object) -> bool:
-    return isinstance(group, dict) and isinstance(group.get("params"), list)
-
-
-def _note_group(walk: Walk, group: dict[str, Any], state: dict[Any, Any], found: Bookkeeping) -> None:
-    for name in group.keys() - {"params"}:
-        for setting in _tensors(walk, group[name]):
-            found.settings.add(setting)
-            _note_scalar(setting, found, stays=not group.get("capturable"))
-    on_device = group.get("fused") or group.get("capturable")
-    for parameter in group["params"]:
-        if not isinstance(values := state.get(parameter), dict):
-            continue
-        for name, value in values.items():
-            for node in _tensors(walk, value):
-                found.parameter_of[node] = walk.find(parameter)
-                if name in _SCALARS and node.obj.numel() == 1:
-                    _note_scalar(node, found, stays=name in _HOST_SCALARS and not on_device)
-
-
 def number_optimizer_state(walk: Walk) -> None:
-    """Names a parameter's state by the parameter's number, as the state dict does."""
-    for state, groups in _optimizers(walk):
+    """Renames each parameter's state in the walk to the parameter's number, which its state dict uses too."""
+    for state, groups, _ in _optimizers(walk):
         parameters = [parameter for group in groups for parameter in group["params"]]
         numbers = {id(state[key]): number for number, key in enumerate(parameters) if key in state}
         holder = walk.find(state)
@@ -103,8 +95,50 @@ def number_optimizer_state(walk: Walk) -> None:
                 place.name = numbers[id(place.node.obj)]
 
 
-def _is_rng_state(node: Node) -> bool:
-    tensor = node.obj
-    if tensor.dtype != torch.uint8 or not tensor.is_cpu or tensor.dim() != 1:
-        return False
-    return len(tensor) == _CPU_RNG_BYTES or _RNG_NAME.search(node.first.path) is not None
+def _optimizers(walk: Walk) -> Iterator[_Optimizer]:
+    for node in walk.nodes:
+        if issubclass(type(node.obj), (dict, torch.optim.Optimizer)):
+            fields = node.obj if isinstance(node.obj, dict) else instance_dict(node.obj)
+            state, groups = dict.get(fields, "state"), dict.get(fields, "param_groups")
+            if isinstance(state, dict) and isinstance(groups, list) and all(map(_is_group, groups)):
+                yield _Optimizer(state, groups, dict.get(fields, "defaults"))
+
+
+def _is_group(group: object) -> bool:
+    return isinstance(group, dict) and isinstance(group.get("params"), list)
+
+
+def _classify_optimizer(walk: Walk, optimizer: _Optimizer, found: Bookkeeping) -> None:
+    for group in optimizer.groups:
+        for name, node in _named_tensors(walk, {key: group[key] for key in group.keys() - {"params"}}):
+            found.settings.add(node)
+            found.classify(node, Holder.OPTIMIZER_SETTINGS, name, group)
+        for parameter in group["params"]:
+            for name, node in _named_tensors(walk, optimizer.state.get(parameter)):
+                found.parameter_of[node] = walk.find(parameter)
+                found.classify(node, Holder.OPTIMIZER_STATE, name, group)
+    for name, node in _named_tensors(walk, optimizer.defaults):
+        if node not in found.settings:  # A group that shares the tensor has decided already.
+            found.classify(node, Holder.OPTIMIZER_SETTINGS, name, optimizer.defaults)
+
+
+def _classify_scheduler(walk: Walk, scheduler: _Fields, found: Bookkeeping) -> None:
+    groups = instance_dict(dict.get(scheduler, "optimizer")).get("param_groups", ())
+    capturable = next((group for group in groups if group.get("capturable")), None)
+    for name, node in _named_tensors(walk, scheduler):
+        if found.classify(node, Holder.SCHEDULER, name, capturable):
+            found.settings.add(node)
+
+
+def _named_tensors(walk: Walk, fields: object) -> Iterator[tuple[object, Node]]:
+    """Yields the tensors among a dict's values, each with its key. Anything but a dict has none."""
+    for name, value in dict.items(fields) if isinstance(fields, dict) else ():
+        for node in _tensors(walk, value):
+            yield name, node
+
+
+def _tensors(walk: Walk, value: object) -> Iterator[Node]:
+    """Yields the value's node if it is a tensor, or the nodes of its tensors if it is a list or a tuple."""
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, torch.Tensor) and (node := walk.find(item)) is not None:
+            yield node

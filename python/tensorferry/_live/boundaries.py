@@ -9,6 +9,8 @@ import weakref
 import torch
 from torch.utils import data
 
+from tensorferry._torch import compat
+
 _NEVER_ENTERED = (
     *(type, types.ModuleType, enum.Enum, BaseException, threading.Thread),
     *(types.FrameType, types.TracebackType, types.CodeType, types.BuiltinFunctionType),
@@ -26,10 +28,7 @@ _SURROUNDING_NAMES = ("Fabric", "Accelerator", "DeviceMesh")
 
 # Compilers keep caches and example inputs that belong to no model.
 _MACHINERY = (
-    "torch._dynamo",
-    "torch._inductor",
-    "torch._functorch",
-    "torch._ops",
+    *compat.COMPILER_PACKAGES,
     "torch.fx",
     "torch.jit",
     "torch.utils.hooks",

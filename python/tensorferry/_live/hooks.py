@@ -82,7 +82,7 @@ class Movable:
         """Called once after each move, when all that the module holds has been moved."""
 
     def _apply(self, fn: Convert, *args: Any, **kwargs: Any) -> Any:
-        original = cast(Any, super())._apply
+        original = compat.inherited_apply(super())
         return follow_apply(cast(nn.Module, self), original, fn, *args, **kwargs)
 
 

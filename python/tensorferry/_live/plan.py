@@ -52,7 +52,7 @@ def make_plan(walk: Walk, request: Request, staying: set[Node]) -> Plan:
     staying |= {place.node for node in staying for place in node.children if place.link is Link.GRADIENT}
     plan = Plan(request)
     for node in walk.tensors:
-        own = replace(request, dtype=None) if node in books.uncast else request
+        own = replace(request, dtype=None) if node in books.keeps_dtype else request
         if node in staying or node in books.on_host or not own.changes(node.obj):
             continue
         if (base := trainable_base(node.obj)) is not None:

@@ -25,6 +25,9 @@ REBUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
 }
 """PyTorch's own functions for the tensors that have no public constructor."""
 
+COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops")
+"""The private packages in which `torch.compile` defines its classes."""
+
 DLPACK_EXCHANGE: object = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 from_dlpack_capsule: Callable[[object], torch.Tensor] = _torch._C._from_dlpack
 nested_view: Callable[..., torch.Tensor] = _torch._nested_view_from_buffer
@@ -102,6 +105,12 @@ def overrides_apply(module: torch.nn.Module) -> bool:
     return any(cls is not torch.nn.Module and cls.__module__ != "tensorferry" for cls in owners)
 
 
+def inherited_apply(parent: Any) -> Callable[..., Any]:
+    """Returns the `_apply` of `parent`, which is what `super()` gives inside an override."""
+    method: Callable[..., Any] = parent._apply
+    return method
+
+
 def wrap_apply(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     _torch.nn.Module._apply = wrap(_torch.nn.Module._apply)
 
@@ -127,6 +136,11 @@ def is_recomputed(module: torch.nn.Module, name: object) -> bool:
     """True for an attribute that pruning, weight_norm or spectral_norm computes before each call."""
     hooks = module._forward_pre_hooks.values()
     return any(getattr(hook, "name", getattr(hook, "_tensor_name", None)) == name for hook in hooks)
+
+
+def is_scheduler_state(fields: dict[Any, Any]) -> bool:
+    """True for the state dict of a learning rate scheduler."""
+    return dict.__contains__(fields, "_last_lr")
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
