@@ -1,4 +1,4 @@
-// The kernels behind cast_filter().
+// The loops that convert between floating-point dtypes, for cast_filter().
 #pragma once
 
 #include <cstddef>
@@ -9,10 +9,10 @@ namespace ferry::detail {
 
 using CastKernel = void (*)(const std::byte* in, std::byte* out, std::size_t count);
 
-/// Both dtypes are castable, and they differ.
+/// Returns a kernel that runs on any processor. The dtypes must be castable, and must differ.
 [[nodiscard]] CastKernel portable_cast(DType from, DType to);
 
-/// The same bits as portable_cast(), from vector instructions where this processor has them.
+/// Returns a kernel that gives the same bits as portable_cast(), with vector instructions if possible.
 [[nodiscard]] CastKernel fastest_cast(DType from, DType to);
 
 }  // namespace ferry::detail

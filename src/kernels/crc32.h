@@ -7,10 +7,10 @@
 
 namespace ferry::detail {
 
-/// Continues `crc`, which starts at 0, over `bytes`.
+/// Extends the checksum `crc` over `bytes`. The checksum of no bytes is 0.
 [[nodiscard]] std::uint32_t crc32(std::uint32_t crc, std::span<const std::byte> bytes);
 
-/// The checksum of A followed by B, given that of each and the size of B.
-[[nodiscard]] std::uint32_t crc32_concat(std::uint32_t a, std::uint32_t b, std::uint64_t b_size);
+/// Returns the checksum of A followed by B, given that of each and the size of B.
+[[nodiscard]] std::uint32_t combine_crcs(std::uint32_t a, std::uint32_t b, std::uint64_t b_size);
 
 }  // namespace ferry::detail

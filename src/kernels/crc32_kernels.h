@@ -14,7 +14,15 @@ struct CrcKernel {
   std::uint32_t (*update)(std::uint32_t crc, std::span<const std::byte> bytes);
 };
 
-/// Those that this processor can run, fastest first.
+/// Returns the kernels that this processor can run, fastest first.
 [[nodiscard]] std::vector<CrcKernel> crc_kernels();
+
+/// The portable kernel, which the others also use for short input.
+[[nodiscard]] std::uint32_t crc32_zlib(std::uint32_t crc, std::span<const std::byte> bytes);
+
+#if defined(__x86_64__)
+/// Returns the x86 kernels that this processor can run, fastest first.
+[[nodiscard]] std::vector<CrcKernel> x86_crc_kernels();
+#endif
 
 }  // namespace ferry::detail

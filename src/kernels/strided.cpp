@@ -15,7 +15,7 @@ void copy_plane(const std::byte* in, std::byte* out, Axis rows, Axis columns) {
     }
     return;
   }
-  // A transpose goes in narrow strips, so that each cache line of the input is used up while it is there.
+  // A transpose is copied in narrow strips, so that each cache line of the input is used before eviction.
   const std::uint64_t strip = rows.count > 1 && rows.in_step < columns.in_step ? 64 / Item : columns.count;
   for (std::uint64_t first = 0; first < columns.count; first += strip) {
     const std::uint64_t last = std::min(first + strip, columns.count);

@@ -7,7 +7,7 @@
 
 namespace ferry::detail {
 
-/// Steps are in bytes.
+/// One dimension of a copy. The steps are the strides of the input and the output, in bytes.
 struct Axis {
   std::uint64_t count;
   std::uint64_t in_step;

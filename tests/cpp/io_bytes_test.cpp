@@ -28,11 +28,15 @@ TEST(Crc32, EveryKernelAgreesWithZlib) {
   }
 }
 
-TEST(Crc32, ConcatenatesAsZlibDoes) {
-  for (const std::int64_t size : {0L, 1L, 4097L, 5L << 30}) {
-    EXPECT_EQ(crc32_concat(0x12345678, 0x9ABCDEF0, static_cast<std::uint64_t>(size)),
-              crc32_combine(0x12345678, 0x9ABCDEF0, size));
+TEST(Crc32, TheChecksumsOfTwoPartsCombineToThatOfTheWhole) {
+  const std::string bytes = noise(5000);
+  for (const std::size_t cut : {0U, 1U, 903U, 4999U, 5000U}) {
+    EXPECT_EQ(combine_crcs(zlib_crc(bytes.substr(0, cut)), zlib_crc(bytes.substr(cut)), bytes.size() - cut),
+              zlib_crc(bytes));
   }
+  // A size beyond 32 bits has the effect of its two halves in turn.
+  const std::uint64_t half = std::uint64_t{3} << 30;
+  EXPECT_EQ(combine_crcs(0x12345678, 0, 2 * half), combine_crcs(combine_crcs(0x12345678, 0, half), 0, half));
 }
 
 std::uint64_t cast_bits(DType from, DType to, std::uint64_t bits) {

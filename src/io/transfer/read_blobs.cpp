@@ -85,7 +85,7 @@ std::vector<BlobDamage> judge(std::span<const Blob> blobs, std::span<const Piece
                               const ReadOptions& options) {
   std::vector<std::uint32_t> crcs(blobs.size());
   for (const Piece& piece : pieces) {
-    crcs[piece.blob] = crc32_concat(crcs[piece.blob], piece.stored_crc, piece.stored_size);
+    crcs[piece.blob] = combine_crcs(crcs[piece.blob], piece.stored_crc, piece.stored_size);
     if (!causes[piece.blob]) causes[piece.blob] = piece.damage;
   }
   if (!options.checksums.empty()) std::ranges::copy(crcs, options.checksums.begin());

@@ -60,7 +60,7 @@ std::vector<StagedReader::Slice> StagedReader::fill(std::span<std::byte> window,
   if (!unreadable.empty()) damage_ = {slices[unreadable.front().blob].blob, unreadable.front().cause};
   for (std::size_t i = 0; i < crcs.size() && !damage_; ++i) {
     const Slice& slice = slices[i];
-    crc_ = slice.offset == 0 ? crcs[i] : crc32_concat(crc_, crcs[i], parts[i].stored_size);
+    crc_ = slice.offset == 0 ? crcs[i] : combine_crcs(crc_, crcs[i], parts[i].stored_size);
     if (slice.offset + slice.size < blobs_[slice.blob].size()) continue;
     if (auto cause = checksum_mismatch(blobs_[slice.blob], crc_)) damage_ = {slice.blob, std::move(*cause)};
   }

@@ -175,10 +175,10 @@ class LayoutWriter {
   void account_for(const Piece& piece) {
     if (piece.damage) throw DamageFound({piece.blob, *piece.damage});
     BlobState& state = states_[piece.blob];
-    state.stored_crc = crc32_concat(state.stored_crc, piece.stored_crc, piece.stored_size);
+    state.stored_crc = combine_crcs(state.stored_crc, piece.stored_crc, piece.stored_size);
     state.out_crc = piece.filter == nullptr
                         ? state.stored_crc
-                        : crc32_concat(state.out_crc, piece.out_crc, piece.converted(piece.stored_size));
+                        : combine_crcs(state.out_crc, piece.out_crc, piece.converted(piece.stored_size));
     state.settled += piece.stored_size;
     const Blob& blob = layout_.blobs()[piece.blob];
     if (state.settled < blob.stored_size) return;

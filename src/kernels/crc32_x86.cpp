@@ -1,0 +1,128 @@
+// CRC-32 on x86, by carry-less multiplication.
+//
+// A CRC is the remainder of the message, read as a polynomial, so any 16 bytes may be replaced by their
+// product with x^n mod P, added n bits later. Two carry-less multiplications do that. The kernels fold the
+// message down to its last 16 bytes in this way, and leave those and any shorter tail to zlib.
+#include "kernels/crc32_kernels.h"
+
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+
+#include <array>
+
+namespace ferry::detail {
+namespace {
+
+using Bytes = std::span<const std::byte>;
+
+// Polynomials are bit-reflected, as in zip: the top bit is the coefficient of x^0.
+constexpr std::uint32_t kPolynomial = 0xEDB88320;
+constexpr std::uint32_t kOne = 0x80000000;
+
+constexpr std::uint32_t multiply(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t product = 0;
+  for (; a != 0; a <<= 1) {
+    product ^= (a & kOne) != 0 ? b : 0;
+    b = (b >> 1) ^ ((b & 1) != 0 ? kPolynomial : 0);
+  }
+  return product;
+}
+
+/// Returns x^(8 * bytes) mod P, by which a remainder is multiplied when that many bytes follow it.
+constexpr std::uint32_t shift_by(std::uint64_t bytes) {
+  std::uint32_t power = kOne;
+  for (std::uint32_t square = kOne >> 8; bytes != 0; bytes >>= 1, square = multiply(square, square)) {
+    if ((bytes & 1) != 0) power = multiply(power, square);
+  }
+  return power;
+}
+
+/// Returns the factors that move the two halves of a 16-byte lane `Distance` bytes on. A reflected product
+/// comes out one bit low, hence the shift.
+template <std::uint64_t Distance>
+__m128i factors() {
+  constexpr std::int64_t low = std::int64_t{shift_by(Distance + 4)} << 1;
+  constexpr std::int64_t high = std::int64_t{shift_by(Distance - 4)} << 1;
+  return _mm_set_epi64x(high, low);
+}
+
+__m128i load16(Bytes bytes, std::size_t at) {
+  return _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes.data() + at));
+}
+
+[[gnu::target("avx2")]] __m256i load32(Bytes bytes, std::size_t at) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes.data() + at));
+}
+
+[[gnu::target("pclmul")]] __m128i fold(__m128i lane, __m128i by, __m128i onto) {
+  return _mm_clmulepi64_si128(lane, by, 0x00) ^ _mm_clmulepi64_si128(lane, by, 0x11) ^ onto;
+}
+
+[[gnu::target("avx2,vpclmulqdq")]] __m256i fold(__m256i lanes, __m256i by, __m256i onto) {
+  return _mm256_clmulepi64_epi128(lanes, by, 0x00) ^ _mm256_clmulepi64_epi128(lanes, by, 0x11) ^ onto;
+}
+
+__m128i seed(std::uint32_t crc) { return _mm_cvtsi32_si128(static_cast<int>(~crc)); }
+
+[[gnu::target("pclmul")]] std::uint32_t finish(__m128i lane, Bytes rest) {
+  for (; rest.size() >= 16; rest = rest.subspan(16)) lane = fold(lane, factors<16>(), load16(rest, 0));
+  std::array<std::byte, 16> last{};
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(last.data()), lane);
+  // The seed is in the lane already, and zlib inverts its argument, so this starts from zero.
+  return crc32_zlib(crc32_zlib(~std::uint32_t{0}, last), rest);
+}
+
+[[gnu::target("pclmul")]] std::uint32_t update_pclmul(std::uint32_t crc, Bytes bytes) {
+  if (bytes.size() < 64) return crc32_zlib(crc, bytes);
+  // Four independent lanes hide the latency of the multiplier.
+  __m128i a = load16(bytes, 0) ^ seed(crc);
+  __m128i b = load16(bytes, 16);
+  __m128i c = load16(bytes, 32);
+  __m128i d = load16(bytes, 48);
+  const __m128i round = factors<64>();
+  for (bytes = bytes.subspan(64); bytes.size() >= 64; bytes = bytes.subspan(64)) {
+    a = fold(a, round, load16(bytes, 0));
+    b = fold(b, round, load16(bytes, 16));
+    c = fold(c, round, load16(bytes, 32));
+    d = fold(d, round, load16(bytes, 48));
+  }
+  const __m128i next = factors<16>();
+  return finish(fold(fold(fold(a, next, b), next, c), next, d), bytes);
+}
+
+[[gnu::target("avx2,pclmul,vpclmulqdq")]] std::uint32_t update_vpclmul(std::uint32_t crc, Bytes bytes) {
+  if (bytes.size() < 128) return update_pclmul(crc, bytes);
+  __m256i a = load32(bytes, 0) ^ _mm256_set_m128i(_mm_setzero_si128(), seed(crc));
+  __m256i b = load32(bytes, 32);
+  __m256i c = load32(bytes, 64);
+  __m256i d = load32(bytes, 96);
+  const __m256i round = _mm256_broadcastsi128_si256(factors<128>());
+  for (bytes = bytes.subspan(128); bytes.size() >= 128; bytes = bytes.subspan(128)) {
+    a = fold(a, round, load32(bytes, 0));
+    b = fold(b, round, load32(bytes, 32));
+    c = fold(c, round, load32(bytes, 64));
+    d = fold(d, round, load32(bytes, 96));
+  }
+  const __m256i next = _mm256_broadcastsi128_si256(factors<32>());
+  const __m256i pair = fold(fold(fold(a, next, b), next, c), next, d);
+  const __m128i lane = fold(_mm256_castsi256_si128(pair), factors<16>(), _mm256_extracti128_si256(pair, 1));
+  _mm256_zeroupper();
+  return finish(lane, bytes);
+}
+
+}  // namespace
+
+std::vector<CrcKernel> x86_crc_kernels() {
+  std::vector<CrcKernel> kernels;
+  if (!__builtin_cpu_supports("pclmul")) return kernels;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
+    kernels.push_back({"vpclmulqdq", update_vpclmul});
+  }
+  kernels.push_back({"pclmulqdq", update_pclmul});
+  return kernels;
+}
+
+}  // namespace ferry::detail
+
+#endif
