@@ -1,6 +1,7 @@
 # make demo      install, and run the main job on examples/model.ckpt
 # make demo-libtorch  build examples/libtorch against an installed prefix, and run it
 # make test      run every test, with real PyTorch
+# make test-portable  run the fault and I/O tests on the portable implementation of src/os
 # make lint      clang-format, clang-tidy, ruff and mypy; `make format` fixes what they can
 # make test-installs  install from a wheel, an sdist and a git URL into clean environments
 # make sanitize  run the C++ tests and a short fuzz under ASan and UBSan, and the I/O tests under TSan
@@ -33,16 +34,18 @@ CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON
 CONFIGURE_SANITIZED = $(CONFIGURE_CHECK) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=Debug \
   -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-# $(call install_wheel,ON|OFF[,pip options]), with or without the C++ tests: both use one build of the core.
+# $(call install_wheel,ON|OFF[,pip options[,ON]]), with or without the C++ tests: both use one build of the core.
+# A last ON chooses the portable src/os.
 install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install --disable-pip-version-check --no-build-isolation \
-  --no-deps --config-settings=build-dir=$(WHEEL_BUILD) --config-settings=cmake.define.FERRY_BUILD_TESTS=$(1) $(2) .
+  --no-deps --config-settings=build-dir=$(WHEEL_BUILD) --config-settings=cmake.define.FERRY_BUILD_TESTS=$(1) \
+  --config-settings=cmake.define.FERRY_PORTABLE_OS=$(or $(3),OFF) $(2) .
 
 # A host may have no zlib to link but the one from PyPI that the wheel was built with.
 SAME_ZLIB = $$(sed -nE 's/^ZLIB_(INCLUDE_DIR|LIBRARY_RELEASE):/-D&/p' $(WHEEL_BUILD)/CMakeCache.txt)
 WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
-.PHONY: demo demo-libtorch install test test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
+.PHONY: demo demo-libtorch install test test-portable test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
 .PHONY: deps-build deps-test deps-lint googletest sanitized-build
 .NOTPARALLEL:
 
@@ -66,7 +69,7 @@ demo-libtorch: deps-build deps-test
 install: deps-build
 	@$(call install_wheel,OFF)
 
-test: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
+test test-portable: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
 test: googletest deps-build deps-test
 	@$(call install_wheel,ON,$(WITH_LIBTORCH))
 	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --parallel $(JOBS)
@@ -77,6 +80,15 @@ else
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m "not gpu"
 	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices -m gpu -q
 endif
+
+# It shares the build folder of `make test`, so only src/os is compiled again. Pass or fail, it ends by
+# installing the usual build.
+test-portable: export FERRY_PORTABLE_OS = 1
+test-portable: googletest deps-build deps-test
+	@$(call install_wheel,ON,$(WITH_LIBTORCH),ON) && \
+	$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --no-tests=error --tests-regex '^unit$$' && \
+	$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/faults tests/cli/test_writing.py; \
+	status=$$?; $(call install_wheel,ON,$(WITH_LIBTORCH)) && exit $$status
 
 test-installs: deps-build deps-test
 	@$(IN_ENV) "$(PYTHON)" -m pytest tests/release/test_installs.py -m installs

@@ -71,6 +71,7 @@ struct Permissions {
 
 /// A regular file that is to be created or replaced.
 struct Target {
+  fs::path path;  ///< It is no symlink.
   Folder folder;
   fs::path entry;                    ///< It is relative to folder.handle().
   std::optional<Permissions> old{};  ///< It is empty if there is no file yet.
@@ -118,7 +119,7 @@ std::optional<Target> preflight(const fs::path& path, std::string_view name) {
   } else {
     check(errno == ENOENT, name);
   }
-  return Target{std::move(folder), std::move(entry), std::move(old)};
+  return Target{*file, std::move(folder), std::move(entry), std::move(old)};
 }
 
 /// Writing beyond this limit would raise SIGXFSZ, which kills the process by default.
@@ -303,6 +304,8 @@ void check_output(const fs::path& path, const std::string& name, std::uint64_t s
     if (fs::is_regular_file(path, ignored)) check_size_limit(size, name);
     return;
   }
+  // The folder of descriptors looks writable but takes no new files. The path names a closed descriptor.
+  if (!target->old && names_descriptor(target->path, true)) fail_system(ENOENT, "write", name);
   const Folder& folder = target->folder;
   check(::faccessat(folder.handle(), folder.entry(".").c_str(), W_OK, AT_EACCESS) == 0, name);
   check_size_limit(size, name);

@@ -145,6 +145,37 @@ TEST_F(Files, AnOpenDescriptorIsWrittenAndNotReplaced) {
   EXPECT_EQ(content(path), "new");
 }
 
+TEST_F(Files, AWriteSurvivesAChangeOfTheCurrentFolder) {
+  const fs::path before = fs::current_path();
+  fs::current_path(folder);
+  const auto sink = create_file("model.pt", true);
+  fs::current_path(before);
+  fill(*sink, "new");
+  sink->commit();
+  EXPECT_EQ(content(path), "new");
+}
+
+TEST_F(Files, ASharedMappingWritesToItsFileAndNeverToAReplacement) {
+  save(path, "old");
+  const SourcePtr first = open_file(path);
+  const auto overwrite = [&](const os::File& file, char letter) {
+    os::MappedMemory(file, 3, true, "model.pt").bytes()[0] = static_cast<std::byte>(letter);
+  };
+  overwrite(*first->file(), 'a');
+  EXPECT_EQ(content(path), "ald");
+  overwrite(os::File(::open(path.c_str(), O_RDWR)), 'b');
+  EXPECT_EQ(content(path), "bld");
+
+  save(path, "new");
+  if (os::implementation() == "linux") {
+    overwrite(*first->file(), 'c');
+    EXPECT_EQ(read_string(*first, 0, 3), "cld");
+  } else {
+    EXPECT_TRUE(fails_with(ErrorKind::io, "write to model.pt", [&] { overwrite(*first->file(), 'c'); }));
+  }
+  EXPECT_EQ(content(path), "new");
+}
+
 TEST_F(Files, AFileThatShrinksSaysSo) {
   save(path, noise(1000));
   const std::vector<Blob> blobs{{open_file(path), 0, 1000}};
@@ -154,7 +185,7 @@ TEST_F(Files, AFileThatShrinksSaysSo) {
       fails_with(ErrorKind::damaged, "truncated", [&] { (void)read_string(*blobs[0].source, 1, SIZE_MAX); }));
 }
 
-TEST_F(FilesDeathTest, AKillLeavesTheOldFileAndNoLitter) {
+TEST_F(FilesDeathTest, AKillLeavesTheOldFileAndOnLinuxNothingElse) {
   save(path, "old");
   const auto killed_while_saving = [&] {
     const auto sink = create_file(path, true);
@@ -163,7 +194,7 @@ TEST_F(FilesDeathTest, AKillLeavesTheOldFileAndNoLitter) {
   };
   EXPECT_EXIT(killed_while_saving(), testing::KilledBySignal(SIGKILL), "");
   EXPECT_EQ(content(path), "old");
-  EXPECT_EQ(entries(), 1);
+  EXPECT_EQ(entries(), os::implementation() == "linux" ? 1 : 2);
 }
 
 TEST_F(FilesDeathTest, AReadOnlyFileIsRefused) {

@@ -1,9 +1,9 @@
-// A library for LD_PRELOAD that brings a fault about at a chosen step of a write. It replaces no call: each
-// reaches the kernel unless it is the one to fail.
+// A library for LD_PRELOAD that injects a fault at a chosen step of a write or a read. It simulates nothing
+// else: every call but the one that has to fail reaches the kernel.
 //
 //   FAULT=kill|interrupt|ENOSPC|EIO|pause  FAULT_STEP=N   at the Nth call that changes a file or a folder
 //   FAULT=shrink  FAULT_STEP=N  FAULT_FILE=PATH           before the Nth read, cut that file to 100 bytes
-//   FAULT_NO_TMPFILE=1                                    as on NFS
+//   FAULT_NO_TMPFILE=1                                    refuse O_TMPFILE, as NFS does
 //
 // Each step is logged to stderr as "<step NAME>", and the fault as "<fault>".
 #include <dlfcn.h>
@@ -34,7 +34,7 @@ bool is_due() {
   return true;
 }
 
-/// True if the call has to fail, with errno set.
+/// Returns true, and sets errno, if the call has to fail.
 bool fails(const std::string& call) {
   const std::string fault = setting("FAULT");
   if (fault.empty() || fault == "shrink") return false;

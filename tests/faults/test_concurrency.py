@@ -1,4 +1,4 @@
-"""`load` and `save` from several threads at once, and in children that are forked meanwhile."""
+"""`load` and `save` work from several threads at once, and in children that are forked meanwhile."""
 
 import gc
 import multiprocessing
@@ -10,7 +10,7 @@ import torch
 
 import tensorferry as ferry
 
-SIZE = 3_000_000  # Enough for the engine's own threads.
+SIZE = 3_000_000  # This is enough for the engine to start threads of its own.
 
 
 def filled(value):

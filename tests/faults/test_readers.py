@@ -27,7 +27,7 @@ def test_a_source_that_shrinks(run, reader, kind, record_property):
         outcome = run(
             Job(reader, "in.pt", "out", {"FAULT": "shrink", "FAULT_STEP": str(step), "FAULT_FILE": "in.pt"})
         )
-        if not outcome.struck:
+        if not outcome.injected:
             break
         assert outcome.status == (2 if reader == "diff" else 1), outcome.log
         assert "in.pt was truncated while it was being read" in outcome.log

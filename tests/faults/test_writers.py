@@ -1,4 +1,4 @@
-"""Whatever strikes a writer at whichever step, the target is the whole old checkpoint or the new one."""
+"""After any fault at any step of a writer, the target is the whole old checkpoint or the whole new one."""
 
 import itertools
 import json
@@ -6,16 +6,17 @@ import os
 import shutil
 import signal
 import subprocess
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
-from support.faults import WRITERS, Job
+from support.faults import PORTABLE_OS, WRITERS, Job
 
 every_writer = pytest.mark.parametrize("writer", WRITERS)
-ELEMENTS = {"small": 100, "large": 2_200_001, "odd": 33}  # Enough for direct I/O on several threads.
+ELEMENTS = {"small": 100, "large": 2_200_001, "odd": 33}  # The large one needs direct I/O and threads.
 OLD, NEW, RIVAL = 1.0, 2.0, 3.0
 
 
@@ -36,7 +37,7 @@ def target_of(writer):
 
 
 def start_with_the_old(writer):
-    """Returns the names in the folder."""
+    """Puts the old checkpoint in `out`, and returns the names of its files."""
     shutil.rmtree("out", ignore_errors=True)
     os.mkdir("out")
     if writer == "shards":
@@ -56,12 +57,17 @@ def files_in_use(writer):
     return {index, *json.loads(Path("out", index).read_text())["weight_map"].values()}
 
 
-def litter(writer):
+def leftovers(writer):
     return set(os.listdir("out")) - files_in_use(writer)
 
 
+def leftovers_after_a_kill(writer):
+    """Leaves out the hidden files that the portable build writes, since it cannot create unnamed ones."""
+    return {name for name in leftovers(writer) if not (PORTABLE_OS and fnmatch(name, ".ferry-*.tmp"))}
+
+
 def whole_value(writer):
-    """The one value that fills all of the checkpoint, as PyTorch or safetensors reads it."""
+    """Returns the one value that fills the whole checkpoint, as PyTorch or safetensors reads it."""
     state = {}
     for name in files_in_use(writer):
         if not name.endswith(".json"):
@@ -72,7 +78,7 @@ def whole_value(writer):
 
 
 @pytest.fixture
-def strike(run, sources, record_property):
+def inject(run, sources, record_property):
     """Yields the outcome of a write with the fault at its first step, its second, and so on."""
 
     def at_every_step(writer, fault, **environment):
@@ -80,10 +86,10 @@ def strike(run, sources, record_property):
             start_with_the_old(writer)
             settings = {"FAULT": fault, "FAULT_STEP": str(step), **environment}
             outcome = run(Job(writer, sources[NEW], target_of(writer), settings))
-            if not outcome.struck:
+            if not outcome.injected:
                 break
             yield outcome
-        assert (outcome.status, whole_value(writer), litter(writer)) == (0, NEW, set()), outcome.log
+        assert (outcome.status, whole_value(writer), leftovers(writer)) == (0, NEW, set()), outcome.log
         assert step > 6
         record_property("faults", step - 1)
 
@@ -91,33 +97,33 @@ def strike(run, sources, record_property):
 
 
 @every_writer
-def test_sigkill(strike, writer):
+def test_sigkill(inject, writer):
     values = set()
-    for outcome in strike(writer, "kill"):
+    for outcome in inject(writer, "kill"):
         assert outcome.status == -signal.SIGKILL
         values.add(whole_value(writer))
-        if "linkat" not in outcome.steps[:-1]:
-            assert litter(writer) == set()
+        if not {"linkat", "renameat"} & set(outcome.steps[:-1]):
+            assert leftovers_after_a_kill(writer) == set()
     assert values == {OLD, NEW}
 
 
 @every_writer
-def test_ctrl_c(strike, writer):
-    for outcome in strike(writer, "interrupt"):
+def test_ctrl_c(inject, writer):
+    for outcome in inject(writer, "interrupt"):
         assert outcome.status in (-signal.SIGINT, 130), outcome.log
         assert whole_value(writer) in (OLD, NEW)
         if writer != "LibTorch":  # A library leaves signals to its program, which here dies at once.
-            assert litter(writer) == set()
+            assert leftovers(writer) == set()
 
 
 @every_writer
 @pytest.mark.parametrize("error", ["ENOSPC", "EIO"])
-def test_a_failing_system_call(strike, writer, error):
-    for outcome in strike(writer, error):
+def test_a_failing_system_call(inject, writer, error):
+    for outcome in inject(writer, error):
         failed = outcome.log.partition("<fault>")[0].split()[-1]
         if failed == "remove>":  # The new checkpoint is whole, so an old shard that stays is only a warning.
             assert (outcome.status, whole_value(writer)) == (0, NEW)
-            assert all(name in outcome.log for name in litter(writer))
+            assert all(name in outcome.log for name in leftovers(writer))
             continue
         assert outcome.status == 1, outcome.log
         assert "out/model" in outcome.log
@@ -125,16 +131,16 @@ def test_a_failing_system_call(strike, writer, error):
             outcome.log
         )
         if whole_value(writer) == OLD:
-            assert litter(writer) == set()
+            assert leftovers(writer) == set()
 
 
 @pytest.mark.parametrize("writer", ["command", "shards", "save"])
 @pytest.mark.parametrize("fault", ["kill", "interrupt", "EIO"])
-def test_a_file_system_without_unnamed_files(strike, writer, fault):
-    for _ in strike(writer, fault, FAULT_NO_TMPFILE="1"):
+def test_a_file_system_without_unnamed_files(inject, writer, fault):
+    for _ in inject(writer, fault, FAULT_NO_TMPFILE="1"):
         assert whole_value(writer) in (OLD, NEW)
         if fault != "kill":
-            assert not [name for name in litter(writer) if name.startswith(".")]
+            assert not [name for name in leftovers(writer) if name.startswith(".")]
 
 
 @every_writer
@@ -171,9 +177,9 @@ def test_a_rival_that_writes_between_any_two_steps(run, sources, writer, record_
         paused = Job(writer, sources[NEW], target_of(writer), {"FAULT": "pause", "FAULT_STEP": str(step)})
         first, second = run(paused, Job(writer, sources[RIVAL], target_of(writer)))
         assert (first.status, second.status) == (0, 0), first.log + second.log
-        assert litter(writer) == set()
+        assert leftovers(writer) == set()
         winners.add(whole_value(writer))
-        if not first.struck:
+        if not first.injected:
             break
     assert RIVAL in winners <= {NEW, RIVAL}
     record_property("faults", step - 1)
@@ -186,7 +192,8 @@ def test_output_equal_to_input(run, writer, fault):
     before = {os.stat(f"out/{name}").st_ino for name in files_in_use(writer)}
     outcome = run(Job(writer, target_of(writer), target_of(writer), {"FAULT": fault, "FAULT_STEP": "3"}))
     assert (outcome.status == 0) == (not fault), outcome.log
-    assert (whole_value(writer), litter(writer)) == (OLD, set())
+    left = leftovers_after_a_kill(writer) if fault == "kill" else leftovers(writer)
+    assert (whole_value(writer), left) == (OLD, set())
     assert ({os.stat(f"out/{name}").st_ino for name in files_in_use(writer)} == before) == bool(fault)
 
 

@@ -1,6 +1,6 @@
-"""Every writer as a process that faults can strike.
+"""Runs each writer and reader in a process of its own, into which a test can inject faults.
 
-One server has tests/faults/inject.cpp preloaded and PyTorch imported, and forks for each attempt.
+One server process has tests/faults/inject.cpp preloaded and PyTorch imported, and forks for each job.
 """
 
 import contextlib
@@ -22,9 +22,12 @@ from tensorferry.lightning import FerryIO
 SHARDS = ["--format", "safetensors", "--max-shard-size", "1KB"]
 LIBTORCH = os.environ.get("FERRY_LIBTORCH_TESTS")
 """The program that `make test` builds from tests/libtorch."""
+PORTABLE_OS = bool(os.environ.get("FERRY_PORTABLE_OS"))
+"""Whether the tests expect a build with the portable src/os. `make test-portable` sets the variable."""
+NO_NAMESPACES = 77
+"""The exit status of a process that needed a user namespace and could not have one."""
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
-_NO_NAMESPACES = 77
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -84,11 +87,11 @@ class Job:
 @dataclasses.dataclass
 class Outcome:
     status: int
-    """Negative for a signal."""
+    """The exit status, or the negated number of the signal that ended the process."""
     log: str
 
     @property
-    def struck(self):
+    def injected(self):
         return "<fault>" in self.log
 
     @property
@@ -97,26 +100,31 @@ class Outcome:
 
     @property
     def lacks_namespaces(self):
-        return self.status == _NO_NAMESPACES
+        return self.status == NO_NAMESPACES
 
 
 def _unshare(flags):
     if _libc.unshare(flags) != 0:
-        os._exit(_NO_NAMESPACES)
+        os._exit(NO_NAMESPACES)
 
 
 def _limit_file_size():
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
 
 
+def obey_permissions():
+    """Makes file permissions apply to this process even if it is root's."""
+    if os.geteuid() == 0:
+        _unshare(_NEW_USER)  # Root has no privileges over a file whose owner the namespace does not know.
+
+
 def _protect_folder():
     os.chmod("out", 0o555)
-    if os.geteuid() == 0:
-        _unshare(_NEW_USER)  # Permissions apply to root too in a namespace that does not know the owner.
+    obey_permissions()
 
 
 def _fill_disk():
-    """For this process and its children, `out` moves to a file system with a megabyte to spare."""
+    """Moves `out` to a file system with one free megabyte, for this process and its children."""
     user, group = os.geteuid(), os.getegid()
     _unshare(_NEW_USER | _NEW_MOUNTS)
     for name, content in {"setgroups": "deny", "uid_map": f"0 {user} 1", "gid_map": f"0 {group} 1"}.items():
@@ -125,13 +133,13 @@ def _fill_disk():
     size = sum(map(len, files.values())) + 2**20
     beneath = os.open("out", os.O_RDONLY)
     if _libc.mount(b"tmpfs", b"out", b"tmpfs", 0, f"size={size}".encode()) != 0:
-        os._exit(_NO_NAMESPACES)
+        os._exit(NO_NAMESPACES)
     for file, content in files.items():
         file.write_bytes(content)
     if (writer := os.fork()) == 0:
         return
     status = os.waitstatus_to_exitcode(os.waitpid(writer, 0)[1])
-    for name in os.listdir(beneath):  # The test sees only what lies beneath the mount.
+    for name in os.listdir(beneath):  # The test cannot see the mount, so the result is copied out.
         os.unlink(name, dir_fd=beneath)
     for file in Path("out").iterdir():
         Path(f"/proc/self/fd/{beneath}", file.name).write_bytes(file.read_bytes())
@@ -155,7 +163,7 @@ def _work(job, log):
         status = 0
     except KeyboardInterrupt:
         status = 130
-        ferry._io.pending.wait_for(job.target)  # As Python does at exit.
+        ferry._io.pending.wait_for(job.target)  # Python would do this at exit.
     except BaseException:
         traceback.print_exc()
     finally:
@@ -164,7 +172,7 @@ def _work(job, log):
 
 
 def run_together(jobs):
-    """The first job runs until it ends or pauses. A second then runs, before the first goes on."""
+    """Runs the first job until it ends or pauses, then the second if there is one, then resumes the first."""
     with contextlib.ExitStack() as stack:
         logs = [stack.enter_context(tempfile.TemporaryFile("a+")) for _ in jobs]
         children = []
@@ -183,7 +191,7 @@ def run_together(jobs):
 
 
 def _wait_briefly(child, seconds):
-    """It may be waiting for the one that is paused."""
+    """Gives up after `seconds`, since the child may be waiting for a lock that the paused job holds."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and not os.waitid(
         os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT
@@ -192,6 +200,6 @@ def _wait_briefly(child, seconds):
 
 
 def warm_up():
-    """The package imports its modules at first use, which every fork would repeat."""
+    """Imports the package's lazy modules once, so that each fork does not have to."""
     for name in ferry.__all__:
         getattr(ferry, name)
