@@ -39,7 +39,7 @@ class ProgressBar {
   static constexpr std::chrono::milliseconds kBetweenDraws{100};
   static constexpr int kCells = 30;
 
-  /// A line that wraps could not be drawn over.
+  /// The bar is cut to this width, because a line that wraps cannot be redrawn.
   static std::size_t columns() {
     const std::size_t known = detail::os::terminal_columns(detail::os::Stream::error);
     return known > 0 ? known : 80;

@@ -1,4 +1,4 @@
-// Work that can take a while: a progress bar, and a clean stop on a signal.
+// Gives long operations a progress bar, and a clean stop on a signal.
 #pragma once
 
 #include <functional>
@@ -8,9 +8,9 @@
 
 namespace ferry::cli {
 
-/// Shows a bar if standard error is a terminal and the work lasts. SIGINT, SIGTERM and SIGHUP cancel it
-/// through its Progress, so that it cleans up, and then end the process. The same signal again ends it at
-/// once.
+/// Runs `work`, with a progress bar if standard error is a terminal and the work takes a while. SIGINT,
+/// SIGTERM and SIGHUP cancel the work through its Progress, so that it cleans up, and then end the process.
+/// The same signal a second time ends the process at once.
 void run_long_work(std::string_view verb, const std::function<void(const Progress&)>& work);
 
 }  // namespace ferry::cli

@@ -13,7 +13,7 @@ bool takes_colour(os::Stream stream) {
   return takes_escape_sequences(stream) && os::environment("NO_COLOR").empty();
 }
 
-/// Allocates nothing, since it also reports that memory has run out.
+/// This allocates nothing, since it also reports that memory has run out.
 void print_labelled(std::string_view label, std::string_view coloured, std::string_view message) noexcept {
   print_message(takes_colour(os::Stream::error) ? coloured : label);
   print_message(message);

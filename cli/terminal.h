@@ -8,13 +8,13 @@
 
 namespace ferry::cli {
 
-/// True if standard output is a terminal and NO_COLOR does not forbid colour.
+/// Returns true if standard output is a terminal and NO_COLOR does not forbid colour.
 [[nodiscard]] bool use_colour();
 
 /// Returns true if `stream` is a terminal that obeys escape sequences.
 [[nodiscard]] bool takes_escape_sequences(detail::os::Stream stream);
 
-/// Throws ErrorKind::io if the write fails. If the reader has gone, ends the process without a word.
+/// Writes to standard output, or throws ErrorKind::io. If the reader has gone, the process ends silently.
 void print_result(std::string_view content);
 
 // These write to standard error, and never fail: there would be nowhere to say so.

@@ -73,7 +73,7 @@ void bind_document(nb::module_& module) {
   nb::class_<SnapshotBuffer>(module, "SnapshotBuffer")
       .def(nb::init<>())
       .def("take", take_snapshot)
-      .def("rest", &SnapshotBuffer::rest, Released());
+      .def("mark_reclaimable", &SnapshotBuffer::mark_reclaimable, Released());
 }
 
 }  // namespace ferry::python

@@ -8,8 +8,8 @@
 namespace ferry::detail {
 namespace {
 
-/// Fills `out` with what `filter` makes of `stored`, less its first `skip` bytes. Either end of `out` may
-/// fall inside a unit.
+/// Applies `filter` to `stored`, drops the first `skip` bytes of the result, and fills `out` with the rest.
+/// Either end of `out` may fall inside a unit.
 void convert_part(const Filter& filter, const std::byte* stored, std::size_t skip, std::span<std::byte> out) {
   Buffer buffer;
   while (!out.empty()) {
@@ -38,11 +38,11 @@ void read_range(const Blob& blob, std::uint64_t offset, std::span<std::byte> out
   }
   const std::size_t in_unit = blob.filter->in_unit();
   const std::size_t out_unit = blob.filter->out_unit();
-  const std::size_t most = read_costs(*blob.source).request / in_unit * out_unit;
+  const std::size_t max_size = read_costs(*blob.source).request / in_unit * out_unit;
   Buffer buffer;
   while (!out.empty()) {
     const std::size_t skip = offset % out_unit;
-    const std::size_t size = std::min(out.size(), most - skip);
+    const std::size_t size = std::min(out.size(), max_size - skip);
     const std::size_t units = round_up(skip + size, out_unit) / out_unit;
     const auto stored =
         fetch(*blob.source, blob.offset + offset / out_unit * in_unit, units * in_unit, buffer);

@@ -1,4 +1,4 @@
-// A recipe for the bytes of one storage: where they lie, their checksum, and a conversion on the way.
+// A blob describes the bytes of one storage: where they lie, their checksum, and how to convert them.
 #pragma once
 
 #include <cstddef>
@@ -12,8 +12,8 @@
 
 namespace ferry::detail {
 
-/// Converts elements one by one, such as a byte swap or a cast. Units are powers of two, at most 16.
-/// Called from several threads at once.
+/// Converts elements one by one, as a byte swap or a cast does. A unit is the size of one element in bytes,
+/// which is a power of two and at most 16. Several threads may call a filter at once.
 class Filter {
  public:
   Filter(std::size_t in_unit, std::size_t out_unit) : in_unit_(in_unit), out_unit_(out_unit) {}
@@ -24,7 +24,7 @@ class Filter {
   [[nodiscard]] std::size_t in_unit() const { return in_unit_; }
   [[nodiscard]] std::size_t out_unit() const { return out_unit_; }
 
-  /// `in` and `out` do not overlap and may have any alignment.
+  /// Converts `count` units. `in` and `out` must not overlap, and may have any alignment.
   virtual void apply(const std::byte* in, std::byte* out, std::size_t count) const = 0;
 
  private:
@@ -38,29 +38,30 @@ using FilterPtr = std::shared_ptr<const Filter>;
 /// read only when the data is, so that listing a file does not touch every record.
 struct Framing {
   std::size_t header_size;
-  /// The distance from the header's start to the data, or nothing if `header` is not such a header.
+  /// Returns the distance from the header's start to the data, or nothing if `header` is not such a header.
   std::optional<std::uint64_t> (*data_offset)(std::span<const std::byte> header);
 };
 
 struct Blob {
-  SourcePtr source{};  ///< May be null if there are no bytes.
+  SourcePtr source{};  ///< It may be null if there are no bytes.
   std::uint64_t offset = 0;
-  std::uint64_t stored_size = 0;       ///< Before the filter: a multiple of its in_unit.
-  std::optional<std::uint32_t> crc{};  ///< CRC-32 of the stored bytes, if the file records one.
+  std::uint64_t stored_size = 0;       ///< The size before the filter, a multiple of its in_unit.
+  std::optional<std::uint32_t> crc{};  ///< The CRC-32 of the stored bytes, if the file records one.
   FilterPtr filter{};
-  const Framing* framing = nullptr;  ///< If set, `offset` is that of the header.
+  const Framing* framing = nullptr;  ///< If this is set, the blob is "framed": `offset` is its header's.
 
-  /// The size after the filter.
+  /// Returns the size after the filter.
   [[nodiscard]] std::uint64_t size() const {
     return filter ? stored_size / filter->in_unit() * filter->out_unit() : stored_size;
   }
 };
 
-/// Reads the headers of framed blobs, merging nearby reads, and points each blob at its data. Throws
-/// ErrorKind::damaged for a bad header or for data that would pass the end of its source.
+/// Reads the headers of framed blobs, merging nearby reads, and points each blob at its data. The blobs are
+/// then "located". Throws ErrorKind::damaged for a bad header or for data that would pass the end of its
+/// source.
 void locate(std::span<Blob> blobs);
 
-/// Reads any range of the filtered bytes of a located blob. Cannot check the checksum.
+/// Reads any range of the filtered bytes of a located blob. It does not verify the checksum.
 void read_range(const Blob& blob, std::uint64_t offset, std::span<std::byte> out);
 
 }  // namespace ferry::detail

@@ -14,7 +14,7 @@ constexpr std::size_t round_up(std::size_t size, std::size_t unit) { return (siz
 
 class Buffer {
  public:
-  /// `size` bytes of unspecified content, valid until the next call.
+  /// Returns `size` bytes of unspecified content, which stay valid until the next call.
   [[nodiscard]] std::span<std::byte> get(std::size_t size) {
     if (size > capacity_) {
       bytes_.reset();

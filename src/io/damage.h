@@ -12,21 +12,21 @@
 
 namespace ferry::detail {
 
-/// An ErrorKind::damaged that leaves the rest of the file readable, such as an invalid deflate stream. The
-/// transfer engines report it as a BlobDamage. Every other exception stops them.
+/// An ErrorKind::damaged that leaves the rest of the file readable, such as an invalid deflate stream.
+/// read_blobs() and write_layout() report it as a BlobDamage. Every other exception stops them.
 class BlobError : public DamageError {
  public:
   using DamageError::DamageError;
 };
 
-/// The cause of damage if `blob` records a checksum other than `actual`.
+/// Describes the damage if `blob` records a checksum other than `actual`.
 [[nodiscard]] std::optional<std::string> checksum_mismatch(const Blob& blob, std::uint32_t actual);
 
 [[nodiscard]] inline bool lies_within(const Source& source, std::uint64_t offset, std::uint64_t size) {
   return offset <= source.size() && size <= source.size() - offset;
 }
 
-/// The first step of every Source::read.
+/// Throws ErrorKind::damaged unless the range lies within `source`. Every Source::read starts with this.
 void require_within(const Source& source, std::uint64_t offset, std::uint64_t size);
 
 }  // namespace ferry::detail

@@ -24,7 +24,7 @@ class KernelFilter final : public Filter {
   CastKernel kernel_;
 };
 
-/// A filter whose unit is one word for each of `Changes`, which it applies to them in turn.
+/// Returns a filter whose unit has one word for each function in `Changes`. Each function changes its word.
 template <typename Word, Word (*... Changes)(Word)>
 FilterPtr word_filter() {
   constexpr std::size_t unit = sizeof(Word) * sizeof...(Changes);
@@ -74,7 +74,7 @@ FilterPtr sign_filter(Family family, bool conjugate, bool negative) {
 
 class Chain final : public Filter {
  public:
-  /// A unit of the chain is `middle` bytes between the two filters, a whole number of units for both.
+  /// Between the two filters, one unit of the chain takes `middle` bytes, a multiple of both filters' units.
   Chain(FilterPtr first, FilterPtr second, std::size_t middle)
       : Filter(middle / first->out_unit() * first->in_unit(),
                middle / second->in_unit() * second->out_unit()),

@@ -9,19 +9,20 @@
 
 namespace ferry::detail {
 
-/// Reverses the bytes of each `width`-byte word: 2, 4 or 8.
+/// Reverses the bytes of each word. `width` is the word's size: 2, 4 or 8.
 [[nodiscard]] FilterPtr byte_swap_filter(std::size_t width);
 
-/// True for float64, float32, float16 and bfloat16.
+/// Returns true for float64, float32, float16 and bfloat16.
 [[nodiscard]] bool is_castable(DType dtype);
 
 /// Converts between two castable dtypes, bit for bit as `Tensor.to` does on the CPU.
 [[nodiscard]] FilterPtr cast_filter(DType from, DType to);
 
-/// Applies a tensor's lazy conjugate and negative bits to its values. Null if `dtype` has no such operation.
+/// Applies a tensor's lazy conjugate and negative bits to its values. Returns null if `dtype` has no such
+/// operation.
 [[nodiscard]] FilterPtr resolve_sign_filter(DType dtype, bool conjugate, bool negative);
 
-/// `first`, then `second`. Either may be null.
+/// Returns a filter that applies `first` and then `second`. Either may be null.
 [[nodiscard]] FilterPtr chain(FilterPtr first, FilterPtr second);
 
 }  // namespace ferry::detail

@@ -12,15 +12,15 @@
 
 namespace ferry::detail {
 
-/// A file as a run of literal bytes with blobs set into it.
+/// Describes a file as a sequence of literal bytes with blobs inserted among them.
 class Layout {
  public:
   struct Placement {
-    std::uint64_t offset;         ///< In the file.
+    std::uint64_t offset;         ///< Where the blob starts in the file.
     std::size_t literals_before;  ///< How many literal bytes precede it.
   };
   struct ChecksumSlot {
-    std::uint64_t offset;  ///< In the file.
+    std::uint64_t offset;  ///< Where the checksum starts in the file.
     std::size_t blob;
   };
 
@@ -37,7 +37,7 @@ class Layout {
     return blobs_.size() - 1;
   }
 
-  /// Four bytes that will hold the little-endian CRC-32 of an earlier blob, as written.
+  /// Adds four bytes that will hold the little-endian CRC-32 of an earlier blob's output bytes.
   void add_checksum_of(std::size_t blob) {
     checksum_slots_.push_back({size_, blob});
     add_bytes({"\0\0\0\0", 4});

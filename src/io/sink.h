@@ -1,4 +1,4 @@
-// Where an output file's bytes go.
+// A sink receives the bytes of an output file, in blocks.
 #pragma once
 
 #include <cstddef>
@@ -19,26 +19,27 @@ class Sink {
   Sink() = default;
   Sink(const Sink&) = delete;
   Sink& operator=(const Sink&) = delete;
-  /// Without a commit(), discards what was written where that is possible.
+  /// If commit() was not called, this discards what was written, where that is possible.
   virtual ~Sink() = default;
 
   /// A sequential sink gets its blocks one at a time and in order, though not all from one thread.
   [[nodiscard]] virtual bool sequential() const = 0;
 
-  /// Called once, before the first write.
+  /// Announces the output's size. It is called once, before the first write.
   virtual void reserve(std::uint64_t /*size*/) {}
 
-  /// Only the last block's size is unaligned, and its buffer is readable up to the next alignment.
+  /// Only the last block may have an unaligned size, and its buffer is readable up to the next alignment.
   virtual void write(std::uint64_t offset, std::span<const std::byte> block) = 0;
 
-  /// Makes the output visible, whole.
+  /// Makes the whole output visible at once.
   virtual void commit() = 0;
 };
 
+/// Returns a sink that writes to `file`.
 [[nodiscard]] std::unique_ptr<Sink> file_sink(std::unique_ptr<os::OutputFile> file);
 
-/// Replaces `path` atomically at commit(), following a symlink and keeping an existing file's permissions.
-/// A pipe or device is written to directly.
+/// Returns a sink that replaces `path` atomically at commit(), following a symlink and keeping an existing
+/// file's permissions. A pipe or device is written to directly.
 [[nodiscard]] std::unique_ptr<Sink> create_file(const std::filesystem::path& path, bool durable);
 
 /// Throws what create_file() and a write of `size` bytes would throw before any data is written, but creates

@@ -63,7 +63,7 @@ SourcePtr slice_source(SourcePtr parent, std::uint64_t offset, std::uint64_t siz
 }
 
 std::string read_string(const Source& source, std::uint64_t offset, std::size_t size) {
-  require_within(source, offset, size);  // Before a size from a damaged file is allocated.
+  require_within(source, offset, size);  // A damaged file must not cause a huge allocation.
   std::string bytes(size, '\0');
   source.read(offset, std::as_writable_bytes(std::span(bytes)));
   return bytes;

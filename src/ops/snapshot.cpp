@@ -39,7 +39,7 @@ void SnapshotBuffer::take(Document& document, const Progress& progress) {
   }
 }
 
-void SnapshotBuffer::rest() {
+void SnapshotBuffer::mark_reclaimable() {
   if (arena_) os::advise({arena_->pointers().front(), capacity_}, os::Advice::reclaimable);
 }
 

@@ -11,15 +11,15 @@
 
 namespace ferry::detail {
 
-/// Memory for one snapshot at a time. Getting pages from the system costs more than filling them, so a
-/// training loop should reuse it.
+/// Holds the memory for one snapshot at a time. Getting pages from the system costs more than filling them,
+/// so a training loop should reuse it.
 class SnapshotBuffer {
  public:
   /// Points the used storages of `document` at copies, which last until the next call of either method.
   void take(Document& document, const Progress& progress = {});
 
-  /// Lets the system have the pages back should it run short. Until then they stay, and stay fast.
-  void rest();
+  /// Lets the system take the pages back if it runs short of memory. Until then, reusing them stays fast.
+  void mark_reclaimable();
 
  private:
   std::optional<HostArena> arena_;

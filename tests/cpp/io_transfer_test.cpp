@@ -1,4 +1,4 @@
-// The two transfer engines, and the memory that loads go to.
+// read_blobs(), write_layout(), and the memory that loads go to.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -16,7 +16,7 @@
 namespace ferry::detail::io_test {
 namespace {
 
-/// Not a std::exception.
+/// This is deliberately not a std::exception.
 struct Foreign {};
 
 class MemorySink final : public Sink {
@@ -250,8 +250,8 @@ TEST(HostArena, ASurvivorKeepsItsBytesAndLittleElse) {
   HostArena::release(survivor);
 }
 
-TEST(PageChooser, FollowsTheCheaperSize) {
-  PageChooser chooser;
+TEST(PageSizeChooser, FollowsTheCheaperSize) {
+  PageSizeChooser chooser;
   const auto huge_of_500 = [&](int huge_cost, int small_cost) {
     int count = 0;
     for (int i = 0; i < 500; ++i) {

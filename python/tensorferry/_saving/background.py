@@ -68,7 +68,7 @@ def save_async(
             try:
                 write_document(document, target, durable=True)
             finally:
-                buffer.rest()
+                buffer.mark_reclaimable()
                 _idle_buffers[:] = [buffer]
 
         return after_pending_saves(write, target)

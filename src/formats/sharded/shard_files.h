@@ -1,4 +1,4 @@
-// The files that an index or a metadata file names.
+// Opens the shard files that an index or a metadata file names.
 #pragma once
 
 #include <filesystem>
@@ -12,7 +12,8 @@
 
 namespace ferry::detail {
 
-/// True if the name stays within its folder. A symlink may still lead out of it, as in the hub's cache.
+/// Returns true if the name stays within its folder. A symlink may still lead out of it, as in Hugging Face's
+/// cache.
 [[nodiscard]] bool is_shard_name(const std::string& name);
 
 // Every shard stays open, and large jobs write more of them than the usual soft limit of 1024 allows.
@@ -20,14 +21,14 @@ using os::allow_open_files;
 
 class ShardFiles {
  public:
-  /// `listing` is the file that names the shards, beside which they lie.
+  /// `listing` is the file that names the shards. They lie in its folder.
   explicit ShardFiles(const std::filesystem::path& listing);
 
-  /// Opens all of them, so that one error can name every one that is missing.
+  /// Opens all the shards at once, so that one error can name every missing one.
   void open(const std::vector<std::string>& names);
 
   [[nodiscard]] const SourcePtr& at(const std::string& name) const { return files_.at(name); }
-  /// Records their paths and adds their sizes.
+  /// Records the files' paths in `document`, and adds the shards' sizes to its size.
   void describe_in(Document& document) const;
 
  private:

@@ -1,6 +1,7 @@
-// The allocations lie side by side in one mapping, which is divided into granules. Each granule counts the
-// live allocations that touch it, and goes back to the system with the last. So there is no lock, tiny
-// allocations share a system call, and a survivor holds at most two granules more than it needs.
+// The allocations lie side by side in one mapping, which is divided into granules of 64 KiB. Each granule
+// counts the live allocations that touch it, and goes back to the system when the last one is freed. So no
+// lock is needed, tiny allocations share a system call, and a live allocation keeps at most two granules
+// more than it needs.
 #include "io/memory/host_memory.h"
 
 #include <algorithm>
@@ -15,16 +16,16 @@ namespace {
 
 constexpr std::size_t kAlignment = 64;
 
-/// A multiple of the page size everywhere.
+/// This is a multiple of the page size on every system.
 constexpr std::size_t kGranule = 64 * kKiB;
 
 std::size_t padded(std::uint64_t size) { return round_up(std::max<std::uint64_t>(size, 1), kAlignment); }
 
 std::size_t total_size(std::span<const std::uint64_t> sizes) {
-  constexpr std::uint64_t kMost = std::uint64_t{1} << 60;
+  constexpr std::uint64_t kMaxSize = std::uint64_t{1} << 60;
   std::size_t total = 0;
   for (const std::uint64_t size : sizes) {
-    if (size > kMost || total > kMost) throw std::bad_alloc();
+    if (size > kMaxSize || total > kMaxSize) throw std::bad_alloc();
     total += padded(size);
   }
   return total;
@@ -46,14 +47,14 @@ class HostArena::Region {
   explicit Region(std::span<const std::uint64_t> sizes)
       : pages_(total_size(sizes)),
         prefaulter_(pages_),
-        users_(round_up(pages_.size(), kGranule) / kGranule),
+        live_counts_(round_up(pages_.size(), kGranule) / kGranule),
         references_(sizes.size() + 1) {
     allocations_.reserve(sizes.size());
     std::size_t offset = 0;
     for (const std::uint64_t size : sizes) {
       allocations_.push_back({this, offset, padded(size)});
       const Allocation& added = allocations_.back();
-      for (std::size_t i = added.first_granule(); i <= added.last_granule(); ++i) ++users_[i];
+      for (std::size_t i = added.first_granule(); i <= added.last_granule(); ++i) ++live_counts_[i];
       offset += added.size;
     }
   }
@@ -73,9 +74,9 @@ class HostArena::Region {
     // Only the granules at either end can be shared.
     std::size_t first = allocation.first_granule();
     std::size_t end = allocation.last_granule() + 1;
-    if (--users_[first] != 0) ++first;
-    if (end - 1 != allocation.first_granule() && --users_[end - 1] != 0) --end;
-    if (first < end) give_back(first * kGranule, (end - first) * kGranule);
+    if (--live_counts_[first] != 0) ++first;
+    if (end - 1 != allocation.first_granule() && --live_counts_[end - 1] != 0) --end;
+    if (first < end) discard(first * kGranule, (end - first) * kGranule);
     drop_reference();
   }
 
@@ -84,8 +85,8 @@ class HostArena::Region {
   }
 
  private:
-  void give_back(std::size_t offset, std::size_t size) noexcept {
-    // Otherwise the kernel would in time rebuild a whole huge page around each survivor.
+  void discard(std::size_t offset, std::size_t size) noexcept {
+    // Otherwise the kernel would in time rebuild a whole huge page around each live allocation.
     if (!has_holes_.exchange(true)) pages_.advise(0, pages_.size(), os::Advice::small_pages);
     pages_.advise(offset, size, os::Advice::discard);
   }
@@ -93,7 +94,7 @@ class HostArena::Region {
   Pages pages_;
   Prefaulter prefaulter_;
   std::vector<Allocation> allocations_;
-  std::vector<std::atomic<std::uint32_t>> users_;  ///< For each granule.
+  std::vector<std::atomic<std::uint32_t>> live_counts_;  ///< The number of live allocations in each granule.
   std::atomic<std::size_t> references_;
   std::atomic<bool> has_holes_ = false;
 };

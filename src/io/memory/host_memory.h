@@ -1,4 +1,5 @@
-// Memory for the storages of one load: quick to fill, and given back piece by piece.
+// Memory for the storages of one load. It is quick to fill, and goes back to the system as storages are
+// freed.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +9,7 @@
 
 namespace ferry::detail {
 
-/// Allocations that are made together and die separately, on any thread and even after the arena.
+/// Makes many allocations at once. Each is freed separately, on any thread, and may outlive the arena.
 ///
 ///     HostArena arena(sizes);
 ///     auto damage = read_blobs(blobs, arena.pointers(), {.prepare = [&](auto to) { arena.prepare(to); }});
@@ -22,21 +23,22 @@ class HostArena {
   /// Releases the allocations that were not taken.
   ~HostArena();
 
-  /// One for each size, aligned to 64 bytes. They all differ, even for sizes of zero.
+  /// Returns one pointer for each size, aligned to 64 bytes. They all differ, even for sizes of zero.
   [[nodiscard]] std::span<std::byte* const> pointers() const { return pointers_; }
 
-  /// Backs a range that is about to be filled with whichever size of page is faster now. Optional, and safe
-  /// from several threads. Ignores memory that is not the arena's.
+  /// Prefaults a range that is about to be filled, with whichever page size is faster at the moment. Calling
+  /// it is optional and thread-safe. It ignores memory that is not the arena's.
   void prepare(std::span<std::byte> range) const;
 
-  /// Hands over an allocation, at most once. It lives until the result is passed to release().
+  /// Transfers ownership of an allocation, at most once. The allocation lives until the result is passed to
+  /// release().
   [[nodiscard]] void* take(std::size_t index);
   static void release(void* taken) noexcept;
 
  private:
   class Region;
 
-  Region* region_;  ///< Deletes itself once the arena and all allocations have gone.
+  Region* region_;  ///< It deletes itself once the arena and all allocations are gone.
   std::vector<std::byte*> pointers_;
   std::vector<bool> taken_;
 };

@@ -11,7 +11,8 @@ namespace ferry::detail {
 
 inline constexpr std::size_t kHugePage = 2 * kMiB;
 
-/// Page-aligned zeros. From one huge page up, they are aligned for huge pages and ask for them.
+/// Owns zeroed, page-aligned memory. If it is at least as large as a huge page, it is aligned for huge pages
+/// and asks the system for them.
 class Pages {
  public:
   /// Throws std::bad_alloc.

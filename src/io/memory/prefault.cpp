@@ -6,7 +6,7 @@
 namespace ferry::detail {
 namespace {
 
-/// Small pages never beat a huge page that is this quick.
+/// If a huge page is faulted in this quickly, small pages cannot be faster.
 constexpr std::chrono::microseconds kQuickHugePage{700};
 
 constexpr int kSamplesPerDecision = 4;
@@ -16,7 +16,7 @@ constexpr int kSamplesPerRetry = 64;
 
 }  // namespace
 
-void PageChooser::record(Cost cost) {
+void PageSizeChooser::record(Cost cost) {
   cheapest_ = std::min(cheapest_, cost);
   if (++samples_ % kSamplesPerDecision != 0) return;
   const Cost current = std::exchange(cheapest_, Cost::max());

@@ -1,4 +1,4 @@
-// Faults in fresh memory just ahead of its use, with whichever size of page is quicker at the moment.
+// Faults in fresh memory just ahead of its use, with whichever page size is faster at the moment.
 #pragma once
 
 #include <atomic>
@@ -12,21 +12,21 @@
 namespace ferry::detail {
 
 /// A huge page is usually several times cheaper than the small ones that it replaces. But a virtual machine
-/// may hand idle memory back to its host, huge pages first, and fetching that is slow. Small pages then win
-/// until the scraps that it kept run out. Only timing tells which is the case.
-class PageChooser {
+/// may hand idle memory back to its host, huge pages first, and getting it back is slow. Small pages are then
+/// faster, until the fragments that the machine kept run out. Only timing shows which case applies.
+class PageSizeChooser {
  public:
   using Cost = std::chrono::nanoseconds;
 
   [[nodiscard]] bool huge() const { return huge_; }
 
-  /// Takes the time that one huge page's worth of memory took under the current choice.
+  /// Records how long it took to fault in one huge page's worth of memory with the current page size.
   void record(Cost cost);
 
  private:
   bool huge_ = true;
-  int samples_ = 0;              ///< Since the last switch.
-  Cost cheapest_ = Cost::max();  ///< Of the last few samples. A mean would count preemption.
+  int samples_ = 0;              ///< The number of samples since the last switch.
+  Cost cheapest_ = Cost::max();  ///< The best recent sample. A mean would include preemption.
   Cost other_{};                 ///< What the other size cost at the last switch.
 };
 
@@ -34,17 +34,17 @@ class Prefaulter {
  public:
   explicit Prefaulter(const Pages& pages);
 
-  /// Safe from several threads.
+  /// Faults in the huge pages that the range touches, each only once. It is thread-safe.
   void prepare(std::size_t offset, std::size_t size);
 
  private:
   void populate(std::size_t page);
 
   const Pages& pages_;
-  std::vector<std::atomic<bool>> claimed_;  ///< For each huge page.
-  std::atomic<bool> huge_ = true;           ///< What the kernel was last told.
+  std::vector<std::atomic<bool>> claimed_;  ///< For each huge page, whether a thread has taken it on.
+  std::atomic<bool> huge_ = true;           ///< The page size that the system was last asked for.
   std::mutex mutex_;
-  PageChooser chooser_;
+  PageSizeChooser chooser_;
 };
 
 }  // namespace ferry::detail

@@ -1,5 +1,5 @@
 // Within any range of the array, a box's elements are one range of the box's own row-major order. So each
-// box needs one read per request, however it is cut, and its runs are then copied to their places.
+// box needs one read per request, however the array is cut, and its rows are then copied to their places.
 #include "io/sources/assembly.h"
 
 #include <algorithm>
@@ -86,7 +86,7 @@ class AssemblySource final : public Source {
     bool ready = false;
   };
 
-  /// How many of the box's bytes precede `position` of the array.
+  /// Returns how many of the box's bytes precede `position` of the array.
   [[nodiscard]] std::int64_t count_before(const ArrayBox& box, std::int64_t position) const {
     std::int64_t count = 0;
     std::int64_t array_stride = volume(shape_);
@@ -102,7 +102,7 @@ class AssemblySource final : public Source {
     return count;
   }
 
-  /// Where the box's byte `index` lies in the array.
+  /// Returns where the box's byte `index` lies in the array.
   [[nodiscard]] std::int64_t position_of(const ArrayBox& box, std::int64_t index) const {
     std::int64_t position = 0;
     std::int64_t stride = 1;

@@ -9,7 +9,7 @@
 
 namespace ferry::detail {
 
-/// `file` can seek, and has `size` bytes now.
+/// `file` must be seekable, and `size` is its size at the moment.
 [[nodiscard]] SourcePtr file_source(std::string name, os::File file, std::uint64_t size);
 
 }  // namespace ferry::detail

@@ -1,6 +1,7 @@
-// A range of a row-major output is a few boxes of the view. For each box, the axes with small gaps in the
-// input make up a stretch that one request reads, and the other axes repeat that stretch. A box is halved
-// until its stretches fit a buffer side by side, and from there a strided copy puts the items in place.
+// Any range of the row-major output consists of a few rectangular parts ("boxes") of the view. Within a box,
+// the axes that leave only small gaps in the input form a chunk, which one request reads, and the other axes
+// repeat that chunk. A box is halved until its chunks fit side by side in a buffer. A strided copy then moves
+// the items from the buffer to their places.
 #include "io/sources/gather.h"
 
 #include <algorithm>
@@ -15,7 +16,7 @@
 namespace ferry::detail {
 namespace {
 
-/// A GatherPiece with no axis of one item, and with neighbouring axes joined where they can be.
+/// A GatherPiece without its axes of length 1, and with neighbouring axes merged where possible.
 struct View {
   std::uint64_t out_offset;
   std::uint64_t out_size;
@@ -110,19 +111,19 @@ class ViewReader {
     }
   }
 
-  /// False if the box's stretches do not fit the buffer.
+  /// Reads a box through the buffer. Returns false if its chunks do not fit there.
   bool read_packed(std::uint64_t at, std::byte* out, std::vector<Axis> axes) {
     std::vector<Axis*> by_step;
     by_step.reserve(axes.size());
     for (Axis& axis : axes) by_step.push_back(&axis);
     std::sort(by_step.begin(), by_step.end(), [](Axis* a, Axis* b) { return a->in_step < b->in_step; });
 
-    std::uint64_t stretch = view_.item_size;
-    std::uint64_t packed = stretch;
-    std::vector<Axis> repeats;  // From the input to the buffer, innermost first.
+    std::uint64_t chunk = view_.item_size;
+    std::uint64_t packed = chunk;
+    std::vector<Axis> repeats;  // These lead from the input to the buffer, innermost first.
     for (Axis* axis : by_step) {
-      if (repeats.empty() && axis->in_step <= stretch + gap_) {
-        packed = stretch += (axis->count - 1) * axis->in_step;
+      if (repeats.empty() && axis->in_step <= chunk + gap_) {
+        packed = chunk += (axis->count - 1) * axis->in_step;
       } else {
         repeats.push_back({axis->count, axis->in_step, packed});
         axis->in_step = packed;
@@ -131,20 +132,20 @@ class ViewReader {
       if (packed > capacity_) return false;
     }
     std::byte* buffer = buffer_.get(packed).data();
-    read_stretches(at, {buffer, stretch}, repeats);
+    read_chunks(at, {buffer, chunk}, repeats);
     strided_copy(buffer, out, std::move(axes), view_.item_size);
     return true;
   }
 
-  void read_stretches(std::uint64_t at, std::span<std::byte> first, std::span<const Axis> repeats) const {
+  void read_chunks(std::uint64_t at, std::span<std::byte> first, std::span<const Axis> repeats) const {
     if (repeats.empty()) {
       read_range(input_, at, first);
       return;
     }
     const Axis& outer = repeats.back();
     for (std::uint64_t i = 0; i < outer.count; ++i) {
-      read_stretches(at + i * outer.in_step, {first.data() + i * outer.out_step, first.size()},
-                     repeats.first(repeats.size() - 1));
+      read_chunks(at + i * outer.in_step, {first.data() + i * outer.out_step, first.size()},
+                  repeats.first(repeats.size() - 1));
     }
   }
 

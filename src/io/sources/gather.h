@@ -1,4 +1,4 @@
-// Bytes collected from strided views of another blob, without holding that blob in memory.
+// Gathers the bytes of strided views of a blob, without holding that blob in memory.
 #pragma once
 
 #include <cstddef>
@@ -11,15 +11,16 @@ namespace ferry::detail {
 
 /// A strided view of the input, to be laid out row-major in the output.
 struct GatherPiece {
-  std::uint64_t out_offset = 0;  ///< In bytes.
-  std::uint64_t in_offset = 0;   ///< In bytes, after the input's filter.
-  std::size_t item_size = 1;     ///< A power of two, at most 16.
+  std::uint64_t out_offset = 0;  ///< The offset in the output, in bytes.
+  std::uint64_t in_offset = 0;   ///< The offset in the filtered input, in bytes.
+  std::size_t item_size = 1;     ///< It is a power of two, at most 16.
   std::vector<std::int64_t> shape{};
-  std::vector<std::int64_t> strides{};  ///< In items, none negative.
+  std::vector<std::int64_t> strides{};  ///< They count items, and none is negative.
 };
 
-/// A source of `size` bytes: the pieces, which are in order and disjoint and lie within `input`, with
-/// zeros between them. `input` may still be framed. Its checksum is not checked, since only parts are read.
+/// Returns a source of `size` bytes that holds the pieces, with zeros between them. The pieces must be in
+/// order, must not overlap and must lie within `input`, which may still be framed. Its checksum is not
+/// verified, since only parts of it are read.
 [[nodiscard]] SourcePtr gather_source(Blob input, const std::vector<GatherPiece>& pieces, std::uint64_t size);
 
 }  // namespace ferry::detail

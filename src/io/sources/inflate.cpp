@@ -15,9 +15,9 @@ namespace ferry::detail {
 namespace {
 
 /// zlib counts in 32 bits, so it is given less than that at a time.
-constexpr std::size_t kMostPerCall = 1024 * kMiB;
+constexpr std::size_t kMaxBytesPerCall = 1024 * kMiB;
 
-/// One pass over a located deflate stream that should hold `size` bytes.
+/// Makes one pass over a located deflate stream that should hold `size` bytes.
 class Decoder {
  public:
   Decoder(const Blob& compressed, std::uint64_t size) : compressed_(compressed), size_(size) {
@@ -51,7 +51,7 @@ class Decoder {
  private:
   std::size_t step(std::span<std::byte> out) {
     if (stream_.avail_in == 0) refill();
-    const auto room = static_cast<uInt>(std::min(out.size(), kMostPerCall));
+    const auto room = static_cast<uInt>(std::min(out.size(), kMaxBytesPerCall));
     stream_.next_out = reinterpret_cast<Bytef*>(out.data());
     stream_.avail_out = room;
     const int status = inflate(&stream_, Z_NO_FLUSH);
@@ -98,7 +98,7 @@ class InflateSource final : public Source {
     if (out.empty() && size() != 0) return;
     const std::scoped_lock lock(mutex_);
     if (compressed_.framing != nullptr) locate({&compressed_, 1});
-    // Taken out while in use, so that a failure leaves no half-broken decoder behind.
+    // The decoder is taken out while in use, so that a failure leaves no half-broken decoder behind.
     std::unique_ptr<Decoder> decoder = std::move(decoder_);
     if (!decoder || decoder->position() > offset) decoder = std::make_unique<Decoder>(compressed_, size());
     decoder->skip_to(offset);

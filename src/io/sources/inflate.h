@@ -7,9 +7,9 @@
 
 namespace ferry::detail {
 
-/// A sequential source of the `size` bytes that the raw deflate stream in `compressed` (which may still be
-/// framed) stands for. It holds a decoder only between its first and its last byte. A stream that is
-/// invalid or of another size is ErrorKind::damaged.
+/// Returns a sequential source that inflates the raw deflate stream in `compressed`, which may still be
+/// framed, to `size` bytes. It holds a decoder only from the read of its first byte to that of its last. A
+/// stream that is invalid or has another size throws ErrorKind::damaged.
 [[nodiscard]] SourcePtr inflate_source(Blob compressed, std::uint64_t size);
 
 }  // namespace ferry::detail

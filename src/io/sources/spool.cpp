@@ -12,16 +12,14 @@
 namespace ferry::detail {
 namespace {
 
-std::string spool_action(const std::filesystem::path& folder) {
-  return text("use {} (TMPDIR) for a temporary copy of", escaped(folder.string()));
-}
-
 std::filesystem::path temporary_folder(std::string_view name) {
-  try {
-    return std::filesystem::temp_directory_path();
-  } catch (const std::filesystem::filesystem_error& error) {
-    fail_system(error.code().value(), spool_action(error.path1()), name);
-  }
+  std::error_code error;
+  std::filesystem::path folder = std::filesystem::temp_directory_path(error);
+  if (!error) return folder;
+  throw Error(ErrorKind::io,
+              text("cannot find a folder for a temporary copy of {}, with TMPDIR set to \"{}\": {}.", name,
+                   escaped(os::environment("TMPDIR")), error.message()),
+              "Set TMPDIR to a folder that exists.", error.value());
 }
 
 SourcePtr spool_source(const Source& source) {
@@ -43,28 +41,29 @@ class RewindLimiter final : public Source {
     require_within(*this, offset, out.size());
     const std::scoped_lock lock(mutex_);
     const bool rewinds = offset < position_;
-    wasted_ += rewinds ? offset : offset - position_;
+    skipped_ += rewinds ? offset : offset - position_;
     position_ = offset + out.size();
-    if (rewinds && !copy_ && wasted_ > kHarmlessWaste && wasted_ / 2 > size()) copy_ = spool_source(*stream_);
+    if (rewinds && !copy_ && skipped_ > kMinSkippedBytes && skipped_ / 2 > size())
+      copy_ = spool_source(*stream_);
     (copy_ ? copy_ : stream_)->read(offset, out);
   }
 
  private:
-  /// Small records are never worth a file descriptor each.
-  static constexpr std::uint64_t kHarmlessWaste = 32 * kMiB;
+  /// Until this much has been skipped nothing is spooled, so that small records do not each hold a file open.
+  static constexpr std::uint64_t kMinSkippedBytes = 32 * kMiB;
 
   SourcePtr stream_;
   mutable std::mutex mutex_;
   mutable SourcePtr copy_;
   mutable std::uint64_t position_ = 0;
-  mutable std::uint64_t wasted_ = 0;  ///< Bytes that the stream produced only to skip them.
+  mutable std::uint64_t skipped_ = 0;  ///< The bytes that the stream has produced but nobody wanted.
 };
 
 }  // namespace
 
 SourcePtr spool(std::string name, const std::function<std::size_t(std::span<std::byte>)>& next) {
   const std::filesystem::path folder = temporary_folder(name);
-  const std::string action = spool_action(folder);
+  const std::string action = text("use {} (TMPDIR) for a temporary copy of", escaped(folder.string()));
   os::File file = os::create_temporary(folder, action, name);
   Buffer buffer;
   const std::span<std::byte> chunk = buffer.get(kMiB);

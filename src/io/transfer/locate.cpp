@@ -11,7 +11,7 @@ using DataOffsets = std::vector<std::optional<std::uint64_t>>;
 
 bool is_framed(const Blob& blob) { return blob.framing != nullptr && blob.source; }
 
-/// For each framed blob with a sound header, the distance from that to its data.
+/// Returns the distance from header to data for each framed blob whose header is valid.
 DataOffsets read_headers(std::span<const Blob> blobs, const Progress& progress, std::uint64_t total) {
   std::vector<WantedRange> headers;
   for (std::size_t i = 0; i < blobs.size(); ++i) {
@@ -24,9 +24,9 @@ DataOffsets read_headers(std::span<const Blob> blobs, const Progress& progress, 
   if (headers.empty()) return distances;
   WorkerGroup workers(
       progress ? Progress([&](std::uint64_t, std::uint64_t) { progress(0, total); }) : Progress(), 0);
-  for_each_run(merge_extents(headers), workers, [&](const Run& run, Buffer& buffer) {
+  for_each_run(merge_ranges(headers), workers, [&](const Run& run, Buffer& buffer) {
     const std::span<const std::byte> bytes = fetch(*run.source, run.offset, run.size, buffer);
-    for (const WantedRange& header : run.extents) {
+    for (const WantedRange& header : run.ranges) {
       distances[header.index] =
           blobs[header.index].framing->data_offset(bytes.subspan(header.offset - run.offset, header.size));
     }

@@ -11,11 +11,11 @@
 namespace ferry::detail {
 
 struct Locations {
-  std::vector<std::uint64_t> offsets;  ///< Of each sound blob's data, which lies within its source.
-  std::vector<BlobDamage> damage;      ///< The other blobs, in order.
+  std::vector<std::uint64_t> offsets;  ///< Where each undamaged blob's data starts in its source.
+  std::vector<BlobDamage> damage;      ///< The damaged blobs, in order.
 };
 
-/// `progress` is told that nothing of `total` is done yet, which gives it the chance to cancel.
+/// `progress` is called with 0 of `total`, only to give it the chance to cancel.
 [[nodiscard]] Locations find_data(std::span<const Blob> blobs, const Progress& progress = {},
                                   std::uint64_t total = 0);
 

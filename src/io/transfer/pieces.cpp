@@ -9,7 +9,7 @@
 namespace ferry::detail {
 namespace {
 
-/// Where the `size` stored bytes that follow the first `done` go.
+/// Returns the destination of the `size` stored bytes that follow the first `done`.
 std::span<std::byte> destination(const Piece& piece, std::uint64_t done, std::size_t size,
                                  const PieceHooks& hooks) {
   if (piece.out == nullptr) return {};
@@ -18,35 +18,36 @@ std::span<std::byte> destination(const Piece& piece, std::uint64_t done, std::si
   return out;
 }
 
-/// For bytes that are stored as they are wanted, one sum serves for both.
-void sum_unfiltered(Piece& piece, std::span<const std::byte> bytes) {
-  if (piece.sum_stored || piece.sum_out) piece.out_crc = piece.stored_crc = crc32(piece.stored_crc, bytes);
+/// Without a filter the stored bytes are the output, so one checksum serves for both.
+void checksum_unfiltered(Piece& piece, std::span<const std::byte> bytes) {
+  if (piece.checksum_stored || piece.checksum_out)
+    piece.out_crc = piece.stored_crc = crc32(piece.stored_crc, bytes);
 }
 
-void deliver(Piece& piece, std::span<const std::byte> stored, std::span<std::byte> out) {
+void process_bytes(Piece& piece, std::span<const std::byte> stored, std::span<std::byte> out) {
   if (out.empty()) {
-    sum_unfiltered(piece, stored);
+    checksum_unfiltered(piece, stored);
   } else if (piece.filter == nullptr) {
     std::memcpy(out.data(), stored.data(), out.size());
-    sum_unfiltered(piece, out);  // The copy, since borrowed memory may be changing.
+    checksum_unfiltered(piece, out);  // The source may be changing, so this uses the copy.
   } else {
-    if (piece.sum_stored) piece.stored_crc = crc32(piece.stored_crc, stored);
+    if (piece.checksum_stored) piece.stored_crc = crc32(piece.stored_crc, stored);
     piece.filter->apply(stored.data(), out.data(), stored.size() / piece.filter->in_unit());
-    if (piece.sum_out) piece.out_crc = crc32(piece.out_crc, out);
+    if (piece.checksum_out) piece.out_crc = crc32(piece.out_crc, out);
   }
 }
 
-void read_alone(const WantedRange& extent, Piece& piece, Buffer& buffer, const PieceHooks& hooks) {
-  const std::size_t request = read_costs(*extent.source).request;
+void read_separately(const WantedRange& range, Piece& piece, Buffer& buffer, const PieceHooks& hooks) {
+  const std::size_t request = read_costs(*range.source).request;
   try {
-    for (std::uint64_t done = 0; done < extent.size; done += request) {
-      const std::size_t size = std::min<std::uint64_t>(request, extent.size - done);
+    for (std::uint64_t done = 0; done < range.size; done += request) {
+      const std::size_t size = std::min<std::uint64_t>(request, range.size - done);
       const std::span<std::byte> out = destination(piece, done, size, hooks);
       if (piece.filter == nullptr && !out.empty()) {
-        extent.source->read(extent.offset + done, out);
-        sum_unfiltered(piece, out);
+        range.source->read(range.offset + done, out);
+        checksum_unfiltered(piece, out);
       } else {
-        deliver(piece, fetch(*extent.source, extent.offset + done, size, buffer), out);
+        process_bytes(piece, fetch(*range.source, range.offset + done, size, buffer), out);
       }
       hooks.advance(size);
     }
@@ -55,7 +56,8 @@ void read_alone(const WantedRange& extent, Piece& piece, Buffer& buffer, const P
   }
 }
 
-/// False if the run cannot be decoded, which does not yet say which of its pieces are damaged.
+/// Reads a run in one request. Returns false if it cannot be decoded, and the caller then has to find out
+/// which of its pieces are damaged.
 bool read_together(const Run& run, std::span<Piece> pieces, Buffer& buffer, const PieceHooks& hooks) {
   std::span<const std::byte> bytes;
   try {
@@ -64,9 +66,9 @@ bool read_together(const Run& run, std::span<Piece> pieces, Buffer& buffer, cons
     return false;
   }
   std::uint64_t done = 0;
-  for (const WantedRange& extent : run.extents) {
-    deliver_whole(pieces[extent.index], bytes.subspan(extent.offset - run.offset, extent.size), hooks);
-    done += extent.size;
+  for (const WantedRange& range : run.ranges) {
+    process_piece(pieces[range.index], bytes.subspan(range.offset - run.offset, range.size), hooks);
+    done += range.size;
   }
   hooks.advance(done);
   return true;
@@ -74,13 +76,13 @@ bool read_together(const Run& run, std::span<Piece> pieces, Buffer& buffer, cons
 
 }  // namespace
 
-void deliver_whole(Piece& piece, std::span<const std::byte> stored, const PieceHooks& hooks) {
-  deliver(piece, stored, destination(piece, 0, stored.size(), hooks));
+void process_piece(Piece& piece, std::span<const std::byte> stored, const PieceHooks& hooks) {
+  process_bytes(piece, stored, destination(piece, 0, stored.size(), hooks));
 }
 
 void read_pieces(const Run& run, std::span<Piece> pieces, Buffer& buffer, const PieceHooks& hooks) {
-  if (run.extents.size() > 1 && read_together(run, pieces, buffer, hooks)) return;
-  for (const WantedRange& extent : run.extents) read_alone(extent, pieces[extent.index], buffer, hooks);
+  if (run.ranges.size() > 1 && read_together(run, pieces, buffer, hooks)) return;
+  for (const WantedRange& range : run.ranges) read_separately(range, pieces[range.index], buffer, hooks);
 }
 
 }  // namespace ferry::detail

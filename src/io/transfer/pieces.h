@@ -1,4 +1,5 @@
-// The inner loop of both transfer engines: read, checksum, convert and checksum again, all in cache.
+// The inner loop of read_blobs() and write_layout(). It reads, checksums, converts and checksums again, while
+// the bytes are in the processor's cache.
 #pragma once
 
 #include <cstddef>
@@ -13,35 +14,35 @@
 
 namespace ferry::detail {
 
-/// What to do with one extent of a blob: a whole number of its filter's units.
+/// The work on one range of a blob. The range holds a whole number of the filter's units.
 struct Piece {
   std::size_t blob = 0;
   std::uint64_t stored_size = 0;
   const Filter* filter = nullptr;
-  std::byte* out = nullptr;  ///< Null to checksum only.
-  bool sum_stored = false;
-  bool sum_out = false;
+  std::byte* out = nullptr;  ///< If this is null, the bytes are only checksummed.
+  bool checksum_stored = false;
+  bool checksum_out = false;
 
-  // Results.
+  // Processing the piece sets these.
   std::uint32_t stored_crc = 0;
   std::uint32_t out_crc = 0;
   std::optional<std::string> damage{};
 
-  /// What `stored` bytes become.
+  /// Returns the size of `stored` bytes after the filter.
   [[nodiscard]] std::uint64_t converted(std::uint64_t stored) const {
     return filter != nullptr ? stored / filter->in_unit() * filter->out_unit() : stored;
   }
 };
 
 struct PieceHooks {
-  std::function<void(std::span<std::byte>)> prepare{};  ///< As ReadOptions::prepare.
-  std::function<void(std::uint64_t)> advance{};         ///< Told of stored bytes as they are done.
+  std::function<void(std::span<std::byte>)> prepare{};  ///< See ReadOptions::prepare.
+  std::function<void(std::uint64_t)> advance{};         ///< It gets the count of stored bytes just done.
 };
 
-/// Carries out a piece whose stored bytes are all at hand.
-void deliver_whole(Piece& piece, std::span<const std::byte> stored, const PieceHooks& hooks);
+/// Processes a piece whose stored bytes are all in memory.
+void process_piece(Piece& piece, std::span<const std::byte> stored, const PieceHooks& hooks);
 
-/// Carries out the pieces that the indices of the run's extents name.
+/// Reads and processes the pieces of a run. The `index` of each range selects its piece.
 void read_pieces(const Run& run, std::span<Piece> pieces, Buffer& buffer, const PieceHooks& hooks);
 
 }  // namespace ferry::detail

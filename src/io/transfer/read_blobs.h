@@ -14,16 +14,16 @@ namespace ferry::detail {
 
 /// A blob whose bytes are wrong or cannot be decoded.
 struct BlobDamage {
-  std::size_t blob;   ///< Its index.
+  std::size_t blob;   ///< The blob's index.
   std::string cause;  ///< A clause without the file's name: "its checksum is 1a2b3c4d, not the recorded ...".
 };
 
 struct ReadOptions {
   bool verify = true;
   Progress progress{};
-  /// Called from any thread just before it fills a range of a destination: see HostArena::prepare.
+  /// Any thread calls this just before it fills a range of a destination. See HostArena::prepare.
   std::function<void(std::span<std::byte>)> prepare{};
-  /// If not empty, receives the CRC-32 of each blob's stored bytes.
+  /// If this is not empty, it receives the CRC-32 of each blob's stored bytes.
   std::span<std::uint32_t> checksums{};
 };
 

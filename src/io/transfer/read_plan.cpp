@@ -7,11 +7,11 @@
 namespace ferry::detail {
 namespace {
 
-/// Enough work to repay starting a thread, and little enough to keep the threads level at the end.
+/// A task of this many bytes is worth starting a thread for, yet lets the threads finish at about one time.
 constexpr std::uint64_t kTaskCost = 4 * kMiB;
 
 /// More threads than this only compete for memory bandwidth.
-constexpr std::size_t kMostReaders = 8;
+constexpr std::size_t kMaxReaders = 8;
 
 bool comes_before(const WantedRange& a, const WantedRange& b) {
   return a.source != b.source ? std::less<>()(a.source, b.source) : a.offset < b.offset;
@@ -20,7 +20,7 @@ bool comes_before(const WantedRange& a, const WantedRange& b) {
 bool can_join(const Run& run, const WantedRange& next) {
   if (run.source != next.source) return false;
   const ReadCosts costs = read_costs(*run.source);
-  return run.extents.back().size <= costs.small && next.size <= costs.small &&
+  return run.ranges.back().size <= costs.small && next.size <= costs.small &&
          next.offset <= run.offset + run.size + costs.gap &&
          next.offset + next.size - run.offset <= costs.request;
 }
@@ -56,19 +56,19 @@ ReadCosts read_costs(const Source& source) {
   return {.request = 256 * kKiB, .small = 16 * kKiB, .gap = 4 * kKiB};
 }
 
-std::vector<Run> merge_extents(std::span<WantedRange> extents) {
-  if (!std::is_sorted(extents.begin(), extents.end(), comes_before)) {
-    std::sort(extents.begin(), extents.end(), comes_before);
+std::vector<Run> merge_ranges(std::span<WantedRange> ranges) {
+  if (!std::is_sorted(ranges.begin(), ranges.end(), comes_before)) {
+    std::sort(ranges.begin(), ranges.end(), comes_before);
   }
   std::vector<Run> runs;
-  for (const WantedRange& extent : extents) {
-    if (runs.empty() || !can_join(runs.back(), extent)) {
-      runs.push_back({extent.source, extent.offset, extent.size, {&extent, 1}});
+  for (const WantedRange& range : ranges) {
+    if (runs.empty() || !can_join(runs.back(), range)) {
+      runs.push_back({range.source, range.offset, range.size, {&range, 1}});
       continue;
     }
     Run& run = runs.back();
-    run.size = std::max(run.size, extent.offset + extent.size - run.offset);
-    run.extents = {run.extents.data(), run.extents.size() + 1};
+    run.size = std::max(run.size, range.offset + range.size - run.offset);
+    run.ranges = {run.ranges.data(), run.ranges.size() + 1};
   }
   return runs;
 }
@@ -77,7 +77,7 @@ void for_each_run(std::span<const Run> runs, WorkerGroup& workers,
                   const std::function<void(const Run&, Buffer&)>& read) {
   const std::vector<std::span<const Run>> tasks = cut_into_tasks(runs);
   const std::size_t threads =
-      tasks.size() < 2 ? 1 : std::min({tasks.size(), os::usable_cores(), kMostReaders});
+      tasks.size() < 2 ? 1 : std::min({tasks.size(), os::usable_cores(), kMaxReaders});
   workers.run(threads, [&] {
     Buffer buffer;
     for (std::size_t task = workers.claim(); task < tasks.size(); task = workers.claim()) {

@@ -13,9 +13,9 @@
 
 namespace ferry::detail {
 
-/// How to ask one kind of source.
+/// The request sizes that suit one kind of source.
 struct ReadCosts {
-  std::size_t request;  ///< The most to ask for at once.
+  std::size_t request;  ///< The size of the largest request.
   std::size_t small;    ///< Up to this size a range is cheaper to copy than to ask for on its own.
   std::size_t gap;      ///< Reading this many unwanted bytes costs about as much as one more request.
 };
@@ -26,26 +26,26 @@ struct WantedRange {
   const Source* source;
   std::uint64_t offset;
   std::uint64_t size;
-  std::size_t index;  ///< For the caller.
+  std::size_t index;  ///< The caller uses this to identify the range.
 };
 
-/// One extent of any size, or several small ones that a single request covers.
+/// A run is one range of any size, or several small ones that a single request covers.
 struct Run {
   const Source* source;
   std::uint64_t offset;
   std::uint64_t size;
-  std::span<const WantedRange> extents;
+  std::span<const WantedRange> ranges;
 };
 
-/// Sorts `extents` by source and offset and groups them. The result points into them.
-[[nodiscard]] std::vector<Run> merge_extents(std::span<WantedRange> extents);
+/// Sorts `ranges` by source and offset, and groups them into runs. The runs point into `ranges`.
+[[nodiscard]] std::vector<Run> merge_ranges(std::span<WantedRange> ranges);
 
-/// Calls `read` for each run, with the thread's own buffer, on as many threads as the work merits. The runs
-/// of one sequential source stay in order on one thread.
+/// Calls `read` for each run, with the thread's own buffer, on as many threads as the work justifies. The
+/// runs of one sequential source stay in order on one thread.
 void for_each_run(std::span<const Run> runs, WorkerGroup& workers,
                   const std::function<void(const Run&, Buffer&)>& read);
 
-/// A range of `source`, in place if it is in memory and otherwise read into `buffer`.
+/// Returns a range of `source`, in place if it is in memory and otherwise read into `buffer`.
 [[nodiscard]] std::span<const std::byte> fetch(const Source& source, std::uint64_t offset, std::size_t size,
                                                Buffer& buffer);
 

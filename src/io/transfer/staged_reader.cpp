@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::uint64_t kSliceAlignment = 64;
 
-/// The blob that yields `size` bytes of `whole` from `offset`.
+/// Returns the blob that yields `size` bytes of `whole` from `offset`.
 Blob part_of(Blob whole, std::uint64_t offset, std::uint64_t size) {
   const auto stored = [&](std::uint64_t bytes) {
     return whole.filter ? bytes / whole.filter->out_unit() * whole.filter->in_unit() : bytes;

@@ -11,23 +11,25 @@
 
 namespace ferry::detail {
 
-/// The caller pulls each window on its own thread, so that it can hand it to a device on its own stream.
+/// The caller supplies a staging buffer (the "window") and has it filled again and again. That happens on the
+/// caller's own thread, so it can copy each window to a device on its own stream.
 class StagedReader {
  public:
-  /// Part of a blob. Both offsets are multiples of 64, so a slice holds whole, aligned elements.
+  /// A slice is a part of a blob. Both offsets are multiples of 64, so a slice holds whole, aligned elements.
   struct Slice {
     std::size_t blob;
-    std::uint64_t offset;  ///< In the blob.
+    std::uint64_t offset;  ///< Where the slice starts in the blob.
     std::uint64_t size;
-    std::uint64_t at;  ///< In the window.
+    std::uint64_t at;  ///< Where the slice starts in the window.
   };
 
   StagedReader(std::vector<Blob> blobs, bool verify);
 
-  /// Fills `window`, of at least 64 bytes, with what comes next. No slices means the end, or damage().
+  /// Fills `window`, which has at least 64 bytes, with the next slices. It returns none at the end, or when
+  /// damage() is set.
   [[nodiscard]] std::vector<Slice> fill(std::span<std::byte> window, const Progress& progress = {});
 
-  /// A blob's checksum is judged with its last slice, so earlier slices of it may have been handed out.
+  /// A blob's checksum is verified with its last slice, so earlier slices of it may have been handed out.
   [[nodiscard]] const std::optional<BlobDamage>& damage() const { return damage_; }
 
  private:
@@ -35,7 +37,7 @@ class StagedReader {
   bool verify_;
   std::size_t next_blob_ = 0;
   std::uint64_t next_offset_ = 0;
-  std::uint32_t crc_ = 0;  ///< Of the blob that is under way.
+  std::uint32_t crc_ = 0;  ///< The checksum so far of the blob that is being read.
   std::optional<BlobDamage> damage_;
 };
 

@@ -1,4 +1,4 @@
-// The threads of one transfer. They live only as long as it does, so a fork finds no pool to repair.
+// The threads of one read or write. They end with it, so there is no thread pool for a fork to break.
 #pragma once
 
 #include <atomic>
@@ -21,16 +21,16 @@ class WorkerGroup {
   WorkerGroup(Progress progress, std::uint64_t total) : progress_(std::move(progress)), total_(total) {}
 
   /// Runs `work` on up to `threads` threads, the calling one among them. Rethrows the first exception once
-  /// all have ended. Call it once, on the thread that made the workers.
+  /// all have ended. Call it once, on the thread that constructed the group.
   void run(std::size_t threads, const std::function<void()>& work);
 
-  /// The next of 0, 1, 2..., each to one thread.
+  /// Returns the next of the task numbers 0, 1, 2 and so on. Each number goes to one thread.
   [[nodiscard]] std::size_t claim() { return claimed_.fetch_add(1); }
 
-  /// Counts bytes as done. On the calling thread, reports progress now and then.
+  /// Counts bytes as done. On the thread that called run(), it also reports progress regularly.
   void advance(std::uint64_t bytes);
 
-  /// A turnstile: returns once end_turn() has been called `turn` times.
+  /// Waits until end_turn() has been called `turn` times, so that threads can take a step in order.
   void await_turn(std::size_t turn);
   void end_turn();
 
@@ -49,7 +49,7 @@ class WorkerGroup {
   std::atomic<std::size_t> claimed_ = 0;
   std::atomic<bool> stopped_ = false;
 
-  std::mutex mutex_;  // Guards what follows.
+  std::mutex mutex_;  // It guards the members below.
   std::condition_variable changed_;
   std::exception_ptr failure_;
   std::size_t turn_ = 0;

@@ -2,12 +2,12 @@
 // steps:
 //
 //   fill    In parallel: copy the literals, and read the blobs' pieces with their checksums.
-//   settle  One block at a time, in order: combine the checksums of the pieces, verify them and patch the
+//   verify  One block at a time, in order: combine the checksums of the pieces, compare them and fill in the
 //           checksum slots. A slot follows its blob, so its value is known by then.
 //   write   In parallel again, unless the sink is sequential.
 //
 // A filter's unit or a checksum slot may straddle two blocks. It belongs to the block that has its first
-// byte, which produces all of it and hands the overhang to the next block while settling.
+// byte, which produces all of it and hands the overhang to the next block in the verify step.
 #include "io/transfer/write_layout.h"
 
 #include <algorithm>
@@ -25,7 +25,7 @@ namespace {
 
 constexpr std::size_t kBlockSize = 4 * kMiB;
 
-/// Not tied to the number of cores: workers spend much of their time waiting for the disk.
+/// This does not depend on the number of cores, since workers spend much of their time waiting for the disk.
 constexpr std::size_t kWorkers = 4;
 
 /// Stops the workers at the first damaged blob.
@@ -46,8 +46,8 @@ struct Block {
   std::uint64_t end = 0;
   std::uint64_t overhang_end = 0;
   std::vector<Piece> pieces;
-  std::vector<WantedRange> free;     ///< May be read at any time.
-  std::vector<WantedRange> ordered;  ///< Continue a sequential source, so must wait for the earlier blocks.
+  std::vector<WantedRange> unordered;  ///< These may be read at any time.
+  std::vector<WantedRange> ordered;    ///< These continue a sequential source, so earlier blocks go first.
 };
 
 struct BlobState {
@@ -55,7 +55,7 @@ struct BlobState {
   bool follows_another = false;  ///< An earlier blob has the same sequential source.
   std::uint32_t stored_crc = 0;
   std::uint32_t out_crc = 0;
-  std::uint64_t settled = 0;  ///< Stored bytes that the checksums cover so far.
+  std::uint64_t checksummed = 0;  ///< The number of stored bytes that the checksums cover so far.
 };
 
 bool is_sequential(const Blob& blob) {
@@ -90,10 +90,10 @@ class LayoutWriter {
  private:
   void process(std::size_t index, Block& block) {
     lay_out(index, block);
-    read(block.free, block);
+    read(block.unordered, block);
     workers_.await_turn(index);
     read(block.ordered, block);
-    settle(block);
+    verify(block);
     const bool in_order = sink_.sequential();
     if (!in_order) workers_.end_turn();
     sink_.write(block.begin, {block.memory.data(), block.end - block.begin});
@@ -106,7 +106,7 @@ class LayoutWriter {
     block.begin = index * kBlockSize;
     block.overhang_end = block.end = std::min<std::uint64_t>(block.begin + kBlockSize, layout_.size());
     block.pieces.clear();
-    block.free.clear();
+    block.unordered.clear();
     block.ordered.clear();
 
     const auto& placements = layout_.placements();
@@ -115,7 +115,7 @@ class LayoutWriter {
     auto next = static_cast<std::size_t>(after - placements.begin());
     std::uint64_t at = next == 0 ? block.begin : add_piece(next - 1, block);
     for (; at < block.end; ++next) {
-      // The literals up to the next blob, or up to the end of the file.
+      // This copies the literals up to the next blob, or up to the end of the file.
       const Layout::Placement stop = next < placements.size()
                                          ? placements[next]
                                          : Layout::Placement{layout_.size(), layout_.literals().size()};
@@ -141,25 +141,25 @@ class LayoutWriter {
 
     const std::uint64_t size = (last - first) * in_unit;
     const bool ordered = is_sequential(blob) && (first != 0 || states_[index].follows_another);
-    (ordered ? block.ordered : block.free)
+    (ordered ? block.ordered : block.unordered)
         .push_back({blob.source.get(), offsets_[index] + first * in_unit, size, block.pieces.size()});
     block.pieces.push_back({.blob = index,
                             .stored_size = size,
                             .filter = blob.filter.get(),
                             .out = block.at(start + first * out_unit),
-                            .sum_stored = blob.crc.has_value(),
-                            .sum_out = states_[index].has_slot});
+                            .checksum_stored = blob.crc.has_value(),
+                            .checksum_out = states_[index].has_slot});
     block.overhang_end = std::max(block.overhang_end, start + last * out_unit);
     return stop;
   }
 
-  void read(std::span<WantedRange> extents, Block& block) {
+  void read(std::span<WantedRange> ranges, Block& block) {
     const PieceHooks hooks{.advance = [&](std::uint64_t) { workers_.advance(0); }};
-    for (const Run& run : merge_extents(extents)) read_pieces(run, block.pieces, block.buffer, hooks);
+    for (const Run& run : merge_ranges(ranges)) read_pieces(run, block.pieces, block.buffer, hooks);
   }
 
-  void settle(Block& block) {
-    for (const Piece& piece : block.pieces) account_for(piece);
+  void verify(Block& block) {
+    for (const Piece& piece : block.pieces) add_checksums(piece);
     const auto& slots = layout_.checksum_slots();
     for (; next_slot_ < slots.size() && slots[next_slot_].offset < block.end; ++next_slot_) {
       const Layout::ChecksumSlot& slot = slots[next_slot_];
@@ -172,25 +172,25 @@ class LayoutWriter {
     overhang_.assign(block.at(block.end), block.at(block.overhang_end));
   }
 
-  void account_for(const Piece& piece) {
+  void add_checksums(const Piece& piece) {
     if (piece.damage) throw DamageFound({piece.blob, *piece.damage});
     BlobState& state = states_[piece.blob];
     state.stored_crc = combine_crcs(state.stored_crc, piece.stored_crc, piece.stored_size);
     state.out_crc = piece.filter == nullptr
                         ? state.stored_crc
                         : combine_crcs(state.out_crc, piece.out_crc, piece.converted(piece.stored_size));
-    state.settled += piece.stored_size;
+    state.checksummed += piece.stored_size;
     const Blob& blob = layout_.blobs()[piece.blob];
-    if (state.settled < blob.stored_size) return;
+    if (state.checksummed < blob.stored_size) return;
     if (auto cause = checksum_mismatch(blob, state.stored_crc)) throw DamageFound({piece.blob, *cause});
   }
 
   const Layout& layout_;
-  std::vector<std::uint64_t> offsets_;  ///< Of each blob's data in its source.
+  std::vector<std::uint64_t> offsets_;  ///< Where each blob's data starts in its source.
   Sink& sink_;
   WorkerGroup workers_;
 
-  // Changed only while settling.
+  // Only the verify step changes these, so they need no lock.
   std::vector<BlobState> states_;
   std::size_t next_slot_ = 0;
   std::vector<std::byte> overhang_;
