@@ -4,6 +4,7 @@
 
 #include "bridge.h"
 #include "inventory/strays.h"
+#include "load/device_errors.h"
 #include "module_tree.h"
 #include "optimizers.h"
 
@@ -70,11 +71,6 @@ class Auditor {
   std::unordered_map<const void*, std::uint32_t> storages_;
 };
 
-bool is_mismatch(const std::string& message) {
-  const auto has = [&](std::string_view words) { return message.find(words) != std::string::npos; };
-  return has("same device") || has("expected device") || (has("Input type (") && has("should be the same"));
-}
-
 }  // namespace
 }  // namespace detail
 
@@ -85,7 +81,7 @@ Inventory audit(torch::nn::Module& module, const torch::optim::Optimizer* optimi
 void add_strays(c10::Error& error, torch::nn::Module& module,
                 const torch::optim::Optimizer* optimizer) noexcept {
   try {
-    if (!detail::is_mismatch(error.msg())) return;
+    if (!detail::is_device_mismatch(error.msg())) return;
     std::string strays;
     for (const TensorRow& row : audit(module, optimizer).tensors) {
       if (!row.belongs_on) continue;

@@ -14,7 +14,7 @@ namespace ferry {
 namespace detail {
 namespace {
 
-/// Matched by name, since each version of LibTorch has other dtypes.
+/// The dtypes are matched by name, since they differ between versions of LibTorch.
 const std::map<DType, c10::ScalarType>& scalar_types() {
   static const auto table = [] {
     std::map<DType, c10::ScalarType> types;
@@ -37,10 +37,15 @@ c10::ScalarType to_torch(DType dtype) {
        "Update it, or drop those tensors.");
 }
 
-DType from_torch(c10::ScalarType dtype) {
+std::optional<DType> known_dtype(c10::ScalarType dtype) {
   for (const auto& [ours, theirs] : scalar_types()) {
     if (theirs == dtype) return ours;
   }
+  return std::nullopt;
+}
+
+DType from_torch(c10::ScalarType dtype) {
+  if (const std::optional<DType> known = known_dtype(dtype)) return *known;
   fail(ErrorKind::unsupported, c10::str("the dtype ", dtype, " is unknown to tensorferry."),
        "Update tensorferry.");
 }

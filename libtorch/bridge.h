@@ -1,10 +1,11 @@
-// Between the core's dtypes and devices and LibTorch's.
+// Converts between the engine's dtypes and devices and those of LibTorch.
 //
-// LibTorch ships a copy of fmt that may hide the core's, so nothing in this folder calls detail::text().
+// LibTorch ships a copy of fmt that may hide the engine's, so nothing in this folder calls detail::text().
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,20 +15,28 @@
 namespace ferry::detail {
 
 [[nodiscard]] c10::ScalarType to_torch(DType dtype);
+/// Returns nothing for a dtype that the engine does not know. from_torch() throws for it.
+[[nodiscard]] std::optional<DType> known_dtype(c10::ScalarType dtype);
 [[nodiscard]] DType from_torch(c10::ScalarType dtype);
 [[nodiscard]] inline Device from_torch(c10::Device device) { return Device::from_tag(device.str()); }
 
 [[nodiscard]] HostDevices host_devices();
 
-/// Reads a device that a caller typed, which may be of a backend in the file or in this process.
+/// Parses a device that the caller wrote. Its backend may be one of the file's, or one of this process.
 [[nodiscard]] Device typed_device(const std::string& typed, std::vector<Device> present);
+
+/// Returns true if the tensor's values are simply elements of its storage.
+[[nodiscard]] inline bool is_dense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
+         tensor.has_storage();
+}
 
 [[nodiscard]] at::Tensor as_bytes(const c10::Storage& storage);
 
-/// A host buffer for copies to or from `device`, pinned if its backend offers that.
+/// Returns a host buffer for copies to or from `device`, pinned if its backend offers that.
 [[nodiscard]] at::Tensor staging_buffer(std::int64_t size, c10::Device device);
 
-/// Passes the core's warnings to LibTorch's handler.
+/// Passes the engine's warnings to LibTorch's handler.
 void warn(const std::vector<std::string>& warnings);
 
 }  // namespace ferry::detail

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <mutex>
+#include <unordered_set>
 
 #include "base/fail.h"
 #include "bridge.h"
@@ -47,9 +48,7 @@ class DeviceSource final : public Source {
 
 class Capturer {
  public:
-  Capturer(std::string subject, bool for_saving) : for_saving_(for_saving) {
-    result_.document.name = std::move(subject);
-  }
+  explicit Capturer(std::string subject) { result_.document.name = std::move(subject); }
 
   Captured run(const c10::IValue& root) {
     result_.document.root = add(root);
@@ -63,7 +62,6 @@ class Capturer {
       }
       graph().replace(node, graph().add_container(graph().kind(node), items));
     }
-    if (for_saving_) check_and_wait();
     return std::move(result_);
   }
 
@@ -80,7 +78,7 @@ class Capturer {
       return graph().add_bytes(is_pickle_utf8(value.toStringRef()) ? Kind::string : Kind::bytes,
                                value.toStringRef());
     if (!value.isTensor() && !value.isGenericDict() && !value.isList() && !value.isTuple())
-      return refuse(graph().add_integer(0), value.tagKind());
+      return mark_unsaveable(graph().add_integer(0), value.tagKind());
     const auto [known, added] = nodes_.try_emplace(value.internalToPointer(), kNoNode);
     if (!added) return known->second;
     if (value.isTensor()) return known->second = add_tensor(value.toTensor());
@@ -91,18 +89,19 @@ class Capturer {
     return known->second = node;
   }
 
-  NodeId refuse(NodeId node, std::string what) {
-    refused_.emplace(node, std::move(what));
+  NodeId mark_unsaveable(NodeId node, std::string what) {
+    result_.unsaveable.emplace(node, std::move(what));
     return node;
   }
 
   NodeId add_tensor(const at::Tensor& tensor) {
-    const bool dense = tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
-                       tensor.has_storage();
+    const bool dense = is_dense(tensor);
+    const std::optional<DType> dtype = known_dtype(tensor.scalar_type());
+    if (!dtype) return mark_unsaveable(graph().add_integer(0), c10::str("tensor of ", tensor.scalar_type()));
     Tensor described{.kind = !dense             ? TensorKind::sparse
                              : tensor.is_meta() ? TensorKind::meta
                                                 : TensorKind::dense,
-                     .dtype = from_torch(tensor.scalar_type()),
+                     .dtype = *dtype,
                      .requires_grad = tensor.requires_grad(),
                      .conjugate = tensor.is_conj(),
                      .negative = tensor.is_neg(),
@@ -114,7 +113,7 @@ class Capturer {
     }
     const NodeId node = graph().add_tensor(described);
     result_.tensors.emplace(node, tensor);
-    return dense ? node : refuse(node, "tensor that is not dense");
+    return dense ? node : mark_unsaveable(node, "tensor that is not dense");
   }
 
   StorageId add_storage(const c10::Storage& storage) {
@@ -122,7 +121,6 @@ class Capturer {
     if (!added) return known->second;
     const std::span bytes(static_cast<const std::byte*>(storage.data()), storage.nbytes());
     const c10::Device device = storage.device();
-    if (!device.is_cpu() && std::ranges::find(devices_, device) == devices_.end()) devices_.push_back(device);
     Storage described;
     described.blob.source = device.is_cpu() ? memory_source({}, bytes, nullptr)
                                             : std::make_shared<DeviceSource>(storage, staging_);
@@ -131,36 +129,42 @@ class Capturer {
     return known->second = result_.document.add_storage(std::move(described));
   }
 
-  void check_and_wait() const {
-    const Outline outline(result_.document);
-    for (EntryId id = 0; id < outline.size(); ++id) {
-      const auto found = refused_.find(outline[id].node);
-      if (found == refused_.end()) continue;
-      fail(ErrorKind::unsupported,
-           c10::str(outline.path(id), " is a ", found->second, ", which cannot be saved from C++."),
-           "Save dense tensors, numbers, strings, lists and dicts.");
-    }
-    // The I/O threads copy on streams of their own.
-    for (const c10::Device device : devices_) {
-      const auto* backend = c10::impl::getDeviceGuardImpl(device.type());
-      backend->synchronizeStream(backend->getStream(device));
-    }
-  }
-
-  bool for_saving_;
   Captured result_;
   std::unordered_map<const void*, NodeId> nodes_;
   std::unordered_map<const void*, StorageId> storages_;
-  std::unordered_map<NodeId, std::string> refused_;
   std::vector<std::pair<NodeId, c10::IValue>> unfilled_;
-  std::vector<c10::Device> devices_;
   std::shared_ptr<Staging> staging_ = std::make_shared<Staging>();
 };
 
+[[noreturn]] void fail_unsaveable(const Document& document, NodeId node, const std::string& what) {
+  const Outline outline(document);
+  EntryId id = 0;
+  while (id < outline.size() && outline[id].node != node) ++id;
+  // The outline has a path for everything but the plain keys of dicts.
+  const std::string path = id < outline.size() ? outline.path(id) : "a key of a dict";
+  fail(ErrorKind::unsupported, c10::str(path, " is a ", what, ", which cannot be saved from C++."),
+       "Save dense tensors, numbers, strings, lists and dicts, or leave it out with .drop.");
+}
+
 }  // namespace
 
-Captured capture(const Value& value, std::string subject, bool for_saving) {
-  return Capturer(std::move(subject), for_saving).run(value.ivalue());
+Captured capture(const Value& value, std::string subject) {
+  return Capturer(std::move(subject)).run(value.ivalue());
+}
+
+void prepare_to_read(const Captured& captured) {
+  std::unordered_set<c10::Device> devices;
+  for (const NodeId node : reachable_nodes(captured.document)) {
+    if (const auto found = captured.unsaveable.find(node); found != captured.unsaveable.end())
+      fail_unsaveable(captured.document, node, found->second);
+    if (const auto found = captured.tensors.find(node); found != captured.tensors.end())
+      devices.insert(found->second.device());
+  }
+  for (const c10::Device device : devices) {
+    if (device.is_cpu() || device.is_meta()) continue;
+    const auto* backend = c10::impl::getDeviceGuardImpl(device.type());
+    backend->synchronizeStream(backend->getStream(device));
+  }
 }
 
 }  // namespace ferry::detail

@@ -1,10 +1,12 @@
-// Loading values, modules and optimizers.
+// Loads values, modules and optimizers.
 #include <torch/csrc/jit/api/module.h>
 
 #include <unordered_set>
+#include <utility>
 
 #include "base/fail.h"
 #include "bridge.h"
+#include "capture.h"
 #include "formats/formats.h"
 #include "materialise.h"
 #include "module_fill.h"
@@ -17,8 +19,9 @@ namespace ferry {
 namespace detail {
 namespace {
 
-Value edit_and_build(Document& document, const LoadOptions& options) {
-  const std::vector<Device> saved = devices_in(document);
+/// Applies the options' edits, and returns the devices that the file was saved on.
+std::vector<Device> edit_for_loading(Document& document, const LoadOptions& options) {
+  std::vector<Device> saved = devices_in(document);
   Edits edits{
       .keep = options.keep, .drop = options.drop, .map = options.map.resolve(saved), .root = options.root};
   for (const auto& [selector, device] : options.place)
@@ -26,107 +29,121 @@ Value edit_and_build(Document& document, const LoadOptions& options) {
   if (document.trailing_bytes > 0)
     warn({document.name + " holds more bytes, perhaps another save, which are not read."});
   warn(apply_edits(document, edits).warnings);
-  return materialise(document, saved);
+  return saved;
 }
 
-/// A checkpoint that is on its way into a module.
-class ModuleSource {
+/// Returns `options` with the defaults that loading into a module has.
+LoadOptions with_module_defaults(LoadOptions options, const Document& document) {
+  const Graph& graph = document.graph;
+  if (!options.root && graph.mapping(graph.find(document.root, "state_dict")) != kNoNode)
+    options.root = "state_dict";
+  if (!moves_tensors(options))
+    options.map = "cpu";  // The module keeps its devices, so the file's need not exist.
+  return options;
+}
+
+/// Reads no tensor data until the checks have passed, and then reads it straight into the targets.
+std::pair<KeyReport, std::vector<at::Tensor>> stream_state(const NamedTensors& targets,
+                                                           const std::filesystem::path& path,
+                                                           const LoadOptions& options) {
+  StateSource source{open_document(path), {}};
+  const LoadOptions reading = with_module_defaults(options, source.document);
+  source.origin.path_prefix = root_path_prefix(source.document, reading.root);
+  source.saved_devices = edit_for_loading(source.document, reading);
+  source.origin.layout = flatten_to_state_dict(source.document);
+  const ModuleFill fill(targets, source, options);
+  fill.apply();
+  return {fill.report(), fill.targets()};
+}
+
+/// A whole checkpoint in memory, as hooks and the caller of resume() get it.
+class LoadedCheckpoint {
  public:
-  /// Unless `whole`, only the state dict is read.
-  ModuleSource(const std::filesystem::path& path, const LoadOptions& options, bool whole)
-      : options_(options), moves_(!options.map.empty() || !options.place.empty()), root_(options.root) {
+  LoadedCheckpoint(const std::filesystem::path& path, const LoadOptions& options) {
     Document document = open_document(path);
+    LoadOptions reading = with_module_defaults(options, document);
+    root_ = std::exchange(reading.root, std::nullopt);
+    format_ = document.format;
     file = document.name;
-    scripted_ = document.format == Format::torchscript;
-    if (!root_ && document.graph.mapping(document.graph.find(document.root, "state_dict")) != kNoNode)
-      root_ = "state_dict";
-    LoadOptions reading = options;
-    reading.root.reset();
-    if (!moves_) reading.map = "cpu";  // The module's own devices count, so the file's need not exist.
-    if (!whole && root_ && reading.keep.empty()) reading.keep = {*root_};
-    checkpoint = edit_and_build(document, reading);
+    const std::vector<Device> saved = edit_for_loading(document, reading);
+    value = materialise(document, saved);
   }
 
-  [[nodiscard]] ModuleFill plan(const NamedTensors& targets) const {
-    const Value chosen = root_ && checkpoint.contains(*root_) ? checkpoint[*root_]
-                         : root_                              ? Value()
-                                                              : checkpoint;
-    if (chosen.ivalue().isGenericDict() && (scripted_ || chosen.contains("_parameters"))) {
-      return {targets, flattened_module(chosen, scripted_), std::nullopt, options_, file};
-    }
-    return {targets, checkpoint, root_, options_, file};
+  /// Returns the state dict as `value` has it now. No tensor data is copied.
+  [[nodiscard]] StateSource state() const {
+    Captured captured = capture(value, file);
+    StateSource source{std::move(captured.document), {}, {}, std::move(captured.tensors)};
+    source.document.format = format_;
+    source.origin.path_prefix = root_path_prefix(source.document, root_);
+    apply_edits(source.document, {.root = root_});
+    source.origin.layout = flatten_to_state_dict(source.document);
+    return source;
   }
-
-  [[nodiscard]] bool moves() const { return moves_; }
 
   std::string file;
-  Value checkpoint;
+  Value value;
 
  private:
-  const LoadOptions& options_;
-  bool moves_;
-  bool scripted_ = false;
+  Format format_;
   std::optional<std::string> root_;
 };
 
-NamedTensors tensors_of(const torch::nn::Module& module) {
-  NamedTensors tensors;
-  for (const auto& named : {module.named_parameters(), module.named_buffers()}) {
-    for (const auto& item : named) tensors.emplace_back(item.key(), item.value());
-  }
-  return tensors;
-}
-
-/// After a load that moved tensors, brings along what the file did not have, and tells the Movables.
+/// After a load that moved tensors, moves those that the file did not have to the same devices, and calls the
+/// Movables' hooks.
 void follow_weights(const std::vector<TreeModule>& tree, const std::vector<at::Tensor>& filled) {
   std::unordered_set<const void*> loaded;
   for (const at::Tensor& tensor : filled) loaded.insert(tensor.unsafeGetTensorImpl());
-  std::vector<std::optional<c10::Device>> homes(tree.size());
+  std::vector<std::optional<c10::Device>> devices(tree.size());
   for (std::size_t i = tree.size(); i-- > 0;) {
     std::optional<c10::Device> own;
     for_each_own_tensor(tree[i], [&](const std::string& /*path*/, Role /*role*/, const at::Tensor& tensor) {
       if (!own && loaded.contains(tensor.unsafeGetTensorImpl())) own = tensor.device();
     });
-    if (own) homes[i] = own;
-    if (homes[i]) homes[tree[i].parent] = homes[i];
+    if (own) devices[i] = own;
+    if (devices[i]) devices[tree[i].parent] = devices[i];
   }
   for (std::size_t i = 1; i < tree.size(); ++i) {
-    if (!homes[i]) homes[i] = homes[tree[i].parent];
+    if (!devices[i]) devices[i] = devices[tree[i].parent];
   }
   std::unordered_set<MovableBase*> notified;
-  for (std::size_t i = tree.size(); i-- > 0 && homes[i];) {
-    move_tensors({tree[i]}, {.device = homes[i]}, loaded);
+  for (std::size_t i = tree.size(); i-- > 0 && devices[i];) {
+    move_tensors({tree[i]}, {.device = devices[i]}, loaded);
     auto* movable = dynamic_cast<MovableBase*>(tree[i].module);
     if (movable != nullptr && notified.insert(movable).second)
-      MovableAccess::notify(*movable, {.device = homes[i]});
+      MovableAccess::notify(*movable, {.device = devices[i]});
   }
 }
 
-Value optimizer_state_in(const ModuleSource& source, const LoadOptions& options) {
-  if (options.optimizer_root) return source.checkpoint[*options.optimizer_root];
+Value optimizer_state_in(const LoadedCheckpoint& checkpoint, const LoadOptions& options) {
+  if (options.optimizer_root) return checkpoint.value[*options.optimizer_root];
   for (const char* usual : {"optimizer_states/0", "optimizer"}) {
-    if (source.checkpoint.contains(usual)) return source.checkpoint[usual];
+    if (checkpoint.value.contains(usual)) return checkpoint.value[usual];
   }
-  fail(ErrorKind::mismatch, source.file + " has no optimizer state under optimizer_states/0 or optimizer.",
+  fail(ErrorKind::mismatch,
+       checkpoint.file + " has no optimizer state under optimizer_states/0 or optimizer.",
        "Give its path as .optimizer_root, or load only the weights with load_into.");
 }
 
-std::pair<Value, KeyReport> restore(torch::nn::Module& module, torch::optim::Optimizer* optimizer,
-                                    const std::filesystem::path& path, const LoadOptions& options) {
+CheckpointHooks* hooks_of(const TreeModule& owner) { return dynamic_cast<CheckpointHooks*>(owner.module); }
+
+/// Loads the whole checkpoint into memory, lets the hooks edit it, and copies from it.
+std::pair<Value, KeyReport> load_and_copy(torch::nn::Module& module, torch::optim::Optimizer* optimizer,
+                                          const std::filesystem::path& path, const LoadOptions& options) {
   const std::vector<TreeModule> tree = module_tree(module);
-  const auto hooks_of = [](const TreeModule& owner) { return dynamic_cast<CheckpointHooks*>(owner.module); };
-  ModuleSource source(path, options, optimizer != nullptr || std::ranges::any_of(tree, hooks_of));
+  LoadedCheckpoint checkpoint(path, options);
   for (const TreeModule& owner : tree) {
-    if (CheckpointHooks* hooks = hooks_of(owner)) hooks->on_load_checkpoint(source.checkpoint, owner.prefix);
+    if (CheckpointHooks* hooks = hooks_of(owner)) hooks->on_load_checkpoint(checkpoint.value, owner.prefix);
   }
-  const ModuleFill fill = source.plan(tensors_of(module));
+  StateSource source = checkpoint.state();
+  const ModuleFill fill(state_tensors(module), source, options);
   const std::function<void()> restore_optimizer =
-      optimizer != nullptr ? prepare_optimizer(*optimizer, optimizer_state_in(source, options), source.file)
-                           : [] {};
-  fill.apply(source.moves());
-  if (source.moves()) follow_weights(tree, fill.targets());
+      optimizer != nullptr
+          ? prepare_optimizer(*optimizer, optimizer_state_in(checkpoint, options), checkpoint.file)
+          : [] {};
+  fill.apply();
+  if (moves_tensors(options)) follow_weights(tree, fill.targets());
   restore_optimizer();
-  return {source.checkpoint, fill.report()};
+  return {checkpoint.value, fill.report()};
 }
 
 }  // namespace
@@ -139,12 +156,18 @@ Value load(const std::filesystem::path& path, const LoadOptions& options) {
                  "Pass the module to load_into, or use drop.");
   }
   detail::Document document = detail::open_document(path);
-  return detail::edit_and_build(document, options);
+  const std::vector<Device> saved = detail::edit_for_loading(document, options);
+  return detail::materialise(document, saved);
 }
 
 KeyReport load_into(torch::nn::Module& module, const std::filesystem::path& path,
                     const LoadOptions& options) {
-  return detail::restore(module, nullptr, path, options).second;
+  const std::vector<detail::TreeModule> tree = detail::module_tree(module);
+  if (std::ranges::any_of(tree, detail::hooks_of))
+    return detail::load_and_copy(module, nullptr, path, options).second;
+  const auto [report, filled] = detail::stream_state(detail::state_tensors(module), path, options);
+  if (detail::moves_tensors(options)) detail::follow_weights(tree, filled);
+  return report;
 }
 
 KeyReport load_into(torch::jit::Module& module, const std::filesystem::path& path,
@@ -152,15 +175,12 @@ KeyReport load_into(torch::jit::Module& module, const std::filesystem::path& pat
   detail::NamedTensors tensors;
   for (const auto& item : module.named_parameters()) tensors.emplace_back(item.name, item.value);
   for (const auto& item : module.named_buffers()) tensors.emplace_back(item.name, item.value);
-  const detail::ModuleSource source(path, options, false);
-  const detail::ModuleFill fill = source.plan(tensors);
-  fill.apply(source.moves());
-  return fill.report();
+  return detail::stream_state(tensors, path, options).first;
 }
 
 Value resume(torch::nn::Module& module, torch::optim::Optimizer& optimizer, const std::filesystem::path& path,
              const LoadOptions& options) {
-  return detail::restore(module, &optimizer, path, options).first;
+  return detail::load_and_copy(module, &optimizer, path, options).first;
 }
 
 }  // namespace ferry

@@ -30,7 +30,7 @@ class TensorBuilder {
   TensorBuilder(const Document& document, std::vector<c10::Storage> storages)
       : graph_(document.graph), storages_(std::move(storages)) {}
 
-  /// Undefined for the kinds that LibTorch has no class for.
+  /// Returns an undefined tensor for the kinds that LibTorch has no class for.
   at::Tensor build(NodeId node) {
     at::Tensor& built = built_[node];
     if (!built.defined())
@@ -85,9 +85,10 @@ class TensorBuilder {
     return at::_empty_per_channel_affine_quantized({0}, scales, zero_points, axis, options);
   }
 
-  /// Unchecked indices would let later operations write anywhere.
+  /// This validates the indices, since wrong ones would let later operations write anywhere.
   at::Tensor sparse(NodeId node, const Tensor& tensor) {
-    const std::vector<NodeId> parts = inner_tensors(graph_, node);  // The values, then the indices backwards.
+    // The parts are the values, followed by the index tensors in reverse order.
+    const std::vector<NodeId> parts = inner_tensors(graph_, node);
     TORCH_CHECK(parts.size() == 2 || parts.size() == 3, "it has neither two nor three parts");
     const at::Tensor values = build(parts.front());
     const c10::IntArrayRef shape = to_ints(tensor.shape);
@@ -127,7 +128,7 @@ class ValueBuilder {
         tensors_(outline.document(), std::move(storages)),
         values_(outline.size()) {}
 
-  /// Each entry is built once all that it holds has been, and without recursion.
+  /// Builds each entry after its children, without recursion.
   c10::IValue run() {
     std::vector<EntryId> open;
     for (EntryId id = 0; id <= outline_.size(); ++id) {
@@ -141,7 +142,7 @@ class ValueBuilder {
  private:
   c10::IValue build(EntryId id) {
     const Entry& entry = outline_[id];
-    // A reference to an enclosing container is None here: counted references could never free a cycle.
+    // A reference to an enclosing container becomes None, since reference counting cannot free a cycle.
     if (entry.same_as != kNoEntry && !outline_.is_tensor(id)) return values_[entry.same_as];
     const NodeId node = entry.node;
     switch (graph_.kind(node)) {
@@ -178,7 +179,7 @@ class ValueBuilder {
     for (const EntryId child : outline_.children(id)) {
       const Segment& segment = outline_[child].segment;
       if (outline_[child].slot == Entry::Slot::attribute && segment.is_name("_metadata"))
-        continue;  // No key of a state dict.
+        continue;  // It is not one of a state dict's keys.
       const bool is_int = segment.type == Segment::Type::index && segment.text.empty();
       const std::string name =
           segment.type == Segment::Type::special ? '<' + segment.plain() + '>' : segment.plain();

@@ -8,7 +8,7 @@
 
 namespace ferry::detail {
 
-/// `saved` are the file's devices, for messages.
+/// `saved` are the file's devices, which errors name.
 [[nodiscard]] Value materialise(const Document& document, const std::vector<Device>& saved);
 
 }  // namespace ferry::detail

@@ -1,133 +1,156 @@
 #include "module_fill.h"
 
-#include <unordered_map>
+#include <ATen/ops/empty_like.h>
+
+#include <algorithm>
 #include <unordered_set>
 
 #include "base/fail.h"
-#include "base/limits.h"
-#include "capture.h"
-#include "exclusion.h"
-#include "load/state_match.h"
-#include "ops/edit.h"
-#include "value_items.h"
+#include "bridge.h"
+#include "materialise.h"
+#include "module_exclusions.h"
+#include "storages.h"
+#include "stream_into.h"
 
 namespace ferry::detail {
 namespace {
 
-void drop_excluded(Document& document, const Exclusion& excluded) {
-  Graph& graph = document.graph;
-  if (!graph.is(document.root, Kind::dict)) return;
-  std::vector<NodeId> kept;
-  const std::span<const NodeId> pairs = graph.items(document.root);
-  for (std::size_t i = 0; i < pairs.size(); i += 2) {
-    if (!graph.is(pairs[i], Kind::string) || !excluded(graph.bytes(pairs[i])))
-      kept.insert(kept.end(), {pairs[i], pairs[i + 1]});
+/// Returns a slot for each of `targets`, followed by one for each other key that is left out.
+std::vector<StateSlot> slots_for(const NamedTensors& targets, KeySet left_out) {
+  std::vector<StateSlot> slots;
+  for (const auto& [key, tensor] : targets) {
+    if (left_out.erase(key) > 0) {
+      slots.push_back({.key = key, .optional = true});
+    } else {
+      require_memory(key, tensor);
+      slots.push_back(
+          {key, tensor.sizes().vec(), reinterpret_cast<std::uintptr_t>(tensor.unsafeGetTensorImpl())});
+    }
   }
-  document.root = graph.add_container(Kind::dict, kept);
+  for (const std::string& key : left_out) slots.push_back({.key = key, .optional = true});
+  return slots;
 }
 
-/// Of two tensors that start at one address.
+/// Compares two tensors that start at the same address.
 bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
   return a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.strides() == b.strides();
 }
 
 }  // namespace
 
-ModuleFill::ModuleFill(const NamedTensors& targets, const Value& checkpoint,
-                       const std::optional<std::string>& root, const LoadOptions& options,
-                       const std::string& file) {
-  // The core judges documents, and making one of a value copies no data.
-  Captured captured = capture(checkpoint, file, false);
-  apply_edits(captured.document, {.root = root});
-  std::vector<std::string> keys;
-  for (const auto& [key, tensor] : targets) keys.push_back(key);
-  const Exclusion excluded(options.exclude, keys);
-  drop_excluded(captured.document, excluded);
+ModuleFill::ModuleFill(const NamedTensors& targets, StateSource& source, const LoadOptions& options)
+    : ModuleFill(targets, keys_left_out(targets, source.document, options), source, options) {}
 
-  std::vector<StateSlot> slots;
-  std::vector<at::Tensor> tensors;
-  for (const auto& [key, tensor] : targets) {
-    if (excluded(key)) continue;
-    if (tensor.is_meta())
-      fail(ErrorKind::unsupported,
-           "the module's " + key + " is on meta, where LibTorch cannot give it memory.",
-           "Build the module on a real device.");
-    slots.push_back({key, tensor.sizes().vec(),
-                     reinterpret_cast<std::uintptr_t>(tensor.unsafeGetTensorImpl()),
-                     key.ends_with("num_batches_tracked")});
-    tensors.push_back(tensor);
+ModuleFill::ModuleFill(const NamedTensors& targets, const LeftOut& left_out, StateSource& source,
+                       const LoadOptions& options)
+    : reader_(source.document, slots_for(targets, left_out.keys), options.strict, source.origin,
+              ApiLanguage::cpp),
+      report_{reader_.match().missing, reader_.match().unexpected} {
+  report_.unexpected_keys.insert(report_.unexpected_keys.end(), left_out.unexpected.begin(),
+                                 left_out.unexpected.end());
+  std::unordered_set<const void*> seen;
+  for (std::size_t slot = targets.size(); slot-- > 0;) {  // If two keys name one tensor, the last wins.
+    const auto& [key, tensor] = targets[slot];
+    if (reader_.match().values[slot] != kNoNode && !left_out.keys.contains(key) &&
+        seen.insert(tensor.unsafeGetTensorImpl()).second)
+      assignments_.push_back({slot, key, tensor});
   }
-  StateMatch match =
-      match_state(captured.document, slots, options.strict, root ? *root + '/' : "", ApiLanguage::cpp);
-  for (std::size_t i = 0; i < slots.size(); ++i) {
-    if (match.values[i] == kNoNode) continue;
-    const at::Tensor value = captured.tensors.at(match.values[i]).detach();
-    if (value.layout() != tensors[i].layout() || value.is_quantized() != tensors[i].is_quantized()) {
+  std::ranges::reverse(assignments_);
+  find_values(source);
+  if (moves_tensors(options)) allocate_on_new_devices();
+}
+
+/// Verifies the values that will be streamed, and gives each other assignment its value.
+void ModuleFill::find_values(StateSource& source) {
+  std::vector<std::size_t> streamed;
+  std::vector<std::size_t> built;
+  std::vector<Assignment*> waiting;
+  const auto assign = [&](Assignment& assignment, const c10::IValue& value) {
+    const at::Tensor& target = assignment.target;
+    if (!value.isTensor() || value.toTensor().layout() != target.layout() ||
+        value.toTensor().is_quantized() != target.is_quantized()) {
       fail(ErrorKind::mismatch,
-           c10::str(slots[i].key, " is another kind of tensor in ", file,
+           c10::str(escaped(assignment.key), " is another kind of tensor in ", source.document.name,
                     " than in the module, which is unchanged."),
            "Exclude it, or convert it in on_load_checkpoint.");
     }
-    copies_.emplace_back(tensors[i], value.sizes() == tensors[i].sizes() ? value : value.squeeze());
+    const at::Tensor tensor = value.toTensor().detach();
+    assignment.value = tensor.sizes() == target.sizes() ? tensor : tensor.squeeze();
+  };
+  for (Assignment& assignment : assignments_) {
+    const Tensor* streamable = reader_.streamable(assignment.slot);
+    if (const auto found = source.in_memory.find(reader_.match().values[assignment.slot]);
+        found != source.in_memory.end()) {
+      assign(assignment, found->second);
+    } else if (streamable != nullptr && is_dense(assignment.target)) {
+      streamed.push_back(assignment.slot);
+    } else {
+      built.push_back(assignment.slot);
+      waiting.push_back(&assignment);
+    }
   }
-  report_ = {std::move(match.missing), std::move(match.unexpected)};
+  require_storage_devices(source.document, reader_.storages(streamed), source.saved_devices);
+  reader_.verify(streamed);
+  if (built.empty()) return;
+  reader_.narrow(built, {});
+  const c10::impl::GenericDict values =
+      materialise(source.document, source.saved_devices).ivalue().toGenericDict();
+  for (Assignment* assignment : waiting) assign(*assignment, values.at(assignment->key));
 }
 
-void ModuleFill::apply(bool to_their_devices) const {
-  const at::NoGradGuard no_grad;
-  std::unordered_set<const void*> taken;  // A value that two separate tensors get must not tie them.
-  // Two tensors that were one view of the same memory stay so. By address: what it was, and what it is now.
-  std::unordered_map<const void*, std::pair<at::Tensor, at::Tensor>> moved;
-  for (const auto& [target, value] : copies_) {
-    if (!to_their_devices || target.device() == value.device()) {
-      target.copy_(value);
+void ModuleFill::allocate_on_new_devices() {
+  const Document& document = reader_.document();
+  std::unordered_set<const void*>
+      adopted;  // Two separate tensors must not become tied by adopting one value.
+  std::unordered_map<const void*, const Assignment*> by_address;
+  for (Assignment& assignment : assignments_) {
+    const at::Tensor target = assignment.target.detach();
+    const at::Tensor& value = assignment.value;
+    const c10::Device device =
+        value.defined()
+            ? value.device()
+            : c10::Device(document.storages[reader_.streamable(assignment.slot)->storage].device.str());
+    if (device == target.device()) continue;
+    const bool strided = target.layout() == at::kStrided;
+    const Assignment*& twin = by_address[strided ? target.const_data_ptr() : nullptr];
+    if (strided && twin != nullptr && is_same_view(twin->target, target) &&
+        twin->new_data.device() == device) {
+      assignment.new_data = twin->new_data;  // Two tensors that are the same view of one storage stay tied.
       continue;
     }
-    const bool dense = target.layout() == at::kStrided;
-    auto& [was, is] = moved[dense ? target.const_data_ptr() : nullptr];
-    if (!dense || !was.defined() || !is_same_view(was, target) || is.device() != value.device()) {
-      const bool is_free = dense && taken.insert(value.storage().unsafeGetStorageImpl()).second &&
-                           value.is_non_overlapping_and_dense();
-      was = target.detach();
-      is = value.to(target.scalar_type(), false, !is_free);
+    twin = strided ? &assignment : nullptr;
+    if (value.defined()) {
+      const bool adopts = strided && adopted.insert(value.storage().unsafeGetStorageImpl()).second &&
+                          value.is_non_overlapping_and_dense();
+      assignment.new_data = value.to(target.scalar_type(), false, !adopts);
+    } else {
+      assignment.new_data = at::empty_like(target, target.options().device(device));
     }
-    target.set_data(is);
-    if (target.grad().defined()) target.mutable_grad() = target.grad().to(value.device());
+  }
+}
+
+void ModuleFill::apply() const {
+  const at::NoGradGuard no_grad;
+  std::vector<StreamTarget> streamed;
+  for (const auto& [slot, key, target, value, new_data] : assignments_) {
+    if (!value.defined()) streamed.push_back({slot, new_data.defined() ? new_data : target});
+  }
+  stream_into(reader_, streamed);
+  for (const auto& [slot, key, target, value, new_data] : assignments_) {
+    if (new_data.defined()) {
+      target.set_data(new_data);
+      if (target.grad().defined()) target.mutable_grad() = target.grad().to(new_data.device());
+    } else if (value.defined()) {
+      target.copy_(value);
+    }
   }
 }
 
 std::vector<at::Tensor> ModuleFill::targets() const {
   std::vector<at::Tensor> tensors;
-  tensors.reserve(copies_.size());
-  for (const auto& copy : copies_) tensors.push_back(copy.first);
+  tensors.reserve(assignments_.size());
+  for (const Assignment& assignment : assignments_) tensors.push_back(assignment.target);
   return tensors;
-}
-
-Value flattened_module(const Value& module, bool scripted) {
-  c10::impl::GenericDict state = new_dict();
-  std::vector<std::pair<std::string, Value>> pending{{"", module}};
-  for (std::size_t next = 0; next < pending.size(); ++next) {
-    const auto [prefix, owner] = pending[next];
-    if (pending.size() > kMaxNodes / 100) fail_limit("the module", "it has too many submodules");
-    const auto add = [&, &prefix = prefix](const Value& table) {
-      for (const ValueItem& item : items_of(table.ivalue())) {
-        if (item.segment().type != Segment::Type::name) continue;
-        const std::string key = prefix + item.key.toStringRef();
-        if (item.value.isTensor()) state.insert(key, item.value);
-        if (item.value.isGenericDict()) pending.emplace_back(key + '.', item.value);
-      }
-    };
-    if (scripted) add(owner);
-    for (const char* table : {"_parameters", "_buffers", "_modules"}) {
-      if (!scripted && owner.contains(table)) add(owner[table]);
-    }
-    for (const ValueItem& name : owner.contains("_non_persistent_buffers_set")
-                                     ? items_of(owner["_non_persistent_buffers_set"].ivalue())
-                                     : std::vector<ValueItem>()) {
-      static_cast<void>(state.erase(prefix + Value(name.value).string()));
-    }
-  }
-  return state;
 }
 
 }  // namespace ferry::detail

@@ -1,35 +1,61 @@
-// Fills a module's tensors from a loaded checkpoint.
+// Fills a module's tensors from a state dict.
 #pragma once
 
+#include <optional>
 #include <string>
-#include <utility>
+#include <unordered_map>
 #include <vector>
 
+#include "load/exclusions.h"
+#include "load/state_reader.h"
+#include "module_tree.h"
 #include "tensorferry/torch/checkpoint.h"
 
 namespace ferry::detail {
 
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+/// A state dict, either still in its file or already in memory.
+struct StateSource {
+  Document document;  ///< Its root is the state dict.
+  StateOrigin origin;
+  std::vector<Device> saved_devices{};
+  std::unordered_map<NodeId, at::Tensor> in_memory{};  ///< These tensors are copied instead of being read.
+};
+
+/// Returns true if the options send the module's tensors to other devices.
+[[nodiscard]] inline bool moves_tensors(const LoadOptions& options) {
+  return !options.map.empty() || !options.place.empty();
+}
 
 class ModuleFill {
  public:
-  /// Checks keys and shapes, and changes nothing. `root` is the path of the state dict in `checkpoint`.
-  ModuleFill(const NamedTensors& targets, const Value& checkpoint, const std::optional<std::string>& root,
-             const LoadOptions& options, const std::string& file);
+  /// Checks keys, shapes, fingerprints, devices and checksums, and allocates memory for the tensors that
+  /// change devices. It changes nothing in the module. `source` must outlive it.
+  ModuleFill(const NamedTensors& targets, StateSource& source, const LoadOptions& options);
 
-  /// With `to_their_devices`, each tensor goes to the device that its value was loaded onto.
-  void apply(bool to_their_devices) const;
+  void apply() const;
 
-  /// The tensors that get a value.
+  /// Returns the tensors that get a value.
   [[nodiscard]] std::vector<at::Tensor> targets() const;
   [[nodiscard]] const KeyReport& report() const { return report_; }
 
  private:
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;  ///< Target and value.
+  struct Assignment {
+    std::size_t slot;
+    std::string key;
+    at::Tensor target;
+    at::Tensor value{};     ///< It is undefined if the value is streamed.
+    at::Tensor new_data{};  ///< It is defined if the target changes devices, and then replaces its data.
+  };
+
+  ModuleFill(const NamedTensors& targets, const LeftOut& left_out, StateSource& source,
+             const LoadOptions& options);
+
+  void find_values(StateSource& source);
+  void allocate_on_new_devices();
+
+  StateReader reader_;
+  std::vector<Assignment> assignments_;
   KeyReport report_;
 };
-
-/// A pickled or scripted module has its tensors in a tree of objects. This gives them their dotted keys.
-[[nodiscard]] Value flattened_module(const Value& module, bool scripted);
 
 }  // namespace ferry::detail

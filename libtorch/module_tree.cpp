@@ -1,5 +1,7 @@
 #include "module_tree.h"
 
+#include "base/fail.h"
+#include "bridge.h"
 #include "graph/path.h"
 
 namespace ferry {
@@ -51,6 +53,28 @@ void for_each_own_tensor(const TreeModule& owner,
     MovableAccess::visit_tracked(*movable, owner.prefix, [&](const std::string& path, at::Tensor& tensor) {
       visit(path, Role::unregistered, tensor);
     });
+  }
+}
+
+NamedTensors state_tensors(const torch::nn::Module& module) {
+  NamedTensors tensors;
+  for (const TreeModule& owner : module_tree(const_cast<torch::nn::Module&>(module))) {
+    for (const auto& named : {owner.module->named_parameters(false), owner.module->named_buffers(false)}) {
+      for (const auto& item : named) tensors.emplace_back(owner.prefix + item.key(), item.value());
+    }
+  }
+  return tensors;
+}
+
+void require_memory(const std::string& key, const at::Tensor& tensor) {
+  if (tensor.is_meta()) {
+    fail(ErrorKind::unsupported,
+         "the module's " + escaped(key) + " is on meta, where LibTorch cannot give it memory.",
+         "Build the module on a real device.");
+  }
+  if (is_dense(tensor) && tensor.numel() > 0 && tensor.storage().nbytes() == 0) {
+    fail(ErrorKind::unsupported, "the module's " + escaped(key) + " has no memory: its storage was freed.",
+         "Give it memory first, or exclude it.");
   }
 }
 

@@ -18,53 +18,55 @@ at::Tensor converted(const at::Tensor& tensor, const MoveOptions& options) {
   return tensor.to(options.device.value_or(tensor.device()), dtype, options.non_blocking);
 }
 
-/// True if a converted copy has each element where `base` has it, so that a view of one fits the other.
+/// Returns true if a converted copy of `base` has the same layout, so that a view of one fits the other.
 bool keeps_layout(const at::TensorBase& base) {
   return base.is_non_overlapping_and_dense() && base.storage_offset() == 0;
 }
 
-/// The counterparts in a clone of a module's tensors.
-class Twins {
+/// Finds or makes the tensor of a clone that corresponds to each tensor of the original module.
+class ClonedTensors {
  public:
-  Twins(const torch::nn::Module& module, const torch::nn::Module& clone, std::optional<c10::Device> device)
+  ClonedTensors(const torch::nn::Module& module, const torch::nn::Module& clone,
+                std::optional<c10::Device> device)
       : device_(device) {
     pair_up(module.parameters(), clone.parameters());
     pair_up(module.buffers(), clone.buffers());
   }
 
   at::Tensor of(const at::Tensor& tensor) {
-    at::Tensor& twin = twins_[tensor.unsafeGetTensorImpl()];
-    if (twin.defined()) return twin;
+    at::Tensor& copy = clones_[tensor.unsafeGetTensorImpl()];
+    if (copy.defined()) return copy;
     if (tensor.is_view() && keeps_layout(tensor._base()) && tensor._base().dtype() == tensor.dtype()) {
-      if (const auto base = twins_.find(tensor._base().unsafeGetTensorImpl()); base != twins_.end()) {
+      if (const auto base = clones_.find(tensor._base().unsafeGetTensorImpl()); base != clones_.end()) {
         const at::AutoGradMode mode(!tensor.is_leaf());
-        return twin = base->second.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+        return copy = base->second.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
       }
     }
-    twin = tensor.detach().to(device_.value_or(tensor.device()), tensor.scalar_type(), false, true);
-    return twin.set_requires_grad(tensor.is_leaf() && tensor.requires_grad());
+    copy = tensor.detach().to(device_.value_or(tensor.device()), tensor.scalar_type(), false, true);
+    return copy.set_requires_grad(tensor.is_leaf() && tensor.requires_grad());
   }
 
  private:
   void pair_up(const std::vector<at::Tensor>& ours, const std::vector<at::Tensor>& theirs) {
-    for (std::size_t i = 0; i < ours.size(); ++i) twins_.emplace(ours[i].unsafeGetTensorImpl(), theirs.at(i));
+    for (std::size_t i = 0; i < ours.size(); ++i)
+      clones_.emplace(ours[i].unsafeGetTensorImpl(), theirs.at(i));
   }
 
   std::optional<c10::Device> device_;
-  std::unordered_map<const void*, at::Tensor> twins_;
+  std::unordered_map<const void*, at::Tensor> clones_;
 };
 
-/// Tensors are handles, and get their new data in place as under `Module::to`, so all that holds one follows.
+/// Gives tensors their new data in place, as `Module::to` does, so every handle to one sees the move.
 class TensorMoves {
  public:
   explicit TensorMoves(const MoveOptions& options) : options_(options) {}
 
-  /// Makes the new values, and changes nothing. `tensor` has to last until commit() if it is not a leaf.
+  /// Makes the new values, and changes nothing. If `tensor` is not a leaf, it has to live until commit().
   void add(const std::string& path, at::Tensor& tensor) {
     if (tensor.is_leaf()) return add_in_place(path, tensor);
     const bool is_view =
         tensor.is_view() && tensor._base().is_leaf() && tensor._base().is_complex() == tensor.is_complex();
-    // Its base may have been moved already, by the module that owns that.
+    // The module that owns the base may have moved it already.
     const at::Tensor base = is_view ? at::Tensor(tensor._base()) : at::Tensor();
     if (is_view) add_in_place(path, base);
     const at::Tensor values = converted(tensor.detach(), options_);
@@ -134,7 +136,7 @@ void move_tensors(const std::vector<TreeModule>& owners, const MoveOptions& opti
   for (const TreeModule& owner : owners) {
     for_each_own_tensor(owner, [&](const std::string& path, Role role, at::Tensor& tensor) {
       if (staying.contains(tensor.unsafeGetTensorImpl())) return;
-      // A buffer may have a history, but its handle here is a copy, so it can only change in place.
+      // A buffer may have an autograd history, but its handle here is a copy, so it can only change in place.
       role == Role::unregistered ? moves.add(path, tensor) : moves.add_in_place(path, tensor);
     });
   }
@@ -154,7 +156,7 @@ at::Tensor Move::operator()(const at::Tensor& tensor) const {
 }
 
 void detail::MovableAccess::notify(MovableBase& module, const MoveOptions& options) {
-  if (options.device) module.device_ = at::empty({0}, *options.device).device();  // With its index.
+  if (options.device) module.device_ = at::empty({0}, *options.device).device();  // This adds the index.
   module.dtype_ = options.dtype.value_or(module.dtype_);
   module.on_move(Move(options.device ? module.device_ : module.device(), module.dtype(), options));
 }
@@ -169,14 +171,14 @@ void MovableBase::finish_clone(torch::nn::Module& clone, const std::optional<c10
   detail::MovableAccess::visit_tracked(
       const_cast<MovableBase&>(*this), "",
       [&](const std::string& path, at::Tensor& tensor) { originals.emplace(path, &tensor); });
-  detail::Twins twins(dynamic_cast<const torch::nn::Module&>(*this), clone, device);
+  detail::ClonedTensors cloned(dynamic_cast<const torch::nn::Module&>(*this), clone, device);
   auto& movable = dynamic_cast<MovableBase&>(clone);
   detail::MovableAccess::visit_tracked(movable, "", [&](const std::string& path, at::Tensor& tensor) {
     const auto original = originals.find(path);
     if (original == originals.end()) {  // reset() added it.
       tensor = tensor.to(device.value_or(tensor.device()));
     } else if (original->second != &tensor) {
-      tensor = twins.of(*original->second);
+      tensor = cloned.of(*original->second);
     }
   });
   if (device) detail::MovableAccess::notify(movable, {.device = device});
@@ -203,7 +205,7 @@ void to(torch::nn::Module& module, const MoveOptions& options) {
   const std::vector<detail::TreeModule> tree = detail::module_tree(module);
   detail::move_tensors(tree, options);
   std::unordered_set<MovableBase*> notified;
-  for (std::size_t i = tree.size(); i-- > 0;) {  // Children first.
+  for (std::size_t i = tree.size(); i-- > 0;) {  // Children come first.
     auto* movable = dynamic_cast<MovableBase*>(tree[i].module);
     if (movable != nullptr && notified.insert(movable).second)
       detail::MovableAccess::notify(*movable, options);

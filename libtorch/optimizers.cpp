@@ -16,7 +16,8 @@ namespace {
 
 namespace optim = torch::optim;
 
-// Each optimizer lists its fields once, under Python's names. A field of the state says whether it is in use.
+// Each optimizer lists its fields once, under Python's names. The last argument for a field of the state
+// says whether that field is in use.
 
 struct Sgd {
   using Options = optim::SGDOptions;
@@ -86,7 +87,7 @@ auto with_kind(const optim::Optimizer& optimizer, const auto& work) {
        "It knows SGD, Adam, AdamW and RMSprop.");
 }
 
-/// LibTorch lists a tied parameter at each of its names, and Python once.
+/// LibTorch lists a tied parameter under each of its names, but Python lists it once.
 std::vector<at::Tensor> distinct_parameters(const optim::OptimizerParamGroup& group) {
   std::unordered_set<const void*> seen;
   std::vector<at::Tensor> parameters = group.params();
@@ -155,10 +156,10 @@ class Restorer {
   Restorer(optim::Optimizer& optimizer, const Value& saved, std::string file)
       : optimizer_(&optimizer), file_(std::move(file)) {
     if (!saved.contains("state") || !saved.contains("param_groups"))
-      unfit("it is not an optimizer's state dict");
+      fail_mismatch("it is not an optimizer's state dict");
     const std::size_t count = saved["param_groups"].keys().size();
     if (count != optimizer.param_groups().size())
-      unfit(c10::str("it has ", count, " parameter groups, not ", optimizer.param_groups().size()));
+      fail_mismatch(c10::str("it has ", count, " parameter groups, not ", optimizer.param_groups().size()));
     c10::impl::GenericDict states =
         saved["state"].ivalue().isGenericDict() ? saved["state"].ivalue().toGenericDict() : new_dict();
     for (std::size_t i = 0; i < count; ++i)
@@ -178,7 +179,7 @@ class Restorer {
   }
 
  private:
-  [[noreturn]] void unfit(const std::string& why) const {
+  [[noreturn]] void fail_mismatch(const std::string& why) const {
     fail(ErrorKind::mismatch,
          c10::str("the optimizer state in ", file_, " does not fit this ", Kind::kName, ": ", why, "."),
          "Nothing is changed. Make the optimizer as it was made then, or start it afresh with load_into.");
@@ -189,19 +190,19 @@ class Restorer {
     auto& options = options_.emplace_back(static_cast<const typename Kind::Options&>(group.options()));
     Kind::settings(options, [&](const char* name, auto& setting) {
       if (!saved.contains(name))
-        unfit(c10::str("it has no setting ", name, ", so it is another optimizer's"));
+        fail_mismatch(c10::str("it has no setting ", name, ", so it is another optimizer's"));
       restore_field(setting, saved[name]);
     });
     if (saved.contains("maximize") && saved["maximize"].boolean())
-      unfit("it maximizes, which LibTorch cannot");
+      fail_mismatch("it maximizes, which LibTorch cannot");
     if (saved.contains("decoupled_weight_decay") && options.weight_decay() != 0 &&
         saved["decoupled_weight_decay"].boolean() != (Kind::kName == "AdamW")) {
-      unfit("Adam and AdamW decay weights differently");
+      fail_mismatch("Adam and AdamW decay weights differently");
     }
     const std::vector<at::Tensor> parameters = distinct_parameters(group);
     const std::vector<ValueItem> numbers = items_of(saved["params"].ivalue());
     if (numbers.size() != parameters.size())
-      unfit(c10::str("a group has ", numbers.size(), " parameters, not ", parameters.size()));
+      fail_mismatch(c10::str("a group has ", numbers.size(), " parameters, not ", parameters.size()));
     for (std::size_t i = 0; i < numbers.size(); ++i) {
       if (const auto found = states.find(numbers[i].value); found != states.end())
         read_state(parameters[i], found->value(), options, numbers[i].value);
@@ -215,12 +216,12 @@ class Restorer {
     auto& state = states_.emplace_back(parameter, typename Kind::State()).second;
     Kind::state(state, options, [&]<typename Field>(const char* name, Field& field, bool used) {
       if (!used) return;
-      if (!saved.contains(name)) unfit(c10::str("state/", number, " has no ", name));
+      if (!saved.contains(name)) fail_mismatch(c10::str("state/", number, " has no ", name));
       restore_field(field, saved[name]);
       if constexpr (std::same_as<Field, at::Tensor>) {
         if (field.sizes() != parameter.sizes())
-          unfit(c10::str("state/", number, "/", name, " is ", field.sizes(), ", but its parameter is ",
-                         parameter.sizes()));
+          fail_mismatch(c10::str("state/", number, "/", name, " is ", field.sizes(),
+                                 ", but its parameter is ", parameter.sizes()));
       }
     });
   }

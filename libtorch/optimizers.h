@@ -1,4 +1,4 @@
-// LibTorch's optimizers in the layout of Python's `state_dict()`.
+// Converts the state of LibTorch's optimizers to and from the layout of Python's `state_dict()`.
 #pragma once
 
 #include <functional>
@@ -11,8 +11,8 @@ namespace ferry::detail {
 
 [[nodiscard]] Value optimizer_state_dict(const torch::optim::Optimizer& optimizer);
 
-/// Checks `saved` against the optimizer, changing nothing. Returns what restores it, once its parameters are
-/// on their devices. Messages name `file`.
+/// Checks `saved` against the optimizer, and changes nothing. Returns a function that restores the state, to
+/// be called once the parameters are on their devices. Errors name `file`.
 [[nodiscard]] std::function<void()> prepare_optimizer(torch::optim::Optimizer& optimizer, const Value& saved,
                                                       const std::string& file);
 

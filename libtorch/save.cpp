@@ -1,10 +1,10 @@
-// Saving values and modules.
+// Saves values and modules.
 #include "ops/save.h"
 
 #include "base/fail.h"
 #include "bridge.h"
 #include "capture.h"
-#include "exclusion.h"
+#include "module_exclusions.h"
 #include "module_tree.h"
 #include "ops/device_report.h"
 #include "ops/edit.h"
@@ -17,27 +17,30 @@ namespace detail {
 namespace {
 
 void write_value(const Value& value, const std::filesystem::path& path, const CheckpointOptions& options) {
-  Captured captured = capture(value, "the checkpoint to save", true);
+  Captured captured = capture(value, "the checkpoint to save");
   Document& document = captured.document;
   warn(apply_edits(document, {.drop = options.drop, .map = options.map.resolve(devices_in(document))})
            .warnings);
+  prepare_to_read(captured);
   const OutputPlan plan = plan_output(document, format_for_name(path));
   write_output(document, plan, *create_file(path, options.durable));
   warn(plan.warnings);
 }
 
-}  // namespace
-}  // namespace detail
-
-Value state_dict(const torch::nn::Module& module) {
-  c10::impl::GenericDict state = detail::new_dict();
-  for (const detail::TreeModule& owner : detail::module_tree(const_cast<torch::nn::Module&>(module))) {
-    for (const auto& tensors : {owner.module->named_parameters(false), owner.module->named_buffers(false)}) {
-      for (const auto& item : tensors) state.insert(owner.prefix + item.key(), item.value().detach());
-    }
+Value state_without(const torch::nn::Module& module, const std::vector<std::string>& exclude) {
+  const NamedTensors tensors = state_tensors(module);
+  const KeySelectors excluded = checked_selectors(exclude, tensors);
+  c10::impl::GenericDict state = new_dict();
+  for (const auto& [key, tensor] : tensors) {
+    if (!excluded.selects(key)) state.insert(key, tensor.detach());
   }
   return state;
 }
+
+}  // namespace
+}  // namespace detail
+
+Value state_dict(const torch::nn::Module& module) { return detail::state_without(module, {}); }
 
 void save(const Value& value, const std::filesystem::path& path, const CheckpointOptions& options) {
   if (options.optimizer != nullptr || !options.values.empty() || !options.exclude.empty()) {
@@ -48,13 +51,7 @@ void save(const Value& value, const std::filesystem::path& path, const Checkpoin
 }
 
 void save(torch::nn::Module& module, const std::filesystem::path& path, const CheckpointOptions& options) {
-  Value state = state_dict(module);
-  const std::vector<std::string> keys = state.keys();
-  const detail::Exclusion excluded(options.exclude, keys);
-  for (const std::string& key : keys) {
-    if (excluded(key)) state.erase(key);
-  }
-  Value checkpoint = Value::dict({{"state_dict", state}});
+  Value checkpoint = Value::dict({{"state_dict", detail::state_without(module, options.exclude)}});
   if (options.optimizer != nullptr)
     checkpoint.set("optimizer_states", Value::list({detail::optimizer_state_dict(*options.optimizer)}));
   for (const auto& [key, value] : options.values) {

@@ -10,7 +10,7 @@ namespace detail {
 Segment ValueItem::segment() const {
   if (key.isInt()) return Segment::index(key.toInt());
   if (!key.isString()) return Segment::special("value");
-  // A loaded object has its `<args>` and the like under keys of that spelling.
+  // A loaded object keeps special parts such as `<args>` under keys with those angle brackets.
   const std::string_view name = key.toStringRef();
   return name.size() > 2 && name.front() == '<' && name.back() == '>'
              ? Segment::special(name.substr(1, name.size() - 2))
@@ -32,7 +32,7 @@ std::vector<ValueItem> items_of(const c10::IValue& value) {
 
 namespace {
 
-std::string spelled(const ValueItem& item) {
+std::string path_of(const ValueItem& item) {
   std::string path;
   append_segment(path, item.segment());
   return path;
@@ -55,17 +55,17 @@ std::optional<ValueItem> find_item(const c10::IValue& holder, const Selector& pa
 /// Follows a path as far as it leads.
 struct Lookup {
   Selector path;
-  c10::IValue holder;  ///< Of the last segment that was tried.
+  c10::IValue holder;  ///< The last segment that was tried was looked up in this.
   std::optional<ValueItem> item;
   std::size_t position = 0;
-  std::string trail;  ///< The holder's path, with its slash.
+  std::string holder_path;  ///< This is the holder's path, with a final slash.
 
   Lookup(const c10::IValue& root, std::string_view text) : path(text), item(ValueItem{{}, root}) {
     if (path.has_wildcards())
       fail(ErrorKind::argument, c10::str("'", escaped(text), "' has a wildcard, but must name one thing."),
            "Put \"quotes\" around a key that holds a *.");
     for (; position < path.size() && item; ++position) {
-      if (position > 0) trail += spelled(*item) + '/';
+      if (position > 0) holder_path += path_of(*item) + '/';
       holder = item->value;
       item = find_item(holder, path, position);
     }
@@ -73,7 +73,7 @@ struct Lookup {
 
   [[noreturn]] void fail_missing() const {
     std::vector<std::string> paths;
-    for (const ValueItem& sibling : items_of(holder)) paths.push_back(trail + spelled(sibling));
+    for (const ValueItem& sibling : items_of(holder)) paths.push_back(holder_path + path_of(sibling));
     fail_no_match("the checkpoint", path, paths);
   }
 
@@ -139,7 +139,7 @@ void Value::erase(std::string_view path) {
 
 std::vector<std::string> Value::keys() const {
   std::vector<std::string> paths;
-  for (const detail::ValueItem& item : detail::items_of(value_)) paths.push_back(detail::spelled(item));
+  for (const detail::ValueItem& item : detail::items_of(value_)) paths.push_back(detail::path_of(item));
   return paths;
 }
 

@@ -1,4 +1,4 @@
-// The items of dicts, lists and tuples, under the segments that name them.
+// Lists the items of dicts, lists and tuples, with the path segments that name them.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -10,10 +10,10 @@
 namespace ferry::detail {
 
 struct ValueItem {
-  c10::IValue key;  ///< For a list or a tuple, the position.
+  c10::IValue key;  ///< For a list or a tuple, this is the position.
   c10::IValue value;
 
-  /// Lasts as long as the item.
+  /// The segment is valid for as long as the item lives.
   [[nodiscard]] Segment segment() const;
 };
 

@@ -59,6 +59,7 @@ inline std::byte* to_pointer(std::uintptr_t address) {
 void bind_capture(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_document(nb::module_& module);
+void bind_exclusions(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_inventory(nb::module_& module);
 void bind_live_inventory(nb::module_& module);

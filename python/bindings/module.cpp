@@ -2,6 +2,7 @@
 #include "base/dtype_table.h"
 #include "base/text.h"
 #include "bindings.h"
+#include "load/device_errors.h"
 #include "tensorferry/error.h"
 
 namespace ferry::python {
@@ -70,6 +71,9 @@ NB_MODULE(_core, module) {
   module.def("parse_dtype",
              [](std::string_view typed) { return std::string(to_string(parse_dtype(typed))); });
   module.def("parse_size", parse_size);
+  module.def(
+      "is_device_mismatch", [](const nb::str& message) { return is_device_mismatch(to_bytes(message)); },
+      nb::arg("message"));
   bind_devices(module);
   bind_inventory(module);
   bind_live_inventory(module);
@@ -78,5 +82,6 @@ NB_MODULE(_core, module) {
   bind_files(module);
   bind_loading(module);
   bind_state(module);
+  bind_exclusions(module);
   bind_capture(module);
 }

@@ -1,38 +1,44 @@
-"""Fingerprints of frozen parameters, and the entry that holds them. docs/training.md has the format."""
+"""Hashes frozen parameters, and converts the entry that holds their fingerprints to and from a tensor.
+
+The engine defines the format, which docs/training.md describes. The hashing uses hashlib, since that is
+faster than the engine's portable SHA-256.
+"""
 
 import ctypes
 import hashlib
-import json
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from tensorferry._errors import DamagedFileError, Error
+from tensorferry import _core
 from tensorferry._live.conversion import views_a_storage
 from tensorferry._loading.module_memory import was_freed
 
-FINGERPRINTS_KEY = "_frozen_fingerprints"
-
-_VERSION = 1
 _CHUNK_BYTES = 16 * 2**20
 
 
 def fingerprint(tensor: torch.Tensor) -> str | None:
-    """The same on every device and for any strides. None if the values cannot be read as bytes."""
+    """Returns a digest that ignores device and strides, or None if the values cannot be read as bytes."""
     if is_lazy(tensor) or not views_a_storage(tensor) or tensor.is_meta or was_freed(tensor):
         return None
-    digest = hashlib.sha256(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}".encode())
+    header = _core.fingerprint_header(str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
+    digest = hashlib.sha256(header.encode())
     values = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     step = _CHUNK_BYTES // values.itemsize
     for start in range(0, len(values), step):
         on_host = values[start : start + step].cpu()
         digest.update((ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr()))
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[: _core.FINGERPRINT_DIGITS]
+
+
+def is_known_to_differ(tensor: torch.Tensor, digest: str) -> bool:
+    """A tensor on meta has no values to compare, so callers warn about it instead."""
+    return not tensor.is_meta and fingerprint(tensor) != digest
 
 
 def encode(fingerprints: dict[str, str]) -> torch.Tensor:
-    """A tensor, because all that handles state dicts takes tensors, and much takes nothing else."""
-    text = json.dumps({"version": _VERSION, "sha256": fingerprints}, separators=(",", ":"))
+    """The entry is a tensor because much of the code that handles state dicts accepts nothing else."""
+    text = _core.encode_fingerprints(list(fingerprints.items()))
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()
 
 
@@ -40,17 +46,8 @@ def decode(entry: torch.Tensor | None) -> dict[str, str]:
     if entry is None:
         return {}
     try:
-        # Scripts that cast a whole state dict leave these small integers as they were.
-        record = json.loads(bytes(entry.to("cpu", torch.uint8).tolist()))
-        version, fingerprints = record["version"], dict(record.get("sha256", {}))
-    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
-        raise DamagedFileError(
-            f"The state dict's entry {FINGERPRINTS_KEY} cannot be read: {error}.",
-            remedy="Load it as it was saved, with its values.",
-        ) from error
-    if version != _VERSION:
-        raise Error(
-            f"The state dict's entry {FINGERPRINTS_KEY} has the unknown version {version!r}.",
-            remedy="Update tensorferry.",
-        )
-    return fingerprints
+        # A script that casts a whole state dict keeps the values of these small integers.
+        data = bytes(entry.to("cpu", torch.uint8).tolist())
+    except (TypeError, AttributeError, RuntimeError):
+        data = b""  # It is no tensor with values. The engine refuses it like any other unreadable entry.
+    return _core.decode_fingerprints(data)

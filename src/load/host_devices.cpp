@@ -15,8 +15,8 @@ std::string device_list(std::span<const Device> devices) {
   return listed(names, 16);
 }
 
-/// The map_location that spells out what `auto` would do.
-std::string working_argument(const HostDevices& host, std::span<const Device> saved, ApiLanguage language) {
+/// Returns the source text of an explicit device map that does what `auto` would do.
+std::string suggested_map(const HostDevices& host, std::span<const Device> saved, ApiLanguage language) {
   std::string pairs;
   for (const Device& device : saved) {
     if (host.has(device)) continue;
@@ -59,8 +59,7 @@ void require_devices(const HostDevices& host, std::span<const Device> wanted, st
            file, device_list(missing), device_list(saved), host.accelerators.empty() ? "only " : "",
            device_list(available)),
       text("Pass {0}{1}, or {0}\"auto\" to suit any host.",
-           language == ApiLanguage::cpp ? ".map = " : "map_location=",
-           working_argument(host, saved, language)));
+           language == ApiLanguage::cpp ? ".map = " : "map_location=", suggested_map(host, saved, language)));
 }
 
 }  // namespace ferry::detail

@@ -14,45 +14,64 @@ namespace {
 
 using Keys = std::unordered_set<std::string_view>;
 
-/// Counts each leading part of `key`, up to a dot, whose removal leaves one of `known`.
-void count_prefixes(std::string_view key, const Keys& known, const std::string& lead,
-                    std::map<std::string, std::size_t>& counts) {
+/// Returns each leading part of `key`, up to a dot, whose removal leaves one of the `known` keys.
+std::vector<std::string_view> removable_prefixes(std::string_view key, const Keys& known) {
+  std::vector<std::string_view> prefixes;
   for (std::size_t dot = key.find('.'); dot != std::string_view::npos; dot = key.find('.', dot + 1)) {
-    if (!known.contains(key.substr(dot + 1))) continue;
-    std::string path = lead;
-    append_segment(path, Segment::name(key.substr(0, dot)));
-    ++counts[path];
+    if (known.contains(key.substr(dot + 1))) prefixes.push_back(key.substr(0, dot));
   }
+  return prefixes;
 }
 
+/// Returns the candidate that was counted more than `out_of / 2` times, if there is one.
 std::optional<std::string> most_frequent(const std::map<std::string, std::size_t>& counts,
                                          std::size_t out_of) {
   const auto best = std::ranges::max_element(counts, {}, [](const auto& pair) { return pair.second; });
   return best != counts.end() && 2 * best->second > out_of ? std::optional(best->first) : std::nullopt;
 }
 
-/// The usual causes: the state dict lies deeper in the file, or one side was wrapped, as by DataParallel.
-std::string likely_fix(const Document& document, const StateMatch& match, std::string_view lead,
-                       ApiLanguage language) {
-  const Keys missing(match.missing.begin(), match.missing.end());
-  const std::string base = escaped(lead);
+/// Returns the path in the file that holds most of the `missing` keys, if there is one.
+std::optional<std::string> likely_root(const Document& document, const Keys& missing,
+                                       const StateOrigin& origin) {
   const Outline outline(document);
   std::map<std::string, std::size_t> roots;
   for (EntryId id = 1; id < outline.size(); ++id) {
     const Entry& entry = outline[id];
     if (!outline.is_tensor(id) || entry.segment.type != Segment::Type::name) continue;
-    const std::string holder = entry.parent == 0 ? base : base + outline.path(entry.parent) + '/';
-    if (entry.parent != 0 && missing.contains(entry.segment.text))
-      ++roots[holder.substr(0, holder.size() - 1)];
-    count_prefixes(entry.segment.text, missing, holder, roots);
+    StateOrigin holder = origin;
+    if (entry.parent != 0) {
+      const std::string path = origin.path_prefix + outline.path(entry.parent);
+      if (missing.contains(entry.segment.text)) ++roots[path];
+      holder = {path + '/'};
+    }
+    for (const std::string_view prefix : removable_prefixes(entry.segment.text, missing))
+      ++roots[holder.root_of(prefix)];
   }
-  if (const std::optional<std::string> path = most_frequent(roots, missing.size())) {
-    return text("The module's keys are under {0} in the file: pass {1}\"{0}\".", *path,
-                language == ApiLanguage::cpp ? ".root = " : "root=");
+  return most_frequent(roots, missing.size());
+}
+
+/// Returns the option that selects `path`, as source text. Both languages escape strings in the same way.
+std::string root_argument(std::string_view path, ApiLanguage language) {
+  std::string argument = language == ApiLanguage::cpp ? ".root = \"" : "root=\"";
+  for (const char c : path) {
+    if (c == '"' || c == '\\') argument += '\\';
+    argument += c;
   }
+  return argument + '"';
+}
+
+/// Returns the remedy for keys that differ. Usually the state dict lies deeper in the file, or one side was
+/// wrapped, as by DataParallel.
+std::string likely_fix(const Document& document, const StateMatch& match, const StateOrigin& origin,
+                       ApiLanguage language) {
+  if (const auto path = likely_root(document, Keys(match.missing.begin(), match.missing.end()), origin))
+    return text("The module's keys are under {} in the file: pass {}.", *path,
+                root_argument(*path, language));
   const Keys unexpected(match.unexpected.begin(), match.unexpected.end());
   std::map<std::string, std::size_t> wrappers;
-  for (const std::string& key : match.missing) count_prefixes(key, unexpected, "", wrappers);
+  for (const std::string& key : match.missing) {
+    for (const std::string_view prefix : removable_prefixes(key, unexpected)) ++wrappers[escaped(prefix)];
+  }
   if (const std::optional<std::string> child = most_frequent(wrappers, unexpected.size())) {
     return text(
         "The module's keys have the prefix \"{0}.\" and the file's do not: load into its submodule {0}.",
@@ -60,7 +79,7 @@ std::string likely_fix(const Document& document, const StateMatch& match, std::s
   }
   return text(
       "Build the module as it was when the file was saved, or pass {} to load only the keys that both have.",
-      language == ApiLanguage::cpp ? ".strict = false" : "strict=False");
+      non_strict_argument(language));
 }
 
 std::string section(std::string_view title, const std::vector<std::string>& lines) {
@@ -70,26 +89,32 @@ std::string section(std::string_view title, const std::vector<std::string>& line
   return out;
 }
 
-/// Why `node` cannot fill a slot that needs a tensor, or nothing.
-std::optional<std::string> misfit(const Graph& graph, NodeId node, const std::vector<std::int64_t>& shape) {
+/// Returns the reason why `node` cannot fill a tensor of `shape`, if there is one.
+std::optional<std::string> shape_problem(const Document& document, NodeId node,
+                                         const std::vector<std::int64_t>& shape) {
+  const Graph& graph = document.graph;
   if (!graph.is(node, Kind::tensor))
     return text("of type {} in the file, but a tensor in the module", type_name(graph, node));
   const Dims found = graph.tensor(node).shape;
-  if (graph.tensor(node).kind == TensorKind::meta) return "a meta tensor in the file, which has no values";
+  const StorageId storage = graph.tensor(node).storage;
+  if (graph.tensor(node).kind == TensorKind::meta ||
+      (storage != kNoStorage && document.storages[storage].device.is_meta()))
+    return "a meta tensor in the file, which has no values";
   // Before PyTorch 0.4 a scalar had the shape [1].
   if (std::ranges::equal(found, shape) || (shape.empty() && found.size() == 1 && found[0] == 1))
     return std::nullopt;
   return text("{} in the file, but {} in the module", shape_text(found), shape_text(shape));
 }
 
-StateMatch pair_keys(const Document& document, std::span<const StateSlot> slots) {
+StateMatch pair_keys(const Document& document, std::span<const StateSlot> slots, ApiLanguage language) {
   const Graph& graph = document.graph;
   const NodeId dict = graph.mapping(document.root);
   if (dict == kNoNode && !graph.is_call(document.root, "collections", "OrderedDict")) {
     fail(ErrorKind::mismatch,
          text("{} holds an object of type {}, not a state dict.", document.name,
               type_name(graph, document.root)),
-         "Choose a dict of tensors within it with root=, or load the whole object.");
+         text("Choose a dict of tensors within it with {}, or load the whole object.",
+              language == ApiLanguage::cpp ? ".root" : "root="));
   }
   std::unordered_map<std::string_view, std::size_t> positions;
   for (std::size_t i = 0; i < slots.size(); ++i) positions.emplace(slots[i].key, i);
@@ -109,32 +134,37 @@ StateMatch pair_keys(const Document& document, std::span<const StateSlot> slots)
 
 }  // namespace
 
+std::string_view attribute_name(std::string_view key) { return key.substr(key.rfind('.') + 1); }
+
+bool is_batch_counter(std::string_view key) { return attribute_name(key) == "num_batches_tracked"; }
+
 StateMatch match_state(const Document& document, std::span<const StateSlot> slots, bool strict,
-                       std::string_view lead, ApiLanguage language) {
-  StateMatch match = pair_keys(document, slots);
+                       const StateOrigin& origin, ApiLanguage language) {
+  StateMatch match = pair_keys(document, slots, language);
   std::unordered_set<std::uint64_t> filled_ties;
-  std::vector<std::string> misfits;
+  std::vector<std::string> wrong_shapes;
   for (std::size_t i = 0; i < slots.size(); ++i) {
     const StateSlot& slot = slots[i];
     if (match.values[i] == kNoNode) continue;
     if (slot.tie != 0) filled_ties.insert(slot.tie);
-    if (const auto why = slot.shape ? misfit(document.graph, match.values[i], *slot.shape) : std::nullopt) {
-      misfits.push_back(text("{}: {}", slot.key, *why));
+    if (const auto why = slot.shape ? shape_problem(document, match.values[i], *slot.shape) : std::nullopt) {
+      wrong_shapes.push_back(text("{}: {}", slot.key, *why));
     }
   }
   for (std::size_t i = 0; i < slots.size(); ++i) {
     const StateSlot& slot = slots[i];
-    if (match.values[i] == kNoNode && !slot.optional && !filled_ties.contains(slot.tie))
+    if (match.values[i] == kNoNode && !slot.optional && !is_batch_counter(slot.key) &&
+        !filled_ties.contains(slot.tie))
       match.missing.push_back(slot.key);
   }
   const bool keys_differ = strict && !(match.missing.empty() && match.unexpected.empty());
-  if (misfits.empty() && !keys_differ) return match;
-  std::string details = section("Wrong shapes", misfits);
+  if (wrong_shapes.empty() && !keys_differ) return match;
+  std::string details = section("Wrong shapes", wrong_shapes);
   if (keys_differ)
     details +=
         section("Missing from the file", match.missing) + section("Not in the module", match.unexpected);
   fail(ErrorKind::mismatch, text("{} does not fit the module, which is unchanged.", document.name),
-       details + (keys_differ ? likely_fix(document, match, lead, language)
+       details + (keys_differ ? likely_fix(document, match, origin, language)
                               : "Build the module with the sizes that it had when the file was saved."));
 }
 

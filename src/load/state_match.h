@@ -9,27 +9,36 @@
 #include <vector>
 
 #include "graph/document.h"
-#include "load/host_devices.h"
+#include "load/api_language.h"
+#include "load/state_origin.h"
 
 namespace ferry::detail {
 
 /// One key of a module's state dict.
 struct StateSlot {
   std::string key;
-  std::optional<std::vector<std::int64_t>> shape{};  ///< None if any value will do.
-  std::uint64_t tie = 0;                             ///< Equal for slots that are one tensor. 0 is no tie.
-  bool optional = false;                             ///< Older checkpoints lack it, and that is no mistake.
+  std::optional<std::vector<std::int64_t>> shape{};  ///< Without a shape, the slot takes any value.
+  std::uint64_t tie =
+      0;  ///< Slots that are one tensor have the same number here. 0 means that it is not tied.
+  bool optional = false;  ///< The checkpoint may lack the key.
 };
 
 struct StateMatch {
-  std::vector<NodeId> values;        ///< For each slot, what the checkpoint holds for it, or kNoNode.
+  std::vector<NodeId> values;        ///< This has the checkpoint's value for each slot, or kNoNode.
   std::vector<std::string> missing;  ///< A slot that is tied to one with a value is not missing.
   std::vector<std::string> unexpected;
 };
 
-/// The document's root is the state dict. `lead` is what precedes its keys in the file's own paths. Throws
-/// ErrorKind::mismatch, listing all that is wrong, for any wrong shape and, if `strict`, for any other key.
+/// Returns what follows the last dot of a key, which is the value's name within its own module.
+[[nodiscard]] std::string_view attribute_name(std::string_view key);
+
+/// Returns true for the key of BatchNorm's counter. Files that are older than the counter lack it, and
+/// PyTorch accepts them, so it is never reported as missing.
+[[nodiscard]] bool is_batch_counter(std::string_view key);
+
+/// Matches `slots` with the state dict at the document's root. Throws ErrorKind::mismatch, with a list of
+/// everything that is wrong, for any wrong shape and, if `strict`, for any missing or unexpected key.
 [[nodiscard]] StateMatch match_state(const Document& document, std::span<const StateSlot> slots, bool strict,
-                                     std::string_view lead = {}, ApiLanguage language = ApiLanguage::python);
+                                     const StateOrigin& origin, ApiLanguage language);
 
 }  // namespace ferry::detail

@@ -47,6 +47,8 @@ OTHERS = [
     "Input type (torch.FloatTensor) and weight type (torch.DoubleTensor) should be the same",
     "Input type (CUDABFloat16Type) and weight type (torch.cuda.FloatTensor) should be the same",
     "Input type (CPUBFloat16Type) and weight type (torch.FloatTensor) should be the same",
+    "Input type (CUDAIntType) and weight type (torch.cuda.FloatTensor) should be the same",
+    "Input type (CPUComplexFloatType) and weight type (CPUFloatType) should be the same",
     "Input type (c10::Half) and bias type (float) should be the same",
     "CUDA error: device-side assert triggered",
     "CUDA out of memory. Tried to allocate 2.00 GiB",

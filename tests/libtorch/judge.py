@@ -1,5 +1,6 @@
 """Real PyTorch's half of the LibTorch tests. ctest runs `judge.py before DIR`, the C++ half, then `after`."""
 
+import argparse
 import shutil
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import nn, optim
+
+import tensorferry as ferry
 
 OPTIMIZERS = {
     "sgd": (optim.SGD, {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.01}),
@@ -58,6 +61,66 @@ def tensor_kinds():
     }
 
 
+# The module Odd of exclusions.h has the same buffers. A path needs quotes for all but the last three.
+ODD_KEYS = ["a/b", "a*b", "a=b", 'a"b', "tab\t", "[0]", "<x>", " edge", "ab", "é", "_frozen_fingerprints_too"]
+ODD_SELECTORS = [
+    '"a/b"',
+    '"a*b"',
+    '"a=b"',
+    r'"a\"b"',
+    r'"tab\t"',
+    '"[0]"',
+    '"<x>"',
+    '" edge"',
+    "a*",
+    "*b",
+    "t*",
+    "é",
+]
+
+
+def kept_by_exclude(selector):
+    module = nn.Module()
+    for key in ODD_KEYS:
+        module.register_buffer(key, torch.ones(1))
+    ferry.exclude(module, selector)
+    return list(module.state_dict())
+
+
+def save_frozen(folder):
+    """Saves checkpoints that have fingerprints in place of the weights that net.pt and weights.pt hold."""
+    model = network()
+    model.load_state_dict(torch.load(folder / "net.pt"))
+    model[0].requires_grad_(False)
+    model[3].bias.data.fill_(7)
+    ferry.exclude_frozen(model)
+    state = model.state_dict()
+    torch.save({"state_dict": state, "child.seen": 1}, folder / "frozen.pt")
+    torch.save({key: value.double() for key, value in state.items()}, folder / "frozen_cast.pt")
+    safetensors.torch.save_file(state, folder / "frozen.safetensors")
+    torch.save(nn.ModuleDict({"child": model}).state_dict(), folder / "frozen_child.pt")
+
+    # These end at every position in a block of SHA-256, and the last is hashed in pieces.
+    weights = {
+        f"bytes{size}": torch.randint(256, (size,), dtype=torch.uint8) for size in (*range(130), 2**20 + 3)
+    }
+    dtypes = (torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.int64, torch.bool)
+    weights |= {f"dtype{i}": torch.randint(2, (2, 3)).to(dtype) for i, dtype in enumerate(dtypes)}
+    weights |= {
+        "scalar": torch.tensor(1.5),
+        "transposed": torch.rand(3, 4).t(),
+        "é\N{GRINNING FACE}/": torch.rand(1),
+    }
+    weights["conjugate"] = torch.tensor([1 + 2j]).conj()
+    module = nn.ParameterDict(
+        {key: nn.Parameter(value, requires_grad=False) for key, value in weights.items()}
+    )
+    ferry.exclude_frozen(module)
+    assert list(module.state_dict()) == ["_frozen_fingerprints"]
+    torch.save(weights, folder / "weights.pt")
+    torch.save(module.state_dict(), folder / "weights_frozen.pt")
+
+
 def before(folder):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -80,6 +143,21 @@ def before(folder):
     safetensors.torch.save_file(state, folder / "net.safetensors")
     torch.save(model, folder / "net_whole.pt")
     torch.save({"model": nn.ModuleDict({"module": model}).state_dict()}, folder / "net_wrapped.pt")
+    nested = nn.ModuleDict({"outer": nn.ModuleDict({"a/b": nn.ModuleDict({"inner": model})})})
+    torch.save({"model": nested.state_dict()}, folder / "net_nested.pt")
+    torch.save(nested, folder / "net_nested_whole.pt")
+    torch.save(argparse.Namespace(**state), folder / "net_attributes.pt")
+
+    shared = nn.Linear(2, 2)
+    shared.register_buffer("unsaved", torch.ones(1), persistent=False)
+    twice = nn.Sequential(shared, shared)
+    vars(shared)["owner"] = twice
+    torch.save({"whole": twice, "state": twice.state_dict()}, folder / "shared_whole.pt")
+
+    torch.save(
+        {"keys": ODD_KEYS, "kept": [(s, kept_by_exclude(s)) for s in ODD_SELECTORS]}, folder / "odd_keys.pt"
+    )
+    save_frozen(folder)
 
 
 def after(folder):

@@ -1,10 +1,12 @@
-// One translation unit, since LibTorch's headers take far longer to compile than any test.
+// The tests are one translation unit, since LibTorch's headers take far longer to compile than any test.
+#include "exclusions.h"
 #include "loading.h"
 #include "manual.h"
 #include "moving.h"
 #include "saving.h"
+#include "streaming.h"
 
-/// The writer that tests/faults puts through its faults.
+/// tests/faults runs this as one of the writers that it injects faults into.
 int copy(const char* source, const char* target) try {
   ferry::save(ferry::load(source), target);
   return 0;

@@ -3,6 +3,9 @@
 
 #include <torch/csrc/jit/serialization/import.h>
 
+#include <iomanip>
+#include <sstream>
+
 #include "support.h"
 
 namespace ferry::test {
@@ -108,7 +111,7 @@ TEST(Load, ExplainsWhatItCannotDo) {
   EXPECT_THAT(failure(ErrorKind::io, [] { std::ignore = load(made("absent.pt")); }), HasSubstr("absent.pt"));
 }
 
-/// A TorchScript module over the same tensors. Python can no longer script one.
+/// Returns a TorchScript module over the same tensors. Python can no longer script one.
 inline torch::jit::Module scripted(const torch::nn::Module& module) {
   torch::jit::Module root("Net");
   for (const auto& named : module.named_children()) {
@@ -127,13 +130,17 @@ TEST(LoadInto, FillsModulesFromEachSource) {
   load_into(trained, made("net.pt"));
   scripted(trained).save(made("net_scripted.pt").string());
   const std::vector<std::pair<std::string, std::optional<std::string>>> sources{
-      {"net.pt", {}},       {"net_legacy.pt", {}},   {"net.safetensors", {}},
-      {"net_whole.pt", {}}, {"net_scripted.pt", {}}, {"net_wrapped.pt", "model/module"}};
+      {"net.pt", {}},           {"net_legacy.pt", {}},   {"net.safetensors", {}},
+      {"net_whole.pt", {}},     {"net_scripted.pt", {}}, {"net_wrapped.pt", "model/module"},
+      {"net_attributes.pt", {}}};
   for (const auto& [name, root] : sources) {
     SCOPED_TRACE(name);
     Net net;
     load_into(net, made(name), {.root = root});
     EXPECT_EQ(distance(state_dict(net), expected), 0);
+    WithHooks<Net> hooked;
+    load_into(hooked, made(name), {.root = root});
+    EXPECT_EQ(distance(state_dict(hooked), expected), 0);
     const Net other;
     torch::jit::Module script = scripted(other);
     load_into(script, made(name), {.root = root});
@@ -187,20 +194,84 @@ TEST(LoadInto, ListsEveryMisfitAndChangesNothing) {
   EXPECT_THAT(report.unexpected_keys, ElementsAre("extra"));
 }
 
-TEST(LoadInto, KeepsTiesAndMakesNone) {
+TEST(LoadInto, OnlyBatchNormsCounterMayBeMissing) {
+  Value old = load(made("net.pt"));
+  old.erase("2.num_batches_tracked");
+  save(old, made("net_old.pt"));
+  Net net;
+  EXPECT_THAT(load_into(net, made("net_old.pt")).missing_keys, testing::IsEmpty());
+  net.norm->register_buffer("my_num_batches_tracked", torch::zeros({}));
+  EXPECT_THAT(failure(ErrorKind::mismatch, [&] { load_into(net, made("net_old.pt")); }),
+              HasSubstr("2.my_num_batches_tracked"));
+}
+
+/// Loads with the root that the error for `root` suggests.
+template <typename Module>
+void follow_the_suggested_root(const std::string& name, const std::optional<std::string>& root) {
+  SCOPED_TRACE(name + " from " + root.value_or("the top"));
+  Module net;
+  const std::string message =
+      failure(ErrorKind::mismatch, [&] { load_into(net, made(name), {.root = root}); });
+  const std::string option = "pass .root = ";
+  ASSERT_THAT(message, HasSubstr(option));
+  std::string suggested;
+  std::istringstream(message.substr(message.find(option) + option.size())) >> std::quoted(suggested);
+  load_into(net, made(name), {.root = suggested});
+  EXPECT_EQ(distance(state_dict(net), load(made("net.pt"))), 0);
+}
+
+TEST(LoadInto, SuggestsARootThatWorks) {
+  Net trained;
+  load_into(trained, made("net.pt"));
+  torch::jit::Module script = scripted(trained);
+  for (const char* name : {"inner", "outer"}) {
+    torch::jit::Module parent(c10::QualifiedName(name), script._ivalue()->compilation_unit());
+    parent.register_module(name, script);
+    script = parent;
+  }
+  script.save(made("net_nested_scripted.pt").string());
+  const std::vector<std::pair<std::string, std::optional<std::string>>> starts{
+      {"net_nested.pt", "model/outer"},
+      {"net_nested.pt", "model/\"outer.a/b\""},
+      {"net_nested.pt", {}},
+      {"net_nested.pt", "model/"},
+      {"net_nested_whole.pt", {}},
+      {"net_nested_whole.pt", "_modules/outer"},
+      {"net_nested_scripted.pt", {}},
+      {"net_nested_scripted.pt", "outer"}};
+  for (const auto& [name, root] : starts) {
+    follow_the_suggested_root<Net>(name, root);
+    follow_the_suggested_root<WithHooks<Net>>(name, root);
+  }
+}
+
+TEST(LoadInto, GivesAPickledModuleTheKeysOfItsStateDict) {
+  torch::nn::Module twice;
+  for (const char* name : {"0", "1"}) twice.register_module(name, torch::nn::Linear(2, 2));
+  load_into(twice, made("shared_whole.pt"), {.root = "whole"});
+  EXPECT_EQ(distance(state_dict(twice), load(made("shared_whole.pt"), {.root = "state"})), 0);
+}
+
+template <typename Module>
+void expect_ties_kept_and_none_made() {
   Tied saved;
   save(saved, made("tied.pt"));
   const Value state = load(made("tied.pt"), {.map = "sim:1", .root = "state_dict"});
   EXPECT_TRUE(state["a"].tensor().is_alias_of(state["b"].tensor()));
-  Tied tied;
+  Module tied;
   load_into(tied, made("tied.pt"), {.map = "sim:1"});
   EXPECT_TRUE(tied.c.is_alias_of(tied.a));
   EXPECT_EQ(tied.c.device(), sim_device(1));
   EXPECT_TRUE(tied.b.cpu().equal(saved.a));
-  Tied apart;
+  Module apart;
   apart.c.set_data(torch::zeros({3}));
   load_into(apart, made("tied.pt"), {.map = "sim:1"});
   EXPECT_FALSE(apart.c.is_alias_of(apart.a));
+}
+
+TEST(LoadInto, KeepsTiesAndMakesNone) {
+  expect_ties_kept_and_none_made<Tied>();
+  expect_ties_kept_and_none_made<WithHooks<Tied>>();
 }
 
 }  // namespace ferry::test

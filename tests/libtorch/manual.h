@@ -15,7 +15,7 @@ struct Coder : torch::nn::Module {
   torch::nn::Linear first, last;
 };
 
-/// That of examples/model.ckpt.
+/// This is the model of examples/model.ckpt.
 struct Autoencoder : torch::nn::Module {
   at::Tensor forward(const at::Tensor& x) { return encoder->first(x.to(best_image.options())); }
 

@@ -143,7 +143,7 @@ TEST(Audit, FindsStateThatWasLeftBehind) {
               testing::ContainsRegex("optimizer/state/0/exp_avg [^\n]*belongs on sim:1"));
 }
 
-/// The message of the LibTorch error that passes through explain().
+/// Returns the message of the LibTorch error that passes through explain().
 inline std::string explained(torch::nn::Module& module, const std::function<at::Tensor()>& call) {
   try {
     explain(module, call);
@@ -164,6 +164,28 @@ TEST(Explain, AddsStraysToMismatchesOnly) {
               AllOf(HasSubstr("same device"), HasSubstr("child.prior/loc"), HasSubstr("belongs on sim:1")));
   EXPECT_THAT(explained(model, [&] { return decoder.image.view({5}); }),
               AllOf(HasSubstr("invalid"), Not(HasSubstr("stray"))));
+}
+
+TEST(Explain, TellsDtypesFromDevices) {
+  Parent<Decoder> model;
+  const auto convolve = [&](const at::TensorOptions& input, const at::TensorOptions& weight) {
+    return explained(model, [&] {
+      return at::conv1d(torch::ones({1, 1, 2}, input), torch::ones({1, 1, 1}, weight),
+                        torch::ones({1}, weight));
+    });
+  };
+  EXPECT_THAT(convolve(at::kDouble, at::kFloat),
+              AllOf(HasSubstr("should be the same"), Not(HasSubstr("stray"))));
+  EXPECT_THAT(convolve(at::kCPU, sim_device(1)), HasSubstr("stray"));
+  const auto thrown = [&](const char* message) {
+    return explained(model, [&]() -> at::Tensor { TORCH_CHECK(false, message); });
+  };
+  EXPECT_THAT(thrown("Input type (CUDAHalfType) and weight type (CUDAFloatType) should be the same"),
+              Not(HasSubstr("stray")));
+  EXPECT_THAT(thrown("Input type (CPUFloatType) and weight type (CUDAFloatType) should be the same"),
+              HasSubstr("stray"));
+  EXPECT_THAT(thrown("Tensor for argument #2 'mat1' is on CPU, but expected it to be on GPU"),
+              HasSubstr("stray"));
 }
 
 }  // namespace ferry::test

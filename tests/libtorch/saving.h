@@ -39,6 +39,26 @@ TEST(Save, LeavesTheOldFileWhenItFails) {
   EXPECT_EQ(load(made("kept.pt"))["x"].integer(), 1);
 }
 
+TEST(Save, DropsWhatCannotBeSaved) {
+  c10::impl::GenericDict odd_key(c10::AnyType::get(), c10::AnyType::get());
+  odd_key.insert(c10::complex<double>(1, 2), 1);
+  const std::vector<Value> unsaveable{torch::eye(2).to_sparse(),
+                                      at::quantize_per_tensor(torch::eye(2), 1.0, 0, at::kQInt8),
+                                      c10::complex<double>(1, 2), odd_key};
+  for (const Value& odd : unsaveable) {
+    const Value value = Value::dict({{"x", torch::ones({1})}, {"inner", Value::dict({{"odd", odd}})}});
+    EXPECT_THAT(failure(ErrorKind::unsupported, [&] { save(value, made("dropped.pt")); }),
+                HasSubstr(".drop"));
+    save(value, made("dropped.pt"), {.drop = {"inner/odd"}, .map = "cuda:1"});
+    const Value saved = load(made("dropped.pt"), {.map = "cpu"});
+    EXPECT_EQ(saved["x"].real(), 1);
+    EXPECT_THAT(saved["inner"].keys(), testing::IsEmpty());
+  }
+  const Value twice = Value::dict({{"a", unsaveable[0]}, {"b", unsaveable[0]}});
+  EXPECT_THAT(failure(ErrorKind::unsupported, [&] { save(twice, made("dropped.pt"), {.drop = {"a"}}); }),
+              testing::StartsWith("b is a"));
+}
+
 TEST(Save, ExcludesAndStaysStrictForTheRest) {
   Net saved;
   save(saved, made("partial.pt"), {.exclude = {"3.*"}});

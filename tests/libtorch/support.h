@@ -1,4 +1,4 @@
-// What the parts of libtorch_test.cpp share.
+// Helpers and modules that the parts of libtorch_test.cpp share.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -20,7 +20,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Not;
 
-/// In the folder that judge.py fills beforehand and reads afterwards.
+/// Returns a path in the folder that judge.py fills beforehand and reads afterwards.
 inline std::filesystem::path made(const std::string& name) {
   return std::filesystem::path(FERRY_MADE) / name;
 }
@@ -35,7 +35,7 @@ inline std::filesystem::path lightning() {
 inline c10::Device sim_device(int index) { return {c10::kPrivateUse1, static_cast<c10::DeviceIndex>(index)}; }
 inline std::string where(const Value& value) { return value.tensor().device().str(); }
 
-/// The message of the ferry::Error that `call` has to throw.
+/// Returns the message of the ferry::Error that `call` has to throw.
 inline std::string failure(ErrorKind kind, const std::function<void()>& call) {
   try {
     call();
@@ -47,7 +47,7 @@ inline std::string failure(ErrorKind kind, const std::function<void()>& call) {
   return {};
 }
 
-/// The largest difference between two state dicts.
+/// Returns the largest difference between two state dicts.
 inline double distance(const Value& a, const Value& b) {
   EXPECT_THAT(a.keys(), testing::UnorderedElementsAreArray(b.keys()));
   at::Tensor most = torch::zeros({});
@@ -70,6 +70,22 @@ struct Tied : torch::nn::Module {
   at::Tensor a = register_parameter("a", torch::rand({3}));
   at::Tensor b = register_parameter("b", a);
   at::Tensor c = register_parameter("c", a.detach());
+};
+
+/// A module with a copy of each tensor of a dict as a buffer, under its key.
+struct Buffers : torch::nn::Module {
+  explicit Buffers(const Value& tensors) {
+    for (const auto& item : tensors.ivalue().toGenericDict())
+      register_buffer(item.key().toStringRef(), item.value().toTensor().detach().clone());
+  }
+
+  at::Tensor operator[](const std::string& key) const { return named_buffers()[key]; }
+};
+
+/// Gives a module hooks that do nothing, so that it is loaded through memory and not by streaming.
+template <typename Base>
+struct WithHooks : Base, CheckpointHooks {
+  using Base::Base;
 };
 
 /// An ordinary module around another.

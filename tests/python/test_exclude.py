@@ -331,6 +331,7 @@ def test_frozen_parameters_on_meta_are_named(load):
     [
         (b"{", "cannot be read"),
         (b"[]", "cannot be read"),
+        (b'{"version":1,"sha256":{"w":3}}', "cannot be read"),
         (b'{"version":2}', "unknown version 2"),
         (3, ENTRY),
     ],
@@ -350,6 +351,37 @@ def test_the_entry_is_as_documented(shape, dtype, reordered):
     data = bytes(tensor.untyped_storage())
     digest = hashlib.sha256(f"{str(dtype)[6:]}{shape}".encode() + data).hexdigest()[:32]
     assert json.loads(bytes(module.state_dict()[ENTRY].tolist())) == {"version": 1, "sha256": {"w": digest}}
+
+
+@pytest.mark.parametrize("name", ["w", "é\N{GRINNING FACE}", 'a"b\\c/d', "\t\n\x01\x7f"])
+def test_the_entry_is_what_the_json_module_writes(name, load):
+    module = nn.ParameterDict({key: nn.Parameter(torch.ones(1), requires_grad=False) for key in ("z", name)})
+    ferry.exclude_frozen(module)
+    digest = hashlib.sha256(b"float32[1]" + bytes(torch.ones(1).untyped_storage())).hexdigest()[:32]
+    record = {"version": 1, "sha256": {key: digest for key, _ in module.named_parameters()}}
+    assert bytes(module.state_dict()[ENTRY].tolist()) == json.dumps(record, separators=(",", ":")).encode()
+    assert load(module, module.state_dict()) == ([], [])
+
+
+def test_names_that_are_not_valid_unicode_load(load):
+    def make(seed):
+        net = Net(seed=seed, excluding=False)
+        net.register_parameter("\udc80", nn.Parameter(torch.ones(1), requires_grad=False))
+        ferry.exclude(net, "best_image"), ferry.exclude_frozen(net)
+        return nn.ModuleDict({"\udcff": net})
+
+    source, target = make(1), make(2)
+    assert load(target, source.state_dict()) == ([], [])
+    assert_same(values(target), values(source))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.int16])
+def test_an_entry_that_was_cast_is_still_checked(dtype, load):
+    state = Net().state_dict()
+    state[ENTRY] = state[ENTRY].to(dtype)
+    assert load(Net(), state) == ([], [])
+    with pytest.raises(ferry.Error, match="other frozen weights"):
+        load(Net(pretrained=3), state)
 
 
 def test_the_last_byte_of_a_large_parameter_counts():

@@ -1,5 +1,6 @@
 """ferry.load_into, judged by load_state_dict."""
 
+import ast
 import copy
 import io
 import re
@@ -360,6 +361,14 @@ def test_all_mismatches_are_listed_at_once():
     assert "0.weight" in refusal(net(), strict=False)
 
 
+def test_only_batch_norms_counter_may_be_missing():
+    torch.save({key: value for key, value in net().state_dict().items() if "tracked" not in key}, "f.pt")
+    module = net()
+    assert ferry.load_into(module, "f.pt") == ([], [])
+    module.register_buffer("my_num_batches_tracked", torch.zeros(()))
+    assert "my_num_batches_tracked" in refusal(module)
+
+
 def test_strict_false_reports_what_torch_reports():
     torch.save({"surplus": torch.ones(1), **net()[:2].state_dict()}, "f.pt")
     assert_loads_as_in_torch(net(), strict=False)
@@ -381,13 +390,17 @@ def test_strict_false_warns_when_nothing_at_all_is_loaded():
         ("model.", True, None),
         ("model.", True, "state_dict"),
         ("model.net.", True, "state_dict/model"),
+        ("model.", True, "state_dict/"),
+        ('a/b."c.', True, None),
+        ('a/b."c.', True, 'state_dict/"a/b"'),
+        ("a.b=c.", False, "a"),
     ],
 )
 def test_the_suggested_root_works(prefix, nest, root):
     source, module = net(), net()
     state = source.state_dict(prefix=prefix)
     torch.save({"epoch": 1, "untrusted": Extra, "state_dict": state} if nest else state, "f.pt")
-    suggested = re.search('root="(.*)"', refusal(module, root=root))[1]
+    suggested = ast.literal_eval(re.search('root=(".*")', refusal(module, root=root))[1])
     ferry.load_into(module, "f.pt", root=suggested)
     assert_holds(module, source.state_dict())
 

@@ -9,15 +9,16 @@
 
 namespace ferry {
 
-/// Every parameter, gradient and buffer, the tracked members of Movables, and the optimizer's state. C++
-/// cannot see other members. Print it with ferry::to_text. A stray's row has `belongs_on`.
+/// Lists every parameter, gradient and buffer, the tracked members of Movables, and the optimizer's state.
+/// C++ cannot see other members. Print the result with ferry::to_text. A stray, which is a tensor that is not
+/// on the device that it belongs on, has `belongs_on` set in its row.
 [[nodiscard]] Inventory audit(torch::nn::Module& module, const torch::optim::Optimizer* optimizer = nullptr);
 
 /// If `error` is a device mismatch, adds the strays to its message. It never throws.
 void add_strays(c10::Error& error, torch::nn::Module& module,
                 const torch::optim::Optimizer* optimizer = nullptr) noexcept;
 
-/// Returns `call()`. A device mismatch error passes through it with the strays added.
+/// Returns `call()`. If that throws a device mismatch error, the strays are added to its message.
 ///
 ///     at::Tensor loss = ferry::explain(*model, [&] { return model->forward(batch); });
 template <typename Call>

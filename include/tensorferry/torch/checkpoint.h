@@ -16,21 +16,23 @@
 
 namespace ferry {
 
-/// Where storages go: `"cuda:0"`, `torch::kCPU`, `{{"cuda:3", "cuda:0"}}`, `"auto"`, or a function.
+/// Says where storages go. It is one of `"cuda:0"`, `torch::kCPU`, `{{"cuda:3", "cuda:0"}}`, `"auto"`, or a
+/// function.
 class MapLocation {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
   MapLocation() = default;
   MapLocation(c10::Device device) : MapLocation(device.str()) {}
   MapLocation(c10::DeviceType type) : MapLocation(c10::Device(type)) {}
-  /// A device, or "auto": devices that this host has stay, and others fold onto its accelerators or the CPU.
+  /// Takes a device or "auto". With "auto", devices that this host has are kept, and others are mapped onto
+  /// its accelerators or the CPU.
   MapLocation(std::string device) : device_(std::move(device)) {}
   MapLocation(const char* device) : MapLocation(std::string(device)) {}
-  /// One hop from FROM to TO. A FROM with no index matches every index.
+  /// Takes pairs of FROM and TO, which are not chained. A FROM with no index matches every index.
   MapLocation(std::initializer_list<std::pair<std::string, std::string>> pairs) : pairs_(pairs) {}
   MapLocation(std::vector<std::pair<std::string, std::string>> pairs) : pairs_(std::move(pairs)) {}
-  /// Asked once per storage, with its saved device, which this LibTorch need not know. It returns a
-  /// c10::Device, or an empty optional to leave it.
+  /// The function is called once per storage with its saved device, which this LibTorch need not know. It
+  /// returns a c10::Device, or an empty optional to keep the saved device.
   template <std::invocable<const Device&> Function>
   MapLocation(Function function)
       : function_([function = std::move(function)](const Device& saved) mutable -> std::optional<Device> {
@@ -41,7 +43,7 @@ class MapLocation {
 
   [[nodiscard]] bool empty() const { return !device_ && pairs_.empty() && !function_; }
 
-  /// The map for a checkpoint whose devices are `present`.
+  /// Returns the map for a checkpoint whose devices are `present`.
   [[nodiscard]] DeviceMap resolve(const std::vector<Device>& present) const;
 
  private:
@@ -53,62 +55,69 @@ class MapLocation {
 /// Selectors and paths are those of the file, as `ferry ls` prints them.
 struct LoadOptions {
   MapLocation map{};
-  std::vector<std::pair<std::string, std::string>> place{};  ///< Selector to device. Wins over `map`.
+  /// Each pair is a selector and the device for what it selects. This overrides `map`.
+  std::vector<std::pair<std::string, std::string>> place{};
   std::vector<std::string> keep{};
   std::vector<std::string> drop{};
-  /// What to return, or for a module its state dict. That is by default "state_dict" if the file has one.
+  /// The path of the value to return. For a module it is the path of the state dict, which is by default
+  /// "state_dict" if the file has one.
   std::optional<std::string> root{};
 
-  // For loading into a module.
+  // The remaining options are for loading into a module.
   std::vector<std::string> exclude{};  ///< Selectors of the module's keys that are neither needed nor loaded.
   bool strict = true;                  ///< False allows missing and unexpected keys, but no wrong shapes.
-  /// For resume(): the optimizer's state. By default "optimizer_states/0", or else "optimizer".
+  /// The path of the optimizer's state, for resume(). The default is "optimizer_states/0", or else
+  /// "optimizer".
   std::optional<std::string> optimizer_root{};
 };
 
-/// What `strict = false` let pass.
+/// The missing and unexpected keys that `strict = false` allowed.
 struct KeyReport {
   std::vector<std::string> missing_keys;
   std::vector<std::string> unexpected_keys;
 };
 
 struct CheckpointOptions {
-  /// When saving a module: SGD, Adam, AdamW or RMSprop, saved as "optimizer_states/0".
+  // The first three options are for saving a module.
+
+  /// An SGD, Adam, AdamW or RMSprop, whose state is saved as "optimizer_states/0".
   const torch::optim::Optimizer* optimizer = nullptr;
-  /// When saving a module: further entries of the checkpoint.
+  /// Further entries of the checkpoint.
   std::vector<std::pair<std::string, Value>> values{};
-  std::vector<std::string> exclude{};  ///< When saving a module: selectors of its keys to leave out.
+  std::vector<std::string> exclude{};  ///< Selectors of the module's keys to leave out.
 
   std::vector<std::string> drop{};  ///< Selectors of the checkpoint's paths to leave out.
-  MapLocation map{};                ///< Changes the devices that the file records. No tensor moves.
-  bool durable = true;              ///< Wait until the file would survive a power cut.
+  MapLocation map{};                ///< This changes the devices that the file records. No tensor moves.
+  bool durable = true;              ///< If true, saving waits until the file would survive a power cut.
 };
 
-/// A second base for any module in the tree that takes part in saving and loading. Both hooks edit the whole
-/// checkpoint in place. `prefix` is what the module's own keys start with: "" or, say, "decoder.".
+/// Any module in the tree can take part in saving and loading by deriving from this as well. Both hooks edit
+/// the whole checkpoint in place. The module's own keys start with `prefix`, such as "" or "decoder.".
 class CheckpointHooks {
  public:
   virtual ~CheckpointHooks() = default;
 
-  /// Called when the checkpoint is complete. Its tensors are the live ones: replace them, do not write to
-  /// them.
+  /// This is called when the checkpoint is complete. Its tensors share memory with the module's, so replace
+  /// them instead of writing to them.
   virtual void on_save_checkpoint(Value& /*checkpoint*/, const std::string& /*prefix*/) {}
-  /// Called before keys and shapes are checked.
+  /// This is called before keys and shapes are checked.
   virtual void on_load_checkpoint(Value& /*checkpoint*/, const std::string& /*prefix*/) {}
 };
 
 /// Reads any supported format, verifying checksums. Nothing that the file names is run.
 [[nodiscard]] Value load(const std::filesystem::path& path, const LoadOptions& options = {});
 
-/// Fills a module. All wrong keys and shapes are reported together, before anything changes. Its tensors
-/// keep their identity, ties and dtypes. They keep their devices too, unless `map` or `place` is given.
+/// Streams the file into a module's tensors. Keys, shapes, checksums and the fingerprints of frozen weights
+/// are checked before anything changes. The tensors keep their identity, ties and dtypes. They keep their
+/// devices too, unless `map` or `place` is given. If any module has CheckpointHooks, the whole checkpoint is
+/// first loaded into memory for them.
 KeyReport load_into(torch::nn::Module& module, const std::filesystem::path& path,
                     const LoadOptions& options = {});
 KeyReport load_into(torch::jit::Module& module, const std::filesystem::path& path,
                     const LoadOptions& options = {});
 
-/// As load_into(), and restores the optimizer's state and settings. Returns the checkpoint, for its other
-/// values.
+/// Fills a module as load_into() does, and restores the optimizer's state and settings. It loads the whole
+/// checkpoint into memory and returns it, so that the caller can read its other values.
 Value resume(torch::nn::Module& module, torch::optim::Optimizer& optimizer, const std::filesystem::path& path,
              const LoadOptions& options = {});
 
@@ -119,7 +128,7 @@ void save(const Value& value, const std::filesystem::path& path, const Checkpoin
 void save(torch::nn::Module& module, const std::filesystem::path& path,
           const CheckpointOptions& options = {});
 
-/// A module's parameters and buffers under Python's keys. They share memory with the module.
+/// Returns a module's parameters and buffers under Python's keys. They share memory with the module.
 [[nodiscard]] Value state_dict(const torch::nn::Module& module);
 
 }  // namespace ferry

@@ -75,22 +75,22 @@ class TensorVisitor {
   std::string path_;
 };
 
-/// What to move to. A field that is left out stays as it is.
+/// Says what to move to. If the device or the dtype is left out, it stays as it is.
 struct MoveOptions {
   std::optional<c10::Device> device{};
-  std::optional<c10::ScalarType> dtype{};        ///< A floating point type. Only floats are cast.
+  std::optional<c10::ScalarType> dtype{};  ///< This must be a floating point type. Only floats are cast.
   torch::optim::Optimizer* optimizer = nullptr;  ///< SGD, Adam, AdamW or RMSprop, whose state moves too.
   bool non_blocking = false;
 };
 
-/// A move that has happened.
+/// Describes a move that has happened.
 class Move {
  public:
-  /// Converts a tensor as the module's were.
+  /// Converts a tensor in the same way as the module's tensors were converted.
   [[nodiscard]] at::Tensor operator()(const at::Tensor& tensor) const;
 
-  c10::Device device;     ///< Where the module is now.
-  c10::ScalarType dtype;  ///< The type of its floats now.
+  c10::Device device;     ///< The module is now on this device.
+  c10::ScalarType dtype;  ///< Its floats now have this type.
 
  private:
   friend struct detail::MovableAccess;
@@ -101,22 +101,24 @@ class Move {
   MoveOptions asked_;
 };
 
-/// What every Movable has. Derive from Movable or BasicMovable, not from this.
+/// The members that every Movable has. Derive from Movable or BasicMovable, not from this.
 class MovableBase {
  public:
   virtual ~MovableBase() = default;
 
-  /// That of its first parameter or buffer. Without any, where it was last moved, at first the CPU.
+  /// Returns the device of the first parameter or buffer. For a module without any, it returns the device
+  /// that the module was last moved to, which is at first the CPU.
   [[nodiscard]] c10::Device device() const;
-  /// That of its floats, found in the same way.
+  /// Returns the dtype of the module's floats, which is found in the same way.
   [[nodiscard]] c10::ScalarType dtype() const;
 
  protected:
-  /// Called after each move, when the module's tensors, its tracked members and its children have moved.
+  /// This is called after each move, when the module's tensors, its tracked members and its children have
+  /// moved.
   virtual void on_move(const Move& /*move*/) {}
 
-  /// `track("best_images", &Decoder::best_images)`. A pointer to a member stays right in a copy of the
-  /// module.
+  /// Makes a member follow every move: `track("best_images", &Decoder::best_images)`. It takes a pointer to a
+  /// member, since that stays valid in a copy of the module.
   template <typename Self, typename T>
   void track(const std::string& name, T Self::*member) {
     tracked_[name] = [member](MovableBase& self, const TensorVisitor& visitor) {
@@ -139,7 +141,8 @@ class MovableBase {
   c10::ScalarType dtype_ = c10::get_default_dtype_as_scalartype();
 };
 
-/// Movable on top of another kind of module, as in `BasicMovable<torch::nn::Cloneable<Decoder>>`.
+/// Adds the behaviour of Movable to another kind of module, as in
+/// `BasicMovable<torch::nn::Cloneable<Decoder>>`.
 template <typename Base>
 class BasicMovable : public Base, public MovableBase {
  public:
@@ -158,7 +161,8 @@ class BasicMovable : public Base, public MovableBase {
     finish_move({.device = device, .non_blocking = non_blocking});
   }
 
-  /// Needs a Cloneable base. Tracked tensors are copied, except behind a pointer that the clone shares.
+  /// This needs a Cloneable base. Tracked tensors are copied, except those behind a pointer that the clone
+  /// shares.
   std::shared_ptr<torch::nn::Module> clone(const std::optional<torch::Device>& device = {}) const override {
     std::shared_ptr<torch::nn::Module> copy = Base::clone(device);
     finish_clone(*copy, device);

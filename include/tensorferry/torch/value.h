@@ -21,26 +21,26 @@ namespace ferry {
 ///     at::Tensor weight = checkpoint["state_dict/encoder.0.weight"].tensor();
 class Value {
  public:
-  /// None.
+  /// Makes a None.
   Value() = default;
 
-  /// From a tensor, a number, a string, or anything else that a c10::IValue holds.
+  /// Wraps a tensor, a number, a string, or anything else that a c10::IValue holds.
   template <typename T, typename = std::enable_if_t<std::is_constructible_v<c10::IValue, T>>>
   Value(T value) : value_(std::move(value)) {}  // NOLINT(google-explicit-constructor)
 
   [[nodiscard]] static Value dict(std::initializer_list<std::pair<std::string, Value>> items = {});
   [[nodiscard]] static Value list(const std::vector<Value>& items = {});
 
-  /// What is at `path`. Throws ErrorKind::no_match, with the nearest paths, if nothing is.
+  /// Returns the value at `path`. Throws ErrorKind::no_match, with the nearest paths, if there is none.
   [[nodiscard]] Value operator[](std::string_view path) const;
   [[nodiscard]] bool contains(std::string_view path) const;
 
-  /// Replaces what is at `path`, or adds its last key to the dict that the rest of it names.
+  /// Replaces the value at `path`, or adds the path's last key to the dict that the rest of the path names.
   void set(std::string_view path, const Value& value);
-  /// Removes what is at `path`, if anything is. An item of a list leaves None.
+  /// Removes the value at `path`, if there is one. An item of a list is replaced with None.
   void erase(std::string_view path);
 
-  /// The paths of a dict's or a list's items, relative to it. Empty for anything else.
+  /// Returns the paths of a dict's or a list's items, relative to it. Any other value has none.
   [[nodiscard]] std::vector<std::string> keys() const;
 
   // Each throws ErrorKind::mismatch for a value of another type. A tensor of one element serves as a number.

@@ -15,22 +15,22 @@ from tensorferry._torch import compat
 
 
 def dry_run_load(module: nn.Module, state: dict[str, Any]) -> tuple[list[str], list[str]] | None:
-    """The missing and the unexpected keys, or None if loading fails or cannot be tried."""
+    """Returns the missing and the unexpected keys, or None if loading fails or cannot be tried."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # PyTorch points out each copy to meta.
-            missing, unexpected = _hollow_copy(module).load_state_dict(state, strict=False)
+            warnings.simplefilter("ignore")  # PyTorch warns about each copy to meta.
+            missing, unexpected = _copy_on_meta(module).load_state_dict(state, strict=False)
     except Exception:  # The caller then goes by keys and shapes, and reports what it finds.
         return None
     return missing, unexpected
 
 
-def _hollow_copy(module: nn.Module) -> nn.Module:
-    """A deep copy with its tensors on meta."""
-    stand_ins: dict[int, Any] = {
+def _copy_on_meta(module: nn.Module) -> nn.Module:
+    """Returns a deep copy whose tensors are on meta."""
+    replacements: dict[int, Any] = {
         id(value): with_data(value, torch.empty_like(value, device="meta"))
         for owner in module.modules()
         for value in (vars(owner) | compat.own_tensors(owner)).values()
         if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) and is_plain(value)
     }
-    return copy.deepcopy(module, stand_ins)
+    return copy.deepcopy(module, replacements)

@@ -11,18 +11,19 @@ from torch.nn.parameter import is_lazy
 
 from tensorferry import _core
 from tensorferry._device_map import Device, device_tag
-from tensorferry._errors import ArgumentError, DamagedFileError, DeviceError, Error, warn
-from tensorferry._exclude import LeftOut, find_left_out, has_exclusions, state_with_frozen
+from tensorferry._errors import ArgumentError, DeviceError, Error, warn
+from tensorferry._exclude import find_left_out, state_with_frozen
 from tensorferry._io import pending
 from tensorferry._io.files import File, opened
 from tensorferry._loading.dry_run import dry_run_load
 from tensorferry._loading.materialise import Options, materialise
-from tensorferry._loading.module_memory import Homes, is_plain, left_on_meta, was_freed
+from tensorferry._loading.module_memory import TensorRegistry, is_plain, left_on_meta, was_freed
+from tensorferry._loading.rows import StateSlot
 from tensorferry._torch import compat, host, staging
 
 
 class KeyReport(NamedTuple):
-    """What `strict=False` let pass, as `load_state_dict` reports it."""
+    """The missing and unexpected keys that `strict=False` allowed, as `load_state_dict` reports them."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -34,7 +35,7 @@ KeyReport.__module__ = "tensorferry"  # Pickles name the public path, which neve
 def load_into(
     module: nn.Module, f: File, *, root: str | None = None, device: Device | None = None, strict: bool = True
 ) -> KeyReport:
-    """`module.load_state_dict(load(f))` without a second copy of the weights.
+    """Does what `module.load_state_dict(load(f))` does, without a second copy of the weights.
 
     Keys, shapes and checksums are checked before anything changes. Tied weights stay tied. Only a
     submodule with load hooks or loading code of its own gets a copy of its values, for that code to work on.
@@ -53,17 +54,17 @@ def load_into(
         raise ArgumentError("device='meta' could hold no values.", remedy="Name a real device.")
     pending.wait_for(f)
     with opened(f) as document, torch.no_grad():
-        _require(target, document)
-        lead = _lead(document, root)
+        _require_device(target, document)
+        path_prefix = _core.root_path_prefix(document, root)
         document.edit([], [], root, [], _core.Map.to("cpu"))
-        loading = _Loading(module, document, strict, lead)
+        loading = _Loading(module, document, strict, path_prefix)
         loading.allocate(target)
         loading.fill()
-    warn(_cautions(module, document.name, loading))
+    warn(_warnings(module, document.name, loading))
     return loading.report
 
 
-def _require(device: str | None, document: _core.Document) -> None:
+def _require_device(device: str | None, document: _core.Document) -> None:
     try:
         host.require([device or "cpu"], document.devices(), document.name)
     except DeviceError as error:  # Its remedy advises map_location, which is an argument of `load`.
@@ -71,97 +72,82 @@ def _require(device: str | None, document: _core.Document) -> None:
         raise DeviceError(error.cause, remedy=remedy) from None
 
 
-def _lead(document: _core.Document, root: str | None) -> str:
-    """How a longer path goes on from `root`, which names a container or else the start of dotted keys."""
-    if not root or not document.matches(root):
-        return ""
-    return f"{root}/" if document.matches(f"{root}/*") else f"{root}."
-
-
 @dataclass
 class _Stream:
     """A tensor of the module that the file's values go straight into."""
 
-    index: int  # Among the keys of the module's state dict.
+    index: int  # This is its position among the keys of the module's state dict.
     key: str
     tensor: Any
-    dtype: torch.dtype  # The file's.
+    dtype: torch.dtype  # The values have this dtype in the file.
 
 
 class _Loading:
-    """Making one does all that can fail because of the file, and changes nothing."""
+    """One call of `load_into`. The constructor makes every check of the file, and changes nothing."""
 
-    def __init__(self, module: nn.Module, document: _core.Document, strict: bool, lead: str) -> None:
-        self._module, self._document, self._homes = module, document, Homes(module)
+    def __init__(self, module: nn.Module, document: _core.Document, strict: bool, path_prefix: str) -> None:
+        self._module, self._document, self._registry = module, document, TensorRegistry(module)
         self._strict = strict
-        self._left_out = _left_out(module, document, lead)
-        if strict and self._left_out.unexpected:
-            raise Error(
-                f"{document.name} has fingerprints of {', '.join(self._left_out.unexpected)}, "
-                "which the module lacks.",
-                remedy="Pass strict=False if that is intended.",
-            )
-        self.expected = {k: v for k, v in state_with_frozen(module).items() if k not in self._left_out.keys}
+        self._left_out = find_left_out(module, document, strict)
+        excluded = set(self._left_out.keys)
+        self.expected = {k: v for k, v in state_with_frozen(module).items() if k not in excluded}
         self._custom = _prefixes(module, compat.customises_loading)
         # Such code may move, change or discard the values under its prefix, so it has to get real copies.
         self._intercepted = _prefixes(module, compat.intercepts_loading)
         try:
-            self._state = _core.State(document, self._slots(), strict, lead)
+            self._reader = _core.StateReader(document, self._slots(), strict, path_prefix)
         except Error:
-            if not self._prepare_adapted():
+            if not self._prepare_for_custom_loading():
                 raise
             return
         self._prepare()
-        disputed = any(key.startswith(self._custom) for keys in self.report for key in keys)
-        if disputed and not self._dry_run():
+        custom_code_decides = any(key.startswith(self._custom) for keys in self.report for key in keys)
+        if custom_code_decides and not self._dry_run():
             for key in self._extras:
                 del self._built[key]
 
-    def _slots(self, unchecked: tuple[str, ...] = ()) -> list[tuple[str, list[int] | None, int, bool]]:
+    def _slots(self, unchecked: tuple[str, ...] = ()) -> list[StateSlot]:
         slots = []
         for key, value in self.expected.items():
-            own = value in self._homes
+            own = value in self._registry
             fixed = own and not is_lazy(value) and not key.startswith(unchecked)
-            slots.append(
-                (key, list(value.shape) if fixed else None, id(value) if own else 0, _is_counter(key))
-            )
-        return slots + [(key, None, 0, True) for key in self._left_out.keys]
+            slots.append(StateSlot(key, list(value.shape) if fixed else None, id(value) if own else 0))
+        return slots + [StateSlot(key, optional=True) for key in self._left_out.keys]
 
-    def _prepare_adapted(self) -> bool:
-        """False unless the module's own loading code makes a file fit whose keys or shapes do not."""
+    def _prepare_for_custom_loading(self) -> bool:
+        """Returns True if the module's own loading code accepts a file whose keys or shapes do not match."""
         if not self._custom:
             return False
         try:
-            self._state = _core.State(self._document, self._slots(self._intercepted), False, "")
+            self._reader = _core.StateReader(self._document, self._slots(self._intercepted), False, "")
             self._prepare()
         except Error:
             return False
-        hollow = any(isinstance(value, torch.Tensor) and value.is_meta for value in self._built.values())
-        return not hollow and self._dry_run() and not (self._strict and any(self.report))
+        has_meta = any(isinstance(value, torch.Tensor) and value.is_meta for value in self._built.values())
+        return not has_meta and self._dry_run() and not (self._strict and any(self.report))
 
     def _prepare(self) -> None:
         """Verifies what will be streamed, and builds the rest."""
-        self.report = KeyReport(self._state.missing, self._state.unexpected)
+        self.report = KeyReport(self._reader.missing, self._reader.unexpected)
         self._streams, built = [], []
-        self._counters = []  # Those that the file lacks.
-        offers = zip(self.expected.items(), self._state.offers()[: len(self.expected)], strict=True)
-        for index, ((key, value), offer) in enumerate(offers):
-            if offer and self._takes_bytes(key, value):
-                self._streams.append(_Stream(index, key, value, getattr(torch, offer)))
-            elif offer is not None:
+        self._absent_counters = []
+        for index, (key, value) in enumerate(self.expected.items()):
+            if (dtype := self._reader.streamed_dtype(index)) and self._can_stream_into(key, value):
+                self._streams.append(_Stream(index, key, value, getattr(torch, dtype)))
+            elif self._reader.has_value(index):
                 built.append(index)
-            elif _is_counter(key) and value in self._homes and value.is_meta:
-                self._counters.append(value)
-        self._state.verify([stream.index for stream in self._streams])
+            elif _core.is_batch_counter(key) and value in self._registry and value.is_meta:
+                self._absent_counters.append(value)
+        self._reader.verify([stream.index for stream in self._streams])
         self._extras = [key for key in self.report.unexpected_keys if key.startswith(self._intercepted)]
         self._built: Any = None
         if built or self._custom:
-            self._state.narrow(built, self._extras)
+            self._reader.narrow(built, self._extras)
             self._built = materialise(self._document, [], Options())
             self._extras = [key for key in self._extras if key in self._built]
 
-    def _takes_bytes(self, key: str, value: Any) -> bool:
-        if value not in self._homes or not (is_lazy(value) or is_plain(value)):
+    def _can_stream_into(self, key: str, value: Any) -> bool:
+        if value not in self._registry or not (is_lazy(value) or is_plain(value)):
             return False
         if is_lazy(value):
             return True
@@ -173,11 +159,11 @@ class _Loading:
         return not key.startswith(self._intercepted)
 
     def _dry_run(self) -> bool:
-        """Corrects the report by what the module's own loading code does. False if that fails."""
+        """Corrects the report by what the module's own loading code does. Returns False if that fails."""
         state = copy.copy(self._built)
         for stream in self._streams:
             state[stream.key] = torch.empty(
-                self._state.shape(stream.index), dtype=stream.dtype, device="meta"
+                self._reader.streamed_shape(stream.index), dtype=stream.dtype, device="meta"
             )
         if (outcome := dry_run_load(self._module, state)) is None:
             return False
@@ -192,23 +178,23 @@ class _Loading:
     def allocate(self, device: str | None) -> None:
         """Moves the module to `device`, and gives memory to what will be filled but has none."""
         if device is not None:
-            self._homes.move(device)
+            self._registry.move(device)
         for stream in self._streams:
-            if is_lazy(tensor := self._homes.current(stream.tensor)):
-                tensor.materialize(tuple(self._state.shape(stream.index)))
+            if is_lazy(tensor := self._registry.current(stream.tensor)):
+                tensor.materialize(tuple(self._reader.streamed_shape(stream.index)))
         missing = set(self.report.missing_keys)
         filled = [
-            value for key, value in self.expected.items() if key not in missing and value in self._homes
+            value for key, value in self.expected.items() if key not in missing and value in self._registry
         ]
-        self._homes.allocate(filled, device or "cpu")
-        for counter in self._counters:
-            self._homes.current(counter).zero_()
+        self._registry.allocate(filled, device or "cpu")
+        for counter in self._absent_counters:
+            self._registry.current(counter).zero_()
         for stream in self._streams:
-            stream.tensor = self._homes.current(stream.tensor)
+            stream.tensor = self._registry.current(stream.tensor)
 
     def fill(self) -> None:
         direct, staged, strided = [], [], []
-        # Of two keys for one tensor the last wins, as in load_state_dict.
+        # If two keys name one tensor, the last wins, as in load_state_dict.
         for stream in {id(stream.tensor): stream for stream in self._streams}.values():
             tensor = stream.tensor
             if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
@@ -218,18 +204,20 @@ class _Loading:
             else:
                 staged.append(stream)
         torch.autograd.graph.increment_version([stream.tensor for stream in direct])
-        self._state.read([stream.index for stream in direct], [stream.tensor.data_ptr() for stream in direct])
+        self._reader.read(
+            [stream.index for stream in direct], [stream.tensor.data_ptr() for stream in direct]
+        )
         self._upload(staged, [stream.tensor for stream in staged])
-        for stream in strided:  # Such as channels_last: through a contiguous copy of that one tensor.
+        for stream in strided:  # A tensor such as a channels_last one is filled through a contiguous copy.
             contiguous = stream.tensor.new_empty(stream.tensor.shape)
             self._upload([stream], [contiguous])
             stream.tensor.copy_(contiguous)
         if self._built is not None:
-            self._hand_over()
+            self._run_load_state_dict()
         self.report.unexpected_keys.extend(self._left_out.unexpected)
 
-    def _hand_over(self) -> None:
-        """Runs hooks and sets extra state, on a whole state dict: copying a tensor onto itself is free."""
+    def _run_load_state_dict(self) -> None:
+        """Runs hooks and sets extra state. Streamed tensors are copied onto themselves, which is free."""
         self._built.update({stream.key: stream.tensor for stream in self._streams})
         missing = self._module.load_state_dict(self._built, strict=False).missing_keys
         discarded = [key for key in missing if key in self._built]
@@ -243,31 +231,8 @@ class _Loading:
 
     def _upload(self, streams: list[_Stream], tensors: list[torch.Tensor]) -> None:
         if streams:
-            windows = self._state.windows([stream.index for stream in streams])
-            staging.upload(windows, [t.detach().view(-1) for t in tensors], [s.dtype for s in streams])
-
-
-def _left_out(module: nn.Module, document: _core.Document, lead: str) -> LeftOut:
-    """The keys that `exclude` and `exclude_frozen` account for. It fails if the frozen weights differ."""
-    if not has_exclusions(module):
-        return LeftOut(set(), [])
-
-    def read(key: str) -> torch.Tensor:
-        entry = _core.State(document, [(key, None, 0, False)], False, lead)
-        if not (dtype := entry.offers()[0]):
-            raise DamagedFileError(
-                f"{key} of {document.name} is not a tensor.", remedy="Load the file as it was saved."
-            )
-        tensor = torch.empty(entry.shape(0), dtype=getattr(torch, dtype), device="cpu")
-        entry.verify([0])
-        entry.read([0], [tensor.data_ptr()])
-        return tensor
-
-    try:
-        offered = _core.State(document, [], False, lead).unexpected
-    except Error:  # It is no state dict, which matching it with the module's keys explains better.
-        return LeftOut(set(), [])
-    return find_left_out(module, set(offered), read)
+            staged = self._reader.staged([stream.index for stream in streams])
+            staging.upload(staged, [t.detach().view(-1) for t in tensors], [s.dtype for s in streams])
 
 
 def _prefixes(module: nn.Module, chosen: Callable[[nn.Module], bool]) -> tuple[str, ...]:
@@ -275,14 +240,9 @@ def _prefixes(module: nn.Module, chosen: Callable[[nn.Module], bool]) -> tuple[s
     return tuple(f"{name}." if name else "" for name, child in children if chosen(child))
 
 
-def _is_counter(key: str) -> bool:
-    """BatchNorm's counter is missing from files that are older than it, and PyTorch accepts those."""
-    return key.rpartition(".")[2] == "num_batches_tracked"
-
-
-def _cautions(module: nn.Module, file: str, loading: _Loading) -> Iterator[str]:
+def _warnings(module: nn.Module, file: str, loading: _Loading) -> Iterator[str]:
     missing = set(loading.report.missing_keys)
-    if missing and all(key in missing or _is_counter(key) for key in loading.expected):
+    if missing and all(key in missing or _core.is_batch_counter(key) for key in loading.expected):
         yield f"{file} has none of the module's keys, so nothing was loaded. Use strict=True to see why."
     if names := left_on_meta(module):
         remedy = "Give them values before the module runs, as its __init__ would have on a real device."

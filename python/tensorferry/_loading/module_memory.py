@@ -11,55 +11,55 @@ from tensorferry._live.conversion import storage_id, view_of
 from tensorferry._torch import compat
 
 
-class Homes:
-    """Where each of a module's parameters and buffers is registered. A tied one has several homes."""
+class TensorRegistry:
+    """Records where each parameter and buffer is registered. A tied one is registered in several places."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._homes: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
-        self._originals: list[torch.Tensor] = []  # So that no replacement gets the id of one of these.
+        self._places: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
+        self._originals: list[torch.Tensor] = []  # They are kept alive so that their ids are not reused.
         for owner in module.modules():
             for name, tensor in compat.own_tensors(owner).items():
-                self._homes[id(tensor)].append((owner, name))
+                self._places[id(tensor)].append((owner, name))
                 self._originals.append(tensor)
 
     def __contains__(self, value: object) -> bool:
-        return id(value) in self._homes
+        return id(value) in self._places
 
     def current(self, original: torch.Tensor) -> Any:
-        """The tensor itself, or what has replaced it."""
-        return getattr(*self._homes[id(original)][0])
+        """Returns the tensor itself, or the one that has replaced it."""
+        return getattr(*self._places[id(original)][0])
 
     def move(self, device: str) -> None:
-        """Like `Module.to`, but what is on meta stays there, and a buffer with two homes stays one tensor."""
+        """Works like `Module.to`, but tensors on meta stay there, and tied buffers stay tied."""
         buffers = {id(t): t.to(device) for t in self._module.buffers() if not t.is_meta}
         compat.convert_tensors(
             self._module, lambda t: t if t.is_meta else buffers[id(t)] if id(t) in buffers else t.to(device)
         )
 
     def allocate(self, originals: Iterable[torch.Tensor], device: str) -> None:
-        """Replaces those that are on meta with uninitialised tensors."""
+        """Replaces the tensors that are on meta with uninitialised tensors."""
         on_meta = {id(t): self.current(t) for t in originals if self.current(t).is_meta}
         for identity, new in zip(on_meta, _empty_like(list(on_meta.values()), device), strict=True):
-            for owner, name in self._homes[identity]:
+            for owner, name in self._places[identity]:
                 setattr(owner, name, new)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """True if its values are its storage's elements."""
+    """Returns True if the tensor's values are simply elements of its storage."""
     dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
     return dense and type(tensor) in (torch.Tensor, nn.Parameter)
 
 
 def was_freed(tensor: torch.Tensor) -> bool:
-    """True if a plain tensor's storage was emptied, as FSDP does. Writing to it would crash."""
+    """Returns True if a plain tensor's storage was emptied, as FSDP does. Writing to it would crash."""
     return tensor.numel() > 0 and not tensor.is_meta and tensor.untyped_storage().nbytes() == 0
 
 
 def with_data(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """`data` as a Parameter if `old` is one, with its attributes."""
+    """Returns `data` with the attributes of `old`, and as a Parameter if `old` is one."""
     new: Any = nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
-    if type(data) is torch.Tensor:  # Also for a subclass of Parameter, whose operations give plain tensors.
+    if type(data) is torch.Tensor:  # Operations on a subclass of Parameter give plain tensors too.
         new.__class__ = type(old)
         vars(new).update(vars(old))
     return cast(torch.Tensor, new)
@@ -77,7 +77,7 @@ def left_on_meta(module: nn.Module) -> list[str]:
 
 
 def _empty_like(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor]:
-    """Views of one storage are again views of one storage."""
+    """Returns uninitialised tensors that share storages in the same way as `tensors` do."""
     keys = [storage_id(tensor) if is_plain(tensor) else None for tensor in tensors]
     users = Counter(keys)
     storages: dict[Any, torch.UntypedStorage] = {}
