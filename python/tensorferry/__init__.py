@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from tensorferry._exclude import exclude, exclude_frozen
     from tensorferry._explain.explain import explain
     from tensorferry._live.audit import audit
+    from tensorferry._live.custom_movers import register_mover
     from tensorferry._live.hooks import Handle, Movable, on_move
     from tensorferry._live.move import Move
-    from tensorferry._live.own_movers import register_mover
     from tensorferry._live.to import to
     from tensorferry._loading.load import load
     from tensorferry._loading.load_into import KeyReport, load_into
@@ -36,7 +36,7 @@ else:
         "audit": "_live.audit",
         "explain": "_explain.explain",
         "on_move": "_live.hooks",
-        "register_mover": "_live.own_movers",
+        "register_mover": "_live.custom_movers",
         "to": "_live.to",
         "exclude": "_exclude",
         "exclude_frozen": "_exclude",

@@ -77,7 +77,7 @@ def _for_held(context: ErrorContext, held: HeldTensor, target: str) -> list[str]
     if place.link in (Link.PARAMETER, Link.BUFFER):
         reason = f"Its {type(module).__name__} is not a registered submodule, so Module.to() left it behind."
         return [reason, f"Hold it in an nn.ModuleList or nn.ModuleDict, or move the model with {move}."]
-    if placement.listens(module):
+    if placement.has_move_hooks(module):
         reason = "It is a plain attribute that was set after the model was moved."
         return [reason, f"Make it on the module's device, or move the model again with {move}."]
     reason = "It is a plain attribute, so Module.to() left it behind."

@@ -1,1 +1,1 @@
-"""Live objects: one walk over what they hold, and the moving, hooking and auditing that use it."""
+"""Moves, hooks and audits live Python objects. All three start from one walk over what the objects hold."""

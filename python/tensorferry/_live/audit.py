@@ -1,4 +1,4 @@
-"""`ferry.audit`: the engine's inventory, filled from a walk."""
+"""`ferry.audit`, which describes each tensor that a walk finds and has the engine look for strays."""
 
 from collections.abc import Iterable
 
@@ -29,7 +29,10 @@ def audit(*objs: object) -> Inventory:
 
 
 def named_roots(objs: Iterable[tuple[str | None, object]]) -> list[tuple[str | None, object]]:
-    """Modules first, so that parameters go by their registered names. The first object needs no name."""
+    """Orders the objects, and gives each but the first a unique name for its paths to start with.
+
+    Modules come first, so that parameters are listed under their registered names.
+    """
     ordered = sorted(objs, key=lambda pair: not isinstance(pair[1], nn.Module))
     roots: list[tuple[str | None, object]] = [(None, obj) for _, obj in ordered[:1]]
     taken = set(dir(ordered[0][1])) if ordered and isinstance(ordered[0][1], nn.Module) else set()
@@ -44,9 +47,9 @@ def named_roots(objs: Iterable[tuple[str | None, object]]) -> list[tuple[str | N
 
 
 def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
-    """With the place of each row."""
+    """Returns the inventory, and the place that each of its rows describes."""
     number_optimizer_state(walk)
-    books = find_bookkeeping(walk)
+    bookkeeping = find_bookkeeping(walk)
     modules = [node for node in walk.nodes if node.is_module]
     scopes: dict[Node | None, int] = {None: 0} | {node: index + 1 for index, node in enumerate(modules)}
     places = [place for place in walk.places if _is_listed(place)]
@@ -56,11 +59,11 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
     rows = []
     for place in places:
         tensor = place.node.obj.data if nn.parameter.is_lazy(place.node.obj) else place.node.obj
-        role, kind = _role(place, books), _kind(tensor)
-        parameter = _parameter_of(place, role, books)
+        role, kind = _role(place, bookkeeping), _kind(tensor)
+        parameter = _parameter_of(place, role, bookkeeping)
         nbytes = sum(part.numel() * part.itemsize for part in _parts(tensor, kind))
         storage, storage_nbytes = _storage(tensor, nbytes, storages)
-        may_be_anywhere = place.node in books.on_host or is_recomputed(place.node)
+        may_be_anywhere = place.node in bookkeeping.on_host or is_recomputed(place.node)
         row = LiveRow(
             path=place.path,
             kind=kind,
@@ -71,8 +74,8 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
             nbytes=nbytes,
             storage=storage,
             storage_nbytes=storage_nbytes,
-            saved=_is_saved(place, books) and place not in excluded,
-            scope=None if may_be_anywhere else scopes[_module_around(place)],
+            saved=_is_saved(place, bookkeeping) and place not in excluded,
+            scope=None if may_be_anywhere else scopes[_enclosing_module(place)],
             parameter_row=first_rows.get(parameter) if parameter else None,
         )
         rows.append(row)
@@ -80,47 +83,49 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
     return Inventory(_core.live_inventory(rows=rows, scopes=tree)), places
 
 
-def _module_around(place: Place) -> Node | None:
+def _enclosing_module(place: Place) -> Node | None:
     holder = place.holder
     return holder if holder is None or holder.is_module else holder.module
 
 
-def _parameter_of(place: Place, role: str, books: Bookkeeping) -> Node | None:
-    """The parameter whose device a gradient or an optimizer's state has to share."""
+def _parameter_of(place: Place, role: str, bookkeeping: Bookkeeping) -> Node | None:
+    """Returns the parameter whose device a gradient or a tensor of optimizer state has to share."""
     if place.link is Link.GRADIENT:
         return place.holder
-    return books.parameter_of.get(place.node) if role == "optimizer_state" else None
+    return bookkeeping.parameter_of.get(place.node) if role == "optimizer_state" else None
 
 
 def _is_listed(place: Place) -> bool:
-    """Optimizers and RNNs refer to parameters that have their rows already."""
+    """True if the place gets a row. An optimizer's or an RNN's reference to a parameter does not."""
     if not issubclass(type(place.node.obj), torch.Tensor):
         return False
-    return place.is_registered or not isinstance(place.node.obj, nn.Parameter) or place is place.node.best
+    return (
+        place.is_registered or not isinstance(place.node.obj, nn.Parameter) or place is place.node.preferred
+    )
 
 
-def _role(place: Place, books: Bookkeeping) -> str:
+def _role(place: Place, bookkeeping: Bookkeeping) -> str:
     node = place.node
     if place.is_registered:
         return "parameter" if place.link is Link.PARAMETER else "buffer"
-    if node in books.on_host:
+    if node in bookkeeping.on_host:
         return "bookkeeping"
-    if node in books.parameter_of or node in books.settings:
+    if node in bookkeeping.parameter_of or node in bookkeeping.settings:
         return "optimizer_state"
     if place.link is Link.GRADIENT:
         return "gradient"
     return "parameter" if isinstance(node.obj, nn.Parameter) and node.module is None else "unregistered"
 
 
-def _is_saved(place: Place, books: Bookkeeping) -> bool:
-    """Whether the state dict of the model or optimizer has it."""
+def _is_saved(place: Place, bookkeeping: Bookkeeping) -> bool:
+    """True if the state dict of the model or optimizer has the tensor, unless it is excluded."""
     if place.is_registered and place.holder is not None:
         return place.name not in compat.unsaved_buffers(place.holder.obj)
-    return place.node in books.parameter_of or place.node in books.settings
+    return place.node in bookkeeping.parameter_of or place.node in bookkeeping.settings
 
 
 def _excluded_places(modules: list[Node]) -> set[Place]:
-    """The parameters and buffers that `exclude` and `exclude_frozen` leave out of the state dict."""
+    """Returns the parameters and buffers that `exclude` and `exclude_frozen` leave out of the state dict."""
     excluded: set[Place] = set()
     for module in modules:
         if (is_excluded := exclusion_test(module.obj)) is None:

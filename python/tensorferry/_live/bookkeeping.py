@@ -80,7 +80,8 @@ def find_bookkeeping(walk: Walk) -> Bookkeeping:
                 found.classify(sizes, Holder.HOST_DATA, "batch_sizes")
     for node in walk.tensors:
         if node not in found.parameter_of and not issubclass(type(node.obj), nn.Parameter):
-            found.classify(node, Holder.OTHER if node.module is None else Holder.MODULE, node.first.name)
+            in_module = node.module is not None or node.preferred.is_registered
+            found.classify(node, Holder.MODULE if in_module else Holder.OTHER, node.first.name)
     return found
 
 

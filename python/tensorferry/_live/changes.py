@@ -1,4 +1,4 @@
-"""Puts moved things in their places, in a way that can be undone."""
+"""Replaces objects in everything that holds them, and keeps a log so that a failed move can be undone."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,28 +14,30 @@ from tensorferry._torch import compat
 class Changes:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
-        self._successors: dict[int, tuple[object, object]] = {}  # The old object is kept, so that its id is.
+        # This maps an old object's id to (old, new). Holding the old object stops its id from being reused.
+        self._replacements: dict[int, tuple[object, object]] = {}
 
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
 
-    def forget(self) -> None:
-        """Lets go of all that was replaced."""
+    def clear(self) -> None:
+        """Drops the undo log, and with it the references to the objects that were replaced."""
         self._undo.clear()
-        self._successors.clear()
+        self._replacements.clear()
 
-    def latest(self, obj: Any) -> Any:
-        while id(obj) in self._successors:
-            obj = self._successors[id(obj)][1]
+    def current(self, obj: Any) -> Any:
+        """Returns the object that has replaced `obj`, or `obj` itself if none has."""
+        while id(obj) in self._replacements:
+            obj = self._replacements[id(obj)][1]
         return obj
 
-    def assign(self, put: containers.Put, old: object, new: object) -> None:
-        put(new)
-        self._undo.append(partial(put, old))
+    def assign(self, setter: containers.Setter, old: object, new: object) -> None:
+        setter(new)
+        self._undo.append(partial(setter, old))
 
-    def guard_attributes(self, obj: object) -> None:
-        """For before running an object's own code, which may set any of its attributes."""
+    def snapshot_attributes(self, obj: object) -> None:
+        """Records an object's attributes for `undo`. Call it before running user code that may set them."""
         self._undo.append(containers.snapshot(obj))
 
     def set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -49,32 +51,32 @@ class Changes:
         compat.exchange_contents(tensor, other)
         self._undo.append(partial(compat.exchange_contents, tensor, other))
 
-    def replace(self, successors: dict[Node, object]) -> None:
-        """Makes all that holds each node's object hold its successor, rebuilding tuples on the way up."""
-        olds = {node: self.latest(node.obj) for node in successors}
-        for node, new in successors.items():
-            self._successors[id(olds[node])] = olds[node], new
-        self._repoint(olds)
+    def replace(self, replacements: dict[Node, object]) -> None:
+        """Puts each node's replacement wherever its object is held. Enclosing tuples are rebuilt."""
+        olds = {node: self.current(node.obj) for node in replacements}
+        for node, new in replacements.items():
+            self._replacements[id(olds[node])] = olds[node], new
+        self._update_holders(olds)
 
-    def catch_up(self, nodes: list[Node]) -> set[Node]:
-        """Does the same for those of `nodes` that have a successor already, and returns them."""
-        olds = {node: node.obj for node in nodes if id(node.obj) in self._successors}
-        self._repoint(dict(olds))
+    def reuse_replacements(self, nodes: list[Node]) -> set[Node]:
+        """Does what `replace` does for the nodes that this move has replaced elsewhere, and returns them."""
+        olds = {node: node.obj for node in nodes if id(node.obj) in self._replacements}
+        self._update_holders(dict(olds))
         return set(olds)
 
-    def _repoint(self, olds: dict[Node, object]) -> None:
+    def _update_holders(self, olds: dict[Node, object]) -> None:
         for node in _immutable_holders(olds):
-            old = olds[node] = self.latest(node.obj)
-            self._successors[id(old)] = old, containers.rebuilt(old, self.latest)
+            old = olds[node] = self.current(node.obj)
+            self._replacements[id(old)] = old, containers.rebuilt(old, self.current)
         refilled: dict[Node, None] = {}
         for node, old in olds.items():
             for place in node.places:
-                if place.put is not None:
-                    self.assign(place.put, old, self.latest(old))
+                if place.setter is not None:
+                    self.assign(place.setter, old, self.current(old))
                 elif place.holder and _can_be_refilled(place.holder, place.link):
                     refilled[place.holder] = None
         for holder in refilled:
-            self._undo.append(containers.refill(self.latest(holder.obj), self.latest))
+            self._undo.append(containers.refill(self.current(holder.obj), self.current))
 
 
 def _can_be_refilled(holder: Node, link: Link) -> bool:
@@ -82,7 +84,7 @@ def _can_be_refilled(holder: Node, link: Link) -> bool:
 
 
 def _immutable_holders(nodes: dict[Node, object]) -> list[Node]:
-    """Those that hold any of the nodes, directly or through each other, with the inner ones first."""
+    """Returns the immutable objects that hold the nodes, directly or through each other, innermost first."""
     order: list[Node] = []
     seen: set[Node] = set()
     pending = [(node, False) for node in nodes]
@@ -94,7 +96,7 @@ def _immutable_holders(nodes: dict[Node, object]) -> list[Node]:
             seen.add(node)
             if node not in nodes:
                 pending.append((node, True))
-            holders = (place.holder for place in node.places if place.put is None)
+            holders = (place.holder for place in node.places if place.setter is None)
             pending += [
                 (holder, False) for holder in holders if holder and containers.is_immutable(holder.obj)
             ]

@@ -1,4 +1,4 @@
-"""How each kind of Python object holds others, and how to put something else in their place.
+"""Lists the children of each kind of Python object, each with a way to replace it.
 
 Nothing here runs an object's own code: no properties, `__getattr__`, `__setattr__` or `__iter__`.
 """
@@ -18,14 +18,14 @@ import torch
 from tensorferry._saving.contents import Step, key_step
 from tensorferry._torch import compat
 
-Put: TypeAlias = Callable[[Any], None]
-Child: TypeAlias = tuple[Step, Any, Put | None]
-"""Without a Put, the holder has to be rebuilt or refilled."""
+Setter: TypeAlias = Callable[[Any], None]
+Child: TypeAlias = tuple[Step, Any, Setter | None]
+"""A child's name, its value, and what replaces it. Without a setter, the holder is rebuilt or refilled."""
 Swap: TypeAlias = Callable[[Any], Any]
 
 
 def is_module(obj: object) -> bool:
-    # `isinstance` would believe a proxy.
+    # `isinstance` would be fooled by a proxy that fakes `__class__`.
     return issubclass(type(obj), torch.nn.Module) and compat.is_initialised(obj)
 
 
@@ -65,17 +65,17 @@ def _dict_items(obj: dict[Any, Any]) -> Iterator[Child]:
     for position, (key, value) in enumerate(list(_dict_base(obj).items(obj))):
         if type(key) is not str:
             yield (f"key {position}",), key, None
-        yield key_step(key, position), value, _put_by_position(obj, key, position)
+        yield key_step(key, position), value, _dict_setter(obj, key, position)
 
 
-def _put_by_position(obj: dict[Any, Any], key: object, position: int) -> Put:
-    """A key that is a tensor may itself have been replaced by the time its value is."""
+def _dict_setter(obj: dict[Any, Any], key: object, position: int) -> Setter:
+    """Returns a setter that falls back on the position, because a move may replace a key that is a tensor."""
 
-    def put(value: object) -> None:
+    def setter(value: object) -> None:
         present = key if dict.__contains__(obj, key) else list(_dict_base(obj).keys(obj))[position]
         dict.__setitem__(obj, present, value)
 
-    return put
+    return setter
 
 
 def _dict_base(obj: object) -> Any:
@@ -102,13 +102,13 @@ def _function_parts(function: types.FunctionType) -> Iterator[Child]:
 
 
 def _partial_parts(obj: Any) -> Iterator[Child]:
-    def put(index: int, value: object) -> None:
+    def setter(index: int, value: object) -> None:
         state = [obj.func, obj.args, obj.keywords, instance_dict(obj)]
         state[index] = value
         obj.__setstate__(tuple(state))
 
-    yield from (("func", obj.func, partial(put, 0)), ("args", obj.args, partial(put, 1)))
-    yield "keywords", obj.keywords, partial(put, 2)
+    yield from (("func", obj.func, partial(setter, 0)), ("args", obj.args, partial(setter, 1)))
+    yield "keywords", obj.keywords, partial(setter, 2)
 
 
 def _method_parts(method: types.MethodType) -> Iterator[Child]:
@@ -117,7 +117,8 @@ def _method_parts(method: types.MethodType) -> Iterator[Child]:
 
 def _proxied(proxy: object) -> dict[Any, Any]:
     (mapping,) = gc.get_referents(proxy)
-    return mapping if isinstance(mapping, dict) and "__module__" not in mapping else {}  # Not a class's.
+    # A mapping with `__module__` is the `__dict__` of a class, which a walk does not enter.
+    return mapping if isinstance(mapping, dict) and "__module__" not in mapping else {}
 
 
 def _proxy_items(proxy: object) -> Iterator[Child]:
@@ -125,12 +126,12 @@ def _proxy_items(proxy: object) -> Iterator[Child]:
 
 
 def _array_items(array: Any) -> Iterator[Child]:
-    def put(index: int, value: object) -> None:
+    def setter(index: int, value: object) -> None:
         array[sys.modules["numpy"].unravel_index(index, array.shape)] = value
 
     if array.dtype == object:
         for index, value in enumerate(array.flat):
-            yield index, value, partial(put, index)
+            yield index, value, partial(setter, index)
 
 
 _ITEMS: list[tuple[type, Callable[[Any], Iterator[Child]]]] = [
@@ -145,7 +146,7 @@ _ITEMS: list[tuple[type, Callable[[Any], Iterator[Child]]]] = [
 
 
 def item_lister(cls: type) -> Callable[[Any], Iterator[Child]] | None:
-    """What lists the things that instances hold other than as attributes."""
+    """Returns the function that lists an instance's children other than its attributes, if it has any."""
     if (numpy := sys.modules.get("numpy")) is not None and issubclass(cls, numpy.ndarray):
         return _array_items
     return next((lister for base, lister in _ITEMS if issubclass(cls, base)), None)
@@ -156,14 +157,14 @@ def is_immutable(obj: object) -> bool:
 
 
 def rebuilt(obj: Any, swap: Swap) -> Any:
-    """An immutable holder like `obj`, of what `swap` gives for each thing in it."""
+    """Returns a copy of a tuple, frozenset or bound method in which `swap` has replaced each child."""
     if isinstance(obj, types.MethodType):
         return types.MethodType(swap(obj.__func__), swap(obj.__self__))
     base: Any = tuple if isinstance(obj, tuple) else frozenset
     items = [swap(item) for item in base.__iter__(obj)]
     try:
         new = base.__new__(type(obj), items)
-    except TypeError:  # A struct sequence, such as torch.return_types.max.
+    except TypeError:  # It is a struct sequence, such as torch.return_types.max.
         return type(obj)(items)
     if fields := instance_dict(obj):
         object.__setattr__(new, "__dict__", fields)
@@ -171,7 +172,7 @@ def rebuilt(obj: Any, swap: Swap) -> Any:
 
 
 def refill(obj: Any, swap: Swap) -> Callable[[], None]:
-    """Swaps a set's members, a dict's keys or a tensor's attributes in place. Returns what undoes that."""
+    """Swaps a set's members, a dict's keys or a tensor's attributes in place. Returns an undo function."""
     if isinstance(obj, set):
         members = list(set.__iter__(obj))
         _fill(set, obj, [swap(member) for member in members])
@@ -188,14 +189,14 @@ def refill(obj: Any, swap: Swap) -> Callable[[], None]:
 
 
 def snapshot(obj: object) -> Callable[[], None]:
-    """Returns what gives the object its present attributes and items again."""
+    """Returns a function that restores the object's current attributes and items."""
     tables = [instance_dict(obj)]
     if is_module(obj):
         tables += compat.module_tables(cast(torch.nn.Module, obj))
     steps = [_snapshot_of_dict(table) for table in (obj, *tables) if issubclass(type(table), dict)]
     if issubclass(type(obj), list):
         steps.append(partial(_refill_list, obj, list.copy(cast(list[Any], obj))))
-    steps += [partial(put, value) for _, value, put in _slot_values(obj, slots_of(type(obj))) if put]
+    steps += [partial(setter, value) for _, value, setter in _slot_values(obj, slots_of(type(obj))) if setter]
 
     def restore() -> None:
         for step in steps:

@@ -1,4 +1,4 @@
-"""Makes the moved values of tensors, changing nothing yet. Tensors that shared memory share it again."""
+"""Copies tensors to a new device or dtype, so that views of one storage remain views of one storage."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from tensorferry._torch import compat
 
 @dataclass(frozen=True)
 class Request:
-    """What was asked for. None leaves that as it is."""
+    """The target of a move. A device or dtype of None stays unchanged."""
 
     device: torch.device | None = None
     dtype: torch.dtype | None = None
@@ -25,6 +25,7 @@ class Request:
 
     @property
     def needs_values(self) -> bool:
+        """True if the target is a real device, to which a meta tensor cannot move."""
         return self.device is not None and self.device.type != "meta"
 
     def device_for(self, tensor: torch.Tensor) -> torch.device:
@@ -36,15 +37,15 @@ class Request:
     def changes(self, tensor: torch.Tensor) -> bool:
         return tensor.device != self.device_for(tensor) or tensor.dtype != self.dtype_for(tensor)
 
-    def fate_of(self, tensor: torch.Tensor) -> object:
-        """Equal for views that can go on sharing a storage. A cast parts those of different dtypes."""
+    def sharing_key(self, tensor: torch.Tensor) -> object:
+        """Returns equal keys for views that can still share a storage. A cast separates different dtypes."""
         dtype = self.dtype_for(tensor)
         return self.device_for(tensor), None if dtype == tensor.dtype else (tensor.dtype, dtype)
 
     def apply(self, tensor: torch.Tensor) -> torch.Tensor:
         device, dtype = self.device_for(tensor), self.dtype_for(tensor)
         if device.type == "cpu" and not tensor.is_cpu and dtype != tensor.dtype:
-            return tensor.to(device).to(dtype)  # A cast on the way would take memory on the device.
+            return tensor.to(device).to(dtype)  # Casting during the copy would take device memory.
         if dtype == tensor.dtype:
             return tensor.to(device, non_blocking=self.non_blocking)
         return tensor.to(device, dtype, non_blocking=self.non_blocking)
@@ -54,7 +55,7 @@ Job: TypeAlias = tuple[torch.Tensor, Request]
 
 
 def views_a_storage(tensor: torch.Tensor) -> bool:
-    """True if it is nothing but sizes and strides over a storage, and its class has no `to` of its own."""
+    """True for an ordinary strided view of a storage whose class does not override `to`."""
     if nn.parameter.is_lazy(tensor) or type(tensor).to is not torch.Tensor.to or compat.is_wrapper(tensor):
         return False
     return (
@@ -70,16 +71,16 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def batches(jobs: Iterable[Job]) -> Iterable[list[Job]]:
-    """The jobs that have to be done together, because their tensors share a storage."""
+    """Groups the jobs that have to be done together, because their tensors share a storage."""
     sharing: dict[object, list[Job]] = defaultdict(list)
     for tensor, request in jobs:
-        key = (storage_id(tensor), request.fate_of(tensor)) if views_a_storage(tensor) else id(tensor)
+        key = (storage_id(tensor), request.sharing_key(tensor)) if views_a_storage(tensor) else id(tensor)
         sharing[key].append((tensor, request))
     return sharing.values()
 
 
 def convert(batch: list[Job]) -> list[torch.Tensor]:
-    """The moved values, detached. Call it without grad."""
+    """Returns the moved values, detached. Call it under `torch.no_grad`."""
     first, request = batch[0]
     if nn.parameter.is_lazy(first):
         return [request.apply(first.data)]
@@ -97,7 +98,7 @@ def view_of(
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The bytes of its storage from its first to its last."""
+    """Returns the range of bytes that the tensor covers in its storage, as (begin, end)."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
     first = int(tensor.storage_offset())
     return first * tensor.itemsize, (first + reach) * tensor.itemsize
@@ -108,7 +109,7 @@ def _convert_views(tensors: list[torch.Tensor], request: Request) -> list[torch.
     spans = [span(tensor) for tensor in tensors if tensor.numel() > 0]
     if not spans or (len(tensors) == 1 and first.is_contiguous()):
         return [request.apply(tensor) for tensor in tensors]
-    # Only the part of the storage that they use is moved.
+    # Only the part of the storage that the tensors use is moved.
     widest = max(tensor.itemsize for tensor in tensors)
     begin, end = min(low for low, _ in spans) // widest * widest, max(high for _, high in spans)
     unit = first.dtype if request.dtype_for(first) != first.dtype else torch.uint8

@@ -1,6 +1,6 @@
-"""`Movable` and `on_move`: a module's part in the `.to()` of an ordinary parent.
+"""`Movable` and `on_move`, which let a module take part in the plain `.to()` of its parent.
 
-A parent reaches its children only through `_apply`. A Movable overrides it. For the modules of others, one
+A parent reaches its children only through `_apply`. A Movable overrides it. For all other modules, one
 wrapper of `nn.Module._apply` is installed when the first hook is added or unpickled, and looks for hooks in
 the instance. Anything callable stored on the instance itself would break `copy.copy` or `copy.deepcopy`.
 """
@@ -15,7 +15,7 @@ from torch import nn
 
 from tensorferry._live import placement
 from tensorferry._live.conversion import Request
-from tensorferry._live.follow import Convert, follow_apply
+from tensorferry._live.module_apply import Convert, apply_and_move
 from tensorferry._live.move import Move
 from tensorferry._torch import compat
 
@@ -23,10 +23,10 @@ M = TypeVar("M", bound=nn.Module)
 Hook: TypeAlias = Callable[[Any, Move], object]
 
 
-def _remember_defaults(module: object) -> None:
+def _store_default_placement(module: object) -> None:
     # Unlike torch.get_default_device, this sees `with torch.device(...)` in every version.
     here = torch.empty(0)
-    placement.remember(module, Request(here.device, here.dtype))
+    placement.store_placement(module, Request(here.device, here.dtype))
 
 
 class Movable:
@@ -56,43 +56,46 @@ class Movable:
                 "For other types see register_mover."
             )
         module = super().__new__(cls)
-        _remember_defaults(module)
+        _store_default_placement(module)
         return module
 
     @property
     def device(self) -> torch.device:
-        """That of its first parameter or buffer. Without any, where it was built or last moved."""
+        """The device of the first parameter or buffer, or else where the module was built or last moved."""
         return placement.device_of(cast(nn.Module, self))
 
     @device.setter
     def device(self, device: torch.device | str | int | None) -> None:
         # Many modules store the device that they were given.
-        placement.remember(self, Request(None if device is None else torch.device(device)))
+        placement.store_placement(self, Request(None if device is None else torch.device(device)))
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its floats, found in the same way."""
+        """The dtype of the first float parameter or buffer, or else that of its creation or last cast."""
         return placement.dtype_of(cast(nn.Module, self))
 
     @dtype.setter
     def dtype(self, dtype: torch.dtype | None) -> None:
-        placement.remember(self, Request(dtype=dtype))
+        placement.store_placement(self, Request(dtype=dtype))
 
     def on_move(self, move: Move) -> None:
-        """Called once after each move, when all that the module holds has been moved."""
+        """Runs once after each move, when everything that the module holds has been moved."""
 
     def _apply(self, fn: Convert, *args: Any, **kwargs: Any) -> Any:
         original = compat.inherited_apply(super())
-        return follow_apply(cast(nn.Module, self), original, fn, *args, **kwargs)
+        return apply_and_move(cast(nn.Module, self), original, fn, *args, **kwargs)
 
 
 class _Hooks(list[Hook]):
+    """A module's move hooks. Released pickles refer to this class by its module and name."""
+
     def __init__(self, hooks: Iterable[Hook] = ()) -> None:
         super().__init__(hooks)
         _install()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hooks, (), None, iter(self)  # Through __init__, so that a new process installs the wrapper.
+        # Unpickling goes through `__init__`, so that a new process installs the wrapper.
+        return _Hooks, (), None, iter(self)
 
 
 @functools.cache
@@ -102,7 +105,7 @@ def _install() -> None:
         def apply(self: nn.Module, fn: Convert, *args: Any, **kwargs: Any) -> Any:
             if placement.HOOKS not in self.__dict__ or isinstance(self, Movable):
                 return original(self, fn, *args, **kwargs)
-            return follow_apply(self, functools.partial(original, self), fn, *args, **kwargs)
+            return apply_and_move(self, functools.partial(original, self), fn, *args, **kwargs)
 
         return apply
 
@@ -110,7 +113,7 @@ def _install() -> None:
 
 
 class Handle:
-    """Takes back what made it, on `remove()` or at the end of a `with` block."""
+    """Undoes the call that returned it, on `remove()` or at the end of a `with` block."""
 
     __module__ = "tensorferry"
 
@@ -136,9 +139,9 @@ def on_move(module: M, hook: Callable[[M, Move], object]) -> Handle:
     """
     if not isinstance(module, nn.Module) or not callable(hook):
         raise TypeError("on_move takes a module and then a function of (module, move).")
-    if not placement.listens(module):
-        _remember_defaults(module)
-    # A new list each time, since a shallow copy of the module shares the old one.
+    if not placement.has_move_hooks(module):
+        _store_default_placement(module)
+    # The list is replaced, not extended, since a shallow copy of the module shares the old one.
     vars(module)[placement.HOOKS] = _Hooks([*vars(module).get(placement.HOOKS, ()), hook])
     return Handle(functools.partial(_remove_hook, weakref.ref(module), hook))
 

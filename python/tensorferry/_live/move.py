@@ -1,4 +1,4 @@
-"""What the code that takes part in a move is given: hooks, registered movers and a module's own `_apply`."""
+"""The objects that a move passes to user code: to hooks, registered movers and overrides of `_apply`."""
 
 import contextlib
 import contextvars
@@ -11,17 +11,17 @@ from tensorferry._live.conversion import Request
 
 T = TypeVar("T")
 
-under_way: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("under_way", default=frozenset())
-"""The ids of the objects that a move is seeing to. If their own code moves them again, it is not rerun."""
+moving_ids: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("under_way", default=frozenset())
+"""The ids of the objects being moved. If their own code starts another move, that code is not run again."""
 
 
 @contextlib.contextmanager
 def mark_moving(objs: Iterable[object]) -> Iterator[None]:
-    token = under_way.set(under_way.get().union(map(id, objs)))
+    token = moving_ids.set(moving_ids.get().union(map(id, objs)))
     try:
         yield
     finally:
-        under_way.reset(token)
+        moving_ids.reset(token)
 
 
 class Move:
@@ -47,11 +47,11 @@ class Move:
         return f"Move(device={self.device!r}, dtype={self.dtype!r})"
 
 
-class Settled:
-    """The function for a module's own `_apply`, to which the tensors that the walk saw are already right."""
+class ConvertUnseen:
+    """The conversion for an override of `_apply`. It skips the tensors that the move has already seen."""
 
-    def __init__(self, request: Request, settled: set[int]) -> None:
-        self._request, self._settled = request, settled
+    def __init__(self, request: Request, seen: set[int]) -> None:
+        self._request, self._seen = request, seen
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if id(tensor) in self._settled else self._request.apply(tensor)
+        return tensor if id(tensor) in self._seen else self._request.apply(tensor)

@@ -1,4 +1,4 @@
-"""Where a module is, which for one without tensors has to be remembered."""
+"""Tracks the device, dtype and hooks of a Movable or hooked module, which may have no tensors to ask."""
 
 import itertools
 from typing import Any
@@ -12,12 +12,12 @@ DEVICE, DTYPE, HOOKS = "_ferry_device", "_ferry_dtype", "_ferry_hooks"
 """The attributes of a Movable or hooked module. Pickled modules hold them, so their names are fixed."""
 
 
-def listens(obj: object) -> bool:
+def has_move_hooks(obj: object) -> bool:
     """True for a Movable, and for a module that has hooks."""
     return issubclass(type(obj), nn.Module) and DEVICE in vars(obj)
 
 
-def remember(module: object, request: Request) -> None:
+def store_placement(module: object, request: Request) -> None:
     if request.device is not None:
         vars(module)[DEVICE] = request.device
     if request.dtype is not None:
@@ -27,16 +27,16 @@ def remember(module: object, request: Request) -> None:
 def device_of(module: nn.Module) -> torch.device:
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         return tensor.device
-    remembered: torch.device = getattr(module, DEVICE)
-    return remembered
+    stored: torch.device = getattr(module, DEVICE)
+    return stored
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         if tensor.dtype.is_floating_point:
             return tensor.dtype
-    remembered: torch.dtype = getattr(module, DTYPE)
-    return remembered
+    stored: torch.dtype = getattr(module, DTYPE)
+    return stored
 
 
 def call_hooks(module: Any, move: object) -> None:

@@ -1,4 +1,4 @@
-"""Decides what a move does to each tensor, and says by path what it cannot do rightly."""
+"""Decides what a move does to each tensor. Its errors and warnings name what cannot move properly."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -13,31 +13,33 @@ from tensorferry._live.walk import Link, Node, Walk
 from tensorferry._loading.module_memory import was_freed
 from tensorferry._torch import compat
 
-_BOUND_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel")
+_DISTRIBUTED_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel")
 
 
 @dataclass
 class Plan:
     request: Request
-    requests: dict[Node, Request] = field(default_factory=dict)  # For each tensor that changes.
-    bases: dict[Node, torch.Tensor] = field(default_factory=dict)  # For the views of trainable tensors.
+    requests: dict[Node, Request] = field(default_factory=dict)
+    """The target of each tensor that changes."""
+    bases: dict[Node, torch.Tensor] = field(default_factory=dict)
+    """Maps each view of a trainable tensor to that tensor."""
     warnings: list[str] = field(default_factory=list)
 
 
-def listed(nodes: list[Node], most: int = 8) -> str:
-    paths = ", ".join(node.best.path for node in nodes[:most])
-    return paths if len(nodes) <= most else f"{paths} and {len(nodes) - most} more"
+def list_paths(nodes: list[Node], limit: int = 8) -> str:
+    paths = ", ".join(node.preferred.path for node in nodes[:limit])
+    return paths if len(nodes) <= limit else f"{paths} and {len(nodes) - limit} more"
 
 
 def is_trainable_leaf(tensor: torch.Tensor) -> bool:
-    """True for what an optimizer elsewhere may hold, and so has to keep its identity."""
+    """True for a tensor that some optimizer may hold, and that therefore has to keep its identity."""
     if isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor):
         return True
     return tensor.requires_grad and tensor.is_leaf and trainable_base(tensor) is None
 
 
 def trainable_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The trainable tensor that this is a view of, if the view can be made again."""
+    """Returns the trainable tensor that this is a view of, if the view can be rebuilt from it."""
     base = compat.view_base(tensor) if views_a_storage(tensor) else None
     if base is None or not (isinstance(base, nn.Parameter) or (base.requires_grad and base.is_leaf)):
         return None
@@ -45,47 +47,47 @@ def trainable_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return base if plain and views_a_storage(base) and storage_id(base) == storage_id(tensor) else None
 
 
-def make_plan(walk: Walk, request: Request, staying: set[Node]) -> Plan:
-    books = find_bookkeeping(walk)
-    # State, gradients and views belong with their parameter, also when that is told to stay.
-    staying = staying | {node for node, parameter in books.parameter_of.items() if parameter in staying}
-    staying |= {place.node for node in staying for place in node.children if place.link is Link.GRADIENT}
+def make_plan(walk: Walk, request: Request, skipped: set[Node]) -> Plan:
+    bookkeeping = find_bookkeeping(walk)
+    # State, gradients and views belong with their parameter, so they are skipped with it.
+    skipped = skipped | {node for node, parameter in bookkeeping.parameter_of.items() if parameter in skipped}
+    skipped |= {place.node for node in skipped for place in node.children if place.link is Link.GRADIENT}
     plan = Plan(request)
     for node in walk.tensors:
-        own = replace(request, dtype=None) if node in books.keeps_dtype else request
-        if node in staying or node in books.on_host or not own.changes(node.obj):
+        own = replace(request, dtype=None) if node in bookkeeping.keeps_dtype else request
+        if node in skipped or node in bookkeeping.on_host or not own.changes(node.obj):
             continue
         if (base := trainable_base(node.obj)) is not None:
-            if walk.find(base) in staying:
+            if walk.find(base) in skipped:
                 continue
             plan.bases[node] = base
         plan.requests[node] = own
-    _refuse_valueless(plan)
-    _refuse_bound_wrappers(walk, plan)
+    _refuse_missing_data(plan)
+    _refuse_distributed_wrappers(walk, plan)
     _warn_of_computed_values(plan)
-    _warn_of_parted_views(walk, plan)
+    _warn_of_separated_views(walk, plan)
     return plan
 
 
-def _refuse_valueless(plan: Plan) -> None:
+def _refuse_missing_data(plan: Plan) -> None:
     if plan.request.needs_values and (empty := [node for node in plan.requests if node.obj.is_meta]):
         raise Error(
-            f"Nothing was moved, because there are no values to move in {listed(empty)}, on meta.",
+            f"Nothing was moved, because there are no values to move in {list_paths(empty)}, on meta.",
             remedy="Fill the module with ferry.load_into or Module.to_empty "
             "first, or exempt them with skip=.",
         )
     if freed := [node for node in plan.requests if views_a_storage(node.obj) and was_freed(node.obj)]:
         raise Error(
-            f"Nothing was moved, because the memory of {listed(freed)} has been freed, as sharding does.",
+            f"Nothing was moved, because the memory of {list_paths(freed)} has been freed, as sharding does.",
             remedy="Gather the values first, or exempt them with skip=.",
         )
 
 
-def _refuse_bound_wrappers(walk: Walk, plan: Plan) -> None:
+def _refuse_distributed_wrappers(walk: Walk, plan: Plan) -> None:
     for node in walk.nodes:
         if not node.is_module:
             continue
-        names = [base.__name__ for base in type(node.obj).__mro__ if base.__name__ in _BOUND_WRAPPERS]
+        names = [base.__name__ for base in type(node.obj).__mro__ if base.__name__ in _DISTRIBUTED_WRAPPERS]
         if names and any(walk.find(parameter) in plan.requests for parameter in node.obj.parameters()):
             raise Error(
                 f"Nothing was moved, because {node.first.path} is a {names[0]}, "
@@ -103,24 +105,24 @@ def _warn_of_computed_values(plan: Plan) -> None:
     if computed:
         plan.warnings.append(
             "Values that were computed from parameters cannot be rebuilt, and are now constants: "
-            f"{listed(computed)}. Compute them in forward or in an on_move hook, or store them detached."
+            f"{list_paths(computed)}. Compute them in forward or in an on_move hook, or store them detached."
         )
 
 
 def is_recomputed(node: Node) -> bool:
-    """True for what weight_norm, spectral_norm and pruning compute afresh before each forward."""
+    """True for a tensor that weight_norm, spectral_norm or pruning computes again before each forward."""
     holder, name = node.first.holder, node.first.name
     return holder is not None and holder.is_module and compat.is_recomputed(holder.obj, name)
 
 
-def _warn_of_parted_views(walk: Walk, plan: Plan) -> None:
+def _warn_of_separated_views(walk: Walk, plan: Plan) -> None:
     sharing: dict[int, list[Node]] = defaultdict(list)
     for node in walk.tensors:
         if views_a_storage(node.obj) and node.obj.numel() > 0:
             sharing[storage_id(node.obj)].append(node)
 
     for nodes in sharing.values():
-        if len(nodes) > 1 and len({plan.requests.get(n, Request()).fate_of(n.obj) for n in nodes}) > 1:
+        if len(nodes) > 1 and len({plan.requests.get(n, Request()).sharing_key(n.obj) for n in nodes}) > 1:
             plan.warnings.append(
-                f"{listed(nodes)} no longer share memory, because they are not all moved alike."
+                f"{list_paths(nodes)} no longer share memory, because they are not all moved alike."
             )

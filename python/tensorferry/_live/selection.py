@@ -1,25 +1,25 @@
-"""Which live objects a selector selects. The engine does the matching, as it does in a file."""
+"""Finds the live objects that a selector selects. The engine does the matching, as it does in a file."""
 
 from tensorferry import _core
 from tensorferry._live.bookkeeping import number_optimizer_state
 from tensorferry._live.walk import Node, Place, Walk
 
-_MOST_PATHS_OFFERED = 100_000
+_MAX_PATHS_FOR_HINT = 100_000
 
 
 def select(walk: Walk, selectors: list[str], subject: str) -> set[Node]:
-    """What the selectors select, and all below it. One that matches nothing raises ArgumentError."""
+    """Returns the selected nodes and their descendants. A selector without a match raises ArgumentError."""
     if selectors:
         number_optimizer_state(walk)
     selected: set[Node] = set()
     for selector in selectors:
-        tops = _matches(walk, selector)
-        if not tops:
-            paths = [place.path for place in walk.places[:_MOST_PATHS_OFFERED]]
+        subtrees = _matches(walk, selector)
+        if not subtrees:
+            paths = [place.path for place in walk.places[:_MAX_PATHS_FOR_HINT]]
             _core.fail_no_match(subject, selector, paths)
-        for top in tops:
+        for top in subtrees:
             if top not in selected:
-                selected.update(top.below())
+                selected.update(top.subtree())
     return selected
 
 
@@ -33,13 +33,13 @@ def _matches(walk: Walk, selector: str) -> list[Node]:
             state = state.step(step)
         if place.node.first is place:
             states[place.node] = state
-        if state is not None and state.selected and not _leads_back(place):
+        if state is not None and state.selected and not _is_cycle(place):
             found.append(place.node)
     return found
 
 
-def _leads_back(place: Place) -> bool:
-    """True for a reference to something that encloses it."""
+def _is_cycle(place: Place) -> bool:
+    """True if the place refers to an object that encloses it, which makes a cycle."""
     holder = None if place.node.first is place or not place.node.children else place.holder
     while holder is not None and holder is not place.node:
         holder = holder.first.holder

@@ -23,17 +23,17 @@ def move_tensors(walk: Walk, plan: Plan, changes: Changes) -> None:
             for identity, (leaf, _) in leaves.items():
                 changes.set_data(leaf, values[identity])
             others = [node for node in plan.requests if id(node.obj) not in leaves]
-            changes.replace({n: _successor(n.obj, values[id(n.obj)], plan.bases.get(n)) for n in others})
+            changes.replace({n: _replacement(n.obj, values[id(n.obj)], plan.bases.get(n)) for n in others})
             for leaf, grad in leaves.values():
-                if grad is not None:  # It has to be with its parameter, whatever the plan says of it.
-                    moved = plan.request.apply(changes.latest(grad))
+                if grad is not None:  # A gradient has to match its parameter, whatever the plan says.
+                    moved = plan.request.apply(changes.current(grad))
                     changes.assign(partial(setattr, leaf, "grad"), None, moved)
     finally:
-        values.clear()  # The traceback of a lack of memory must not hold on to the half that fitted.
+        values.clear()  # An out-of-memory traceback must not keep the finished copies alive.
 
 
 def _bases_outside(walk: Walk, plan: Plan) -> list[torch.Tensor]:
-    """A view holds its base, so that moves too, even if nothing else here leads to it."""
+    """Returns the bases of views that the walk did not find. They have to move with their views."""
     return list({id(base): base for base in plan.bases.values() if walk.find(base) is None}.values())
 
 
@@ -42,12 +42,12 @@ def _converted(walk: Walk, batch: list[Job]) -> dict[int, torch.Tensor]:
         return {id(tensor): new for (tensor, _), new in zip(batch, convert(batch), strict=True)}
     except Exception as error:
         node = walk.find(batch[0][0])
-        error.add_note(f"tensorferry could not move {node.best.path if node else 'the base of a view'}.")
+        error.add_note(f"tensorferry could not move {node.preferred.path if node else 'the base of a view'}.")
         raise
 
 
-def _successor(old: torch.Tensor, values: torch.Tensor, base: torch.Tensor | None) -> torch.Tensor:
-    """The tensor that takes the place of one without an identity to keep. `base` has been moved already."""
+def _replacement(old: torch.Tensor, values: torch.Tensor, base: torch.Tensor | None) -> torch.Tensor:
+    """Builds the replacement of a tensor that need not keep its identity. `base` has been moved already."""
     if compat.is_wrapper(old):
         return values
     new = values

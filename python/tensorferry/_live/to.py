@@ -1,4 +1,4 @@
-"""`ferry.to`."""
+"""`ferry.to`, which checks its arguments and runs one move."""
 
 import contextlib
 from typing import TypeVar
@@ -33,19 +33,19 @@ def to(
 
     Args:
         obj: A module, an optimizer, a batch, a distribution, or anything that holds such things.
-        device_or_dtype: Where to, or else the dtype.
+        device_or_dtype: The target device, or the dtype if the device stays the same.
         dtype: A floating point dtype, or its name such as "bf16". Only floats are cast.
-        skip: Selectors of what stays as it is, by the paths that `audit` prints.
+        skip: Selectors for what stays unchanged. They match the paths that `audit` prints.
         non_blocking: As in `Tensor.to`.
     """
     request, selectors = _request(device_or_dtype, dtype, non_blocking), selector_list(skip)
     with collector_paused():
         walk = walk_for_move(obj)
     with walk, Mover(request) as mover:
-        staying = select(walk, selectors, f"this {type(obj).__name__}")
+        skipped = select(walk, selectors, f"this {type(obj).__name__}")
         if not request.is_empty:
-            mover.notify(mover.run(walk, staying))
-        moved: T = mover.changes.latest(obj)
+            mover.call_hooks(mover.run(walk, skipped))
+        moved: T = mover.changes.current(obj)
         return moved
 
 
@@ -68,7 +68,7 @@ def _request(
         raise ArgumentError(
             f"{dtype!r} is not a floating point dtype.", remedy="Only floats are cast, as to torch.bfloat16."
         )
-    return Request(None if device is None else _usable(device), dtype, non_blocking)
+    return Request(None if device is None else _checked_device(device), dtype, non_blocking)
 
 
 def _named_dtype(typed: str) -> torch.dtype:
@@ -78,8 +78,8 @@ def _named_dtype(typed: str) -> torch.dtype:
     raise ArgumentError(f"PyTorch {torch.__version__} has no dtype {name}.", remedy="Update PyTorch.")
 
 
-def _usable(device: Device) -> torch.device:
-    """With its index filled in, as a tensor there would report it."""
+def _checked_device(device: Device) -> torch.device:
+    """Checks that the host has the device, and returns it with its index, as a tensor on it would."""
     tag = device_tag(device)
     if host.is_accelerator(tag) and not host.describe().has(tag):
         present = ", ".join(["cpu", *host.all_accelerators()])

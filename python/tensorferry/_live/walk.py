@@ -1,4 +1,9 @@
-"""The one walk behind `to`, `audit` and `explain`. It is iterative, and linear in the number of objects."""
+"""Walks a graph of Python objects for `to`, `audit` and `explain`, without recursion and in linear time.
+
+Each object that the walk finds becomes a `Node`. Each reference to it becomes a `Place`, and the object that
+has the reference is the place's holder. A tensor is "registered" if it is a parameter or a buffer that
+`Module.to` reaches.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from torch import nn
 
 from tensorferry import _core
 from tensorferry._live import boundaries, containers
-from tensorferry._live.containers import Child, Put
+from tensorferry._live.containers import Child, Setter
 from tensorferry._saving.contents import Step
 from tensorferry._torch import compat
 
@@ -22,7 +27,7 @@ _PLAIN_CONTAINERS = frozenset({dict, list, tuple, set, OrderedDict})
 
 
 class Link(enum.Enum):
-    """How a holder holds something."""
+    """The kind of reference from a holder to its child."""
 
     ROOT = enum.auto()
     PARAMETER = enum.auto()
@@ -35,16 +40,19 @@ class Link(enum.Enum):
 
 @dataclass(slots=True, eq=False)
 class Place:
-    """One reference, and so one path."""
+    """One reference to an object. Each place has its own path."""
 
     holder: Node | None
     link: Link
-    name: Step | None  # Within the holder. A root may have none.
-    put: Put | None
+    name: Step | None  # The key, index or attribute name in the holder. A root may have none.
+    setter: Setter | None
     node: Node = field(init=False)
 
     def segment(self) -> tuple[Node | None, Step | None]:
-        """The path's last segment, and the object that it starts from. Through submodules it is dotted."""
+        """Returns the object at which the path's last segment starts, and that segment.
+
+        Submodule names are joined by dots into one segment, as in a state dict.
+        """
         names, holder = [self.name], self.holder
         while holder is not None and holder.first.link is Link.SUBMODULE and isinstance(self.name, str):
             names.append(holder.first.name)
@@ -64,30 +72,30 @@ class Place:
 
     @property
     def is_registered(self) -> bool:
-        """True if `Module.to` on the model finds it here."""
+        """True if `Module.to` on the model finds the tensor at this place."""
         in_table = self.link in (Link.PARAMETER, Link.BUFFER)
         return in_table and self.holder is not None and self.holder.registered
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """One object. Its contents are listed under the path of `first`."""
+    """One object. Its children are listed once, under `first`, the place at which the walk found it."""
 
     obj: Any
     first: Place
-    module: Node | None  # The nearest module above it.
+    module: Node | None  # The nearest module that encloses it.
     is_module: bool
-    registered: bool = False  # A model, or a module that a model reaches through its submodules.
+    registered: bool = False  # True for an outermost module and for its submodules at any depth.
     places: list[Place] = field(default_factory=list)
     children: list[Place] = field(default_factory=list)
 
     @property
-    def best(self) -> Place:
-        """The place to name it by."""
+    def preferred(self) -> Place:
+        """The place to name in messages: a registered one if there is any, or else the first."""
         return next((place for place in self.places if place.is_registered), self.first)
 
-    def below(self) -> Iterator[Node]:
-        """Itself and the objects whose first path leads through it."""
+    def subtree(self) -> Iterator[Node]:
+        """Yields this node, and the nodes whose first path leads through it."""
         pending = [self]
         while pending:
             yield (node := pending.pop())
@@ -95,10 +103,10 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
-class _Kind:
+class _TypeInfo:
     opaque: bool
     never_entered: bool
-    surrounding: bool
+    infrastructure: bool
     items: Callable[[Any], Iterator[Child]] | None
     slots: list[Any]
 
@@ -106,19 +114,20 @@ class _Kind:
 class Walk:
     """`nodes` and `places` are depth first, except that a submodule is always found at its registered path.
 
-    They refer to each other. A `with` block parts them at its end, so that what they hold is freed at once.
+    Nodes and places form reference cycles. Leaving a `with` block breaks those, so that the objects can be
+    freed without waiting for the garbage collector.
     """
 
     def __init__(
         self, roots: Iterable[tuple[str | None, object]], opaque: Callable[[type], bool] | None = None
     ) -> None:
-        """Each root has a name for its paths to start with, or none. `opaque` types are not looked into."""
+        """Each root may have a name, which starts its paths. The walk does not enter `opaque` types."""
         self.nodes: list[Node] = []
         self.places: list[Place] = []
         self.tensors: list[Node] = []
         self.roots: list[Place] = []
         self._by_id: dict[int, Node] = {}
-        self._kinds: dict[type, _Kind] = {}
+        self._type_infos: dict[type, _TypeInfo] = {}
         self._opaque = opaque
         for name, root in roots:
             self.roots.append(self._link(None, Link.ROOT, name, root, None))
@@ -144,24 +153,24 @@ class Walk:
     def find(self, obj: object) -> Node | None:
         return self._by_id.get(id(obj))
 
-    def _kind(self, cls: type) -> _Kind:
-        if (kind := self._kinds.get(cls)) is None:
-            claimed = self._opaque is not None and self._opaque(cls)
-            never, surrounding = boundaries.is_never_entered(cls), boundaries.is_surrounding(cls)
-            kind = _Kind(
-                opaque=claimed,
-                never_entered=never and not claimed,
-                surrounding=surrounding and not claimed,
+    def _type_info(self, cls: type) -> _TypeInfo:
+        if (info := self._type_infos.get(cls)) is None:
+            is_opaque = self._opaque is not None and self._opaque(cls)
+            never, infrastructure = boundaries.is_never_entered(cls), boundaries.is_infrastructure(cls)
+            info = _TypeInfo(
+                opaque=is_opaque,
+                never_entered=never and not is_opaque,
+                infrastructure=infrastructure and not is_opaque,
                 items=containers.item_lister(cls),
                 slots=containers.slots_of(cls),
             )
-            self._kinds[cls] = kind
-        return kind
+            self._type_infos[cls] = info
+        return info
 
     def _link(
-        self, holder: Node | None, link: Link, name: Step | None, obj: object, put: Put | None
+        self, holder: Node | None, link: Link, name: Step | None, obj: object, setter: Setter | None
     ) -> Place:
-        place = Place(holder, link, name, put)
+        place = Place(holder, link, name, setter)
         node = self._by_id.get(id(obj))
         if node is None:
             module = holder if holder is None or holder.is_module else holder.module
@@ -171,15 +180,15 @@ class Walk:
         if holder is not None:
             holder.children.append(place)
         if node.first is place and link is not Link.SUBMODULE and node.is_module:
-            self._claim_submodules(node)
+            self._link_registered(node)
         return place
 
-    def _claim_submodules(self, top: Node) -> None:
+    def _link_registered(self, top: Node) -> None:
         top.registered = top.module is None
         pending = [top]
         while pending:
             node = pending.pop()
-            if self._kind(type(node.obj)).opaque:
+            if self._type_info(type(node.obj)).opaque:
                 continue
             links = Link.PARAMETER, Link.BUFFER, Link.SUBMODULE
             for table, link in zip(compat.module_tables(node.obj), links, strict=True):
@@ -194,15 +203,15 @@ class Walk:
     def _expand(self, node: Node) -> None:
         self.nodes.append(node)
         obj, cls = node.obj, type(node.obj)
-        kind = self._kind(cls)
-        if kind.never_entered or kind.opaque or boundaries.is_shared_function(obj):
+        info = self._type_info(cls)
+        if info.never_entered or info.opaque or boundaries.is_shared_function(obj):
             return
         if issubclass(cls, torch.Tensor):
             self._expand_tensor(node)
             return
-        if kind.items is not None:
-            self._add(node, Link.ITEM, kind.items(obj))
-        attributes = containers.attributes(obj, kind.slots)
+        if info.items is not None:
+            self._add(node, Link.ITEM, info.items(obj))
+        attributes = containers.attributes(obj, info.slots)
         if node.is_module:
             attributes = (child for child in attributes if child[0] not in compat.MODULE_TABLES)
         self._add(node, Link.ATTRIBUTE, attributes)
@@ -220,9 +229,9 @@ class Walk:
             self._add(node, Link.ATTRIBUTE, ((name, value, None) for name, value, _ in attributes))
 
     def _add(self, node: Node, link: Link, children: Iterable[Child]) -> None:
-        for name, value, put in children:
+        for name, value, setter in children:
             cls = type(value)
-            kind = self._kinds.get(cls) or self._kind(cls)
+            info = self._type_infos.get(cls) or self._type_info(cls)
             is_empty = cls in _PLAIN_CONTAINERS and not value and not containers.instance_dict(value)
-            if not (kind.never_entered or kind.surrounding or is_empty):
-                self._link(node, link, name, value, put)
+            if not (info.never_entered or info.infrastructure or is_empty):
+                self._link(node, link, name, value, setter)

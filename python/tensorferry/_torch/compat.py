@@ -1,4 +1,4 @@
-"""Every use of a name that PyTorch keeps private, or that differs between its versions."""
+"""Wraps the functions and attributes that PyTorch keeps private, or that differ between its versions."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ DispatchMode: Any = TorchDispatchMode
 subclasses_disabled: Callable[[], AbstractContextManager[None]] = _torch._C.DisableTorchFunctionSubclass
 
 STORAGE_IDENTITY = "_cdata"
-"""The attribute that is equal for two objects of one untyped storage."""
+"""The attribute that is equal for two Python objects that wrap the same untyped storage."""
 
 REBUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._utils", "_rebuild_parameter"): _torch._utils._rebuild_parameter,
@@ -38,7 +38,7 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
 
 
 def untyped_storage(storage: Any) -> torch.UntypedStorage:
-    """Without the deprecation warning of `TypedStorage.untyped`."""
+    """Returns the untyped storage, without the deprecation warning of `TypedStorage.untyped`."""
     untyped: torch.UntypedStorage = getattr(storage, "_untyped_storage", storage)
     return untyped
 
@@ -52,7 +52,7 @@ def set_backward_hooks(tensor: Any, hooks: object) -> None:
 
 
 def custom_backend() -> str:
-    """The name that the PrivateUse1 backend goes by."""
+    """Returns the name of the PrivateUse1 backend."""
     return str(_torch._C._get_privateuse1_backend_name())
 
 
@@ -64,12 +64,12 @@ def register_backend(name: str, module: object) -> None:
 
 
 def tags_cpu_storages_as_cpu() -> bool:
-    """False if someone has registered a way of tagging storages that PyTorch asks before its own."""
+    """False if a tagger from `torch.serialization.register_package` takes priority over PyTorch's own."""
     return _torch.serialization._package_registry[0][1] is _torch.serialization._cpu_tag
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """A module's own parameters and buffers by name, tied ones included."""
+    """Returns a module's own parameters and buffers by name, tied ones included."""
     return {name: t for name, t in (*module._parameters.items(), *module._buffers.items()) if t is not None}
 
 
@@ -79,28 +79,28 @@ def customises_loading(module: torch.nn.Module) -> bool:
 
 
 def intercepts_loading(module: torch.nn.Module) -> bool:
-    """True if code of the module's own sees the values of a state dict before they are copied."""
+    """True if a hook or an override in the module sees the values of a state dict before they are copied."""
     plain = (
         torch.nn.Module._load_from_state_dict,
         torch.nn.modules.batchnorm._NormBase._load_from_state_dict,
     )
     origins = {getattr(hook, "__module__", None) for hook in hooks_before_loading(module)}
-    # Exclusions go by keys alone, and load_into asks them itself.
+    # The hooks of exclusions look only at keys, and load_into applies exclusions itself.
     return bool(origins - {"tensorferry._exclude"}) or type(module)._load_from_state_dict not in plain
 
 
 def hooks_before_loading(module: torch.nn.Module) -> list[object]:
-    """The module's own load pre-hooks, as they were registered."""
+    """Returns the module's own load pre-hooks, without PyTorch's wrapper around each."""
     return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
 
 
 def convert_tensors(module: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """What `Module.to` does, with a conversion of one's own."""
+    """Applies `convert` to the module's parameters and buffers, in the way that `Module.to` does."""
     module._apply(convert)
 
 
 def overrides_apply(module: torch.nn.Module) -> bool:
-    """True if the module's class has an `_apply` of its own, which `Movable` does not count as."""
+    """True if the module's class overrides `_apply`. The override in `Movable` does not count."""
     owners = [cls for cls in type(module).__mro__ if "_apply" in vars(cls)]
     return any(cls is not torch.nn.Module and cls.__module__ != "tensorferry" for cls in owners)
 
@@ -119,7 +119,7 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def module_tables(module: torch.nn.Module) -> list[Any]:
-    """Its parameters, buffers and submodules by name."""
+    """Returns the module's dicts of parameters, buffers and submodules."""
     return [vars(module)[name] for name in MODULE_TABLES]
 
 
@@ -144,7 +144,7 @@ def is_scheduler_state(fields: dict[Any, Any]) -> bool:
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """True for a subclass that computes by its own rules, and so may have no data of its own."""
+    """True for a subclass that defines `__torch_dispatch__`, and so may have no data of its own."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -165,7 +165,7 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def can_assign_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
-    """Whether `tensor.data = data` works. It does not between meta and a real device."""
+    """True if `tensor.data = data` works. It does not between meta and a real device."""
     if torch.nn.parameter.is_lazy(tensor):
         return bool(_torch._has_compatible_shallow_copy_type(tensor.data, data))
     plain = not is_wrapper(tensor) and tensor.layout in (torch.strided, torch.sparse_coo)
@@ -191,7 +191,7 @@ def exchange_contents(tensor: Any, other: Any) -> None:
 def add_state_hooks(
     module: Any, after_saving: Callable[..., None], before_loading: Callable[..., None]
 ) -> list[Any]:
-    """The public calls set attributes on the hook, which a bound method does not allow."""
+    """Adds the hooks through private calls. The public ones set attributes, which a bound method refuses."""
     return [
         module._register_state_dict_hook(after_saving),
         module._register_load_state_dict_pre_hook(before_loading, with_module=True),
@@ -199,5 +199,5 @@ def add_state_hooks(
 
 
 def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
-    """The module that `torch.compile` has wrapped in this one."""
+    """Returns the module that `torch.compile` has wrapped in this one, if any."""
     return module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None

@@ -1,4 +1,4 @@
-"""`to_empty` gives parameters and buffers new memory. Their aliases and views have to follow them there."""
+"""Points aliases and views at the new memory that `Module.to_empty` gives to parameters and buffers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,14 +15,14 @@ from tensorferry._live.walk import Node, Walk
 class _View:
     owner: Node
     owner_stride: tuple[int, ...]
-    offset: int  # From the owner's first element.
+    offset: int  # It counts elements from the owner's first one.
 
 
-class Ties:
-    """Which extras are views of registered tensors. Make it before `to_empty`, which erases the evidence."""
+class RegisteredViews:
+    """Records the unregistered views of parameters and buffers. Create it before `to_empty` parts them."""
 
     def __init__(self, walk: Walk) -> None:
-        self._registered = [node for node in walk.tensors if node.best.is_registered]
+        self._registered = [node for node in walk.tensors if node.preferred.is_registered]
         owners: dict[int, list[Node]] = {}
         for node in self._registered:
             if views_a_storage(node.obj):
@@ -30,7 +30,7 @@ class Ties:
         self._views: dict[Node, _View] = {}
         for node in walk.tensors:
             view = node.obj
-            if node.best.is_registered or isinstance(view, nn.Parameter) or not views_a_storage(view):
+            if node.preferred.is_registered or isinstance(view, nn.Parameter) or not views_a_storage(view):
                 continue
             for owner in owners.get(storage_id(view), ()):
                 if _lies_within(view, owner.obj):
@@ -38,21 +38,21 @@ class Ties:
                     self._views[node] = _View(owner, owner.obj.stride(), offset)
 
     def restore(self, changes: Changes) -> set[Node]:
-        """Returns the tensors that need no moving now."""
-        successors: dict[Node, Any] = {
-            node: getattr(holder.obj, str(node.best.name))
+        """Rebuilds the aliases and views after `to_empty`, and returns the nodes that are now up to date."""
+        replacements: dict[Node, Any] = {
+            node: getattr(holder.obj, str(node.preferred.name))
             for node in self._registered
-            if (holder := node.best.holder)
+            if (holder := node.preferred.holder)
         }
         for node, view in self._views.items():
-            old, owner = node.obj, successors[view.owner]
+            old, owner = node.obj, replacements[view.owner]
             if owner.stride() == view.owner_stride:
                 base = owner if old.requires_grad else owner.detach()
                 with torch.enable_grad():
                     new = base.as_strided(old.shape, old.stride(), owner.storage_offset() + view.offset)
-                successors[node] = new
-        changes.replace({node: new for node, new in successors.items() if new is not node.obj})
-        return set(successors)
+                replacements[node] = new
+        changes.replace({node: new for node, new in replacements.items() if new is not node.obj})
+        return set(replacements)
 
 
 def _lies_within(view: torch.Tensor, owner: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Types that know how they move: those that are registered, and those with a `to` method."""
+"""Finds the custom code that moves a type: a registered mover, or the type's own `to` method."""
 
 import inspect
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import PackedSequence
 from tensorferry._live.move import Move
 
 T = TypeVar("T")
-Mover: TypeAlias = Callable[[Any, Move], Any]
+MoverFunction: TypeAlias = Callable[[Any, Move], Any]
 
-_registered: dict[type, Mover] = {}
+_registered: dict[type, MoverFunction] = {}
 
 
 def register_mover(cls: type[T], mover: Callable[[T, Move], T | None]) -> None:
@@ -25,18 +25,18 @@ def register_mover(cls: type[T], mover: Callable[[T, Move], T | None]) -> None:
     _registered[cls] = mover
 
 
-def registered_mover(cls: type) -> Mover | None:
+def registered_mover(cls: type) -> MoverFunction | None:
     return next((_registered[base] for base in cls.__mro__ if base in _registered), None)
 
 
-def has_own_to(cls: type) -> bool:
+def has_to_method(cls: type) -> bool:
     if issubclass(cls, torch.nn.Module | torch.Tensor | PackedSequence):
         return False
     return inspect.isfunction(getattr(cls, "to", None))
 
 
-def call_own_to(obj: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
-    """Lets an object whose tensors have been moved bring its own records up to date, if its `to` fits."""
+def call_to_method(obj: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+    """Calls the object's `to` if that accepts the arguments, so that the object can update its own state."""
     method = type(obj).to
     signature = inspect.signature(method)
     takes_dtype = any(p.name == "dtype" or p.kind is p.VAR_KEYWORD for p in signature.parameters.values())

@@ -1,4 +1,4 @@
-"""`device` and `_device` attributes follow a move. Other stored devices are settings."""
+"""Updates `device` and `_device` attributes after a move. Other stored devices are settings, and stay."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from tensorferry._live.containers import instance_dict
 from tensorferry._live.conversion import Request
 
 
-def update_records(obj: object, request: Request, changes: Changes) -> None:
+def update_device_attributes(obj: object, request: Request, changes: Changes) -> None:
     fields = instance_dict(obj)
     if not fields or issubclass(type(obj), torch.Tensor):
         return
@@ -19,9 +19,9 @@ def update_records(obj: object, request: Request, changes: Changes) -> None:
         old = dict.get(fields, name)
         if request.device is not None and _names_a_device(old):
             updates[name] = str(request.device) if isinstance(old, str) else request.device
-    # Lightning reports `dtype` from a record beside that of the device.
-    keeps_dtype = "_device" in fields and isinstance(dict.get(fields, "_dtype"), torch.dtype)
-    if request.dtype is not None and keeps_dtype and isinstance(obj, nn.Module):
+    # A Lightning module stores its dtype in `_dtype`, next to `_device`.
+    stores_dtype = "_device" in fields and isinstance(dict.get(fields, "_dtype"), torch.dtype)
+    if request.dtype is not None and stores_dtype and isinstance(obj, nn.Module):
         updates["_dtype"] = request.dtype
     for name, new in updates.items():
         changes.assign(partial(dict.__setitem__, fields, name), fields[name], new)
