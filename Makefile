@@ -3,6 +3,7 @@
 # make test      run every test, with real PyTorch
 # make test-portable  run the fault and I/O tests on the portable implementation of src/os
 # make lint      clang-format, clang-tidy, ruff and mypy; `make format` fixes what they can
+# make stub      generate the extension's type stub, after a change to python/bindings
 # make test-installs  install from a wheel, an sdist and a git URL into clean environments
 # make sanitize  run the C++ tests and a short fuzz under ASan and UBSan, and the I/O tests under TSan
 # make fuzz      fuzz each parser for ten minutes; ARGS= goes to fuzz/drive.py
@@ -46,7 +47,7 @@ WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 .PHONY: demo demo-libtorch install test test-portable test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
-.PHONY: deps-build deps-test deps-lint googletest sanitized-build
+.PHONY: stub deps-build deps-test deps-lint googletest sanitized-build
 .NOTPARALLEL:
 
 demo: install
@@ -68,6 +69,11 @@ demo-libtorch: deps-build deps-test
 
 install: deps-build
 	@$(call install_wheel,OFF)
+
+stub: install deps-lint
+	"$(PYTHON)" scripts/write_stub.py
+	"$(PYTHON)" -m ruff check --fix-only python/tensorferry/_core.pyi
+	"$(PYTHON)" -m ruff format python/tensorferry/_core.pyi
 
 test test-portable: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
 test: googletest deps-build deps-test

@@ -6,6 +6,7 @@
 namespace ferry::cli {
 namespace {
 
+using detail::shell_quoted;
 using detail::text;
 
 /// The words that a value of this name is likely to be. Anything else completes as a file.

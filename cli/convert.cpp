@@ -1,18 +1,16 @@
 // ferry convert
 #include "base/fail.h"
+#include "base/index_name.h"
 #include "command.h"
-#include "formats/formats.h"
-#include "formats/sharded/index_json.h"
 #include "input.h"
 #include "rewrite.h"
 
 namespace ferry::cli {
 namespace {
 
-OutputFormat chosen_format(const Arguments& arguments, const std::filesystem::path& out) {
+std::optional<OutputFormat> chosen_format(const Arguments& arguments) {
   const std::optional<std::string> typed = arguments.value("--format");
-  if (!typed)
-    return detail::format_for_name(out.string().ends_with(detail::kIndexSuffix) ? out.stem().stem() : out);
+  if (!typed) return std::nullopt;
   const std::string name = detail::lowercase(*typed);
   if (name != "torch" && name != "safetensors") {
     fail_usage("convert", detail::text("'{}' is not an output format.", detail::escaped(*typed)),
@@ -21,38 +19,23 @@ OutputFormat chosen_format(const Arguments& arguments, const std::filesystem::pa
   return name == "torch" ? OutputFormat::torch : OutputFormat::safetensors;
 }
 
-/// There, shards under another name would leave the old ones to be loaded.
-bool is_folder_of_index(const std::filesystem::path& out, const detail::Document& document) {
-  std::error_code ignored;
-  return document.format == detail::Format::hf_index &&
-         document.parts.front().string().ends_with(detail::kIndexSuffix) &&
-         std::filesystem::equivalent(document.parts.front().parent_path() / ".", out, ignored);
-}
-
 Exit run_convert(const Arguments& arguments) {
   check_edit_options("convert", arguments);
   const std::filesystem::path out = arguments.operands[1];
   if (out == "-")
     fail_usage("convert", "OUT needs to be the name of a file.", "To write to a pipe, use /dev/stdout.");
-  Destination destination{
-      .path = out, .format = chosen_format(arguments, out), .dry_run = arguments.has("--dry-run")};
+  SaveOptions options{.format = chosen_format(arguments), .dry_run = arguments.has("--dry-run")};
   if (const std::optional<std::string> size = arguments.value("--max-shard-size")) {
-    destination.max_shard_size = detail::parse_size(*size);
-    if (destination.max_shard_size == 0U)
-      fail_usage("convert", "a shard cannot have 0 bytes.", "Give a size such as 2GB.");
-  } else if (std::error_code ignored; !out.has_filename() || out.string().ends_with(detail::kIndexSuffix) ||
+    options.max_shard_size = detail::parse_size(*size);
+  } else if (std::error_code ignored; !out.has_filename() || detail::names_an_index(out) ||
                                       std::filesystem::is_directory(out, ignored)) {
     fail_usage("convert",
                detail::text("{} is a place for shards, but no size is given for them.",
                             detail::escaped(out.string())),
                "Add --max-shard-size, or name one file as OUT.");
   }
-  detail::Document document = detail::open_document(input_path(arguments.operands[0]));
-  if (!arguments.has("--format") && is_folder_of_index(out, document)) {
-    destination.path = out / document.parts.front().filename();
-    destination.format = chosen_format(arguments, *destination.path);
-  }
-  rewrite(document, arguments, destination);
+  Checkpoint checkpoint = Checkpoint::open(input_path(arguments.operands[0]));
+  rewrite(checkpoint, arguments, out, options);
   return Exit::done;
 }
 

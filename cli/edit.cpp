@@ -1,7 +1,6 @@
 // ferry edit
 #include "base/fail.h"
 #include "command.h"
-#include "formats/formats.h"
 #include "input.h"
 #include "rewrite.h"
 
@@ -31,22 +30,20 @@ Exit run_edit(const Arguments& arguments) {
   check_edit_options("edit", arguments);
   check_destination(arguments);
   const std::filesystem::path input = input_path(arguments.operands.front());
-  detail::Document document = detail::open_document(input);
+  Checkpoint checkpoint = Checkpoint::open(input);
 
-  if (arguments.has("--in-place") && document.format >= detail::Format::hf_index) {
+  if (arguments.has("--in-place") && checkpoint.is_sharded()) {
     detail::fail(ErrorKind::unsupported,
-                 detail::text("{} is sharded, so it cannot be edited in place.", document.name),
+                 detail::text("{} is sharded, so it cannot be edited in place.", checkpoint.name()),
                  "Use -o OUT for one file, or `ferry convert` with --max-shard-size, whose OUT may be the "
                  "same folder.");
   }
-  Destination destination{.path = arguments.value("--output"), .dry_run = arguments.has("--dry-run")};
-  if (destination.path) {
-    destination.format = detail::format_for_name(*destination.path);
-  } else if (document.format == detail::Format::safetensors) {
-    destination.format = OutputFormat::safetensors;
-  }
-  if (arguments.has("--in-place")) destination.path = input;
-  rewrite(document, arguments, destination);
+  std::optional<std::filesystem::path> out = arguments.value("--output");
+  SaveOptions options{.dry_run = arguments.has("--dry-run")};
+  if (!out)
+    options.format = checkpoint.format() == "safetensors" ? OutputFormat::safetensors : OutputFormat::torch;
+  if (arguments.has("--in-place")) out = input;
+  rewrite(checkpoint, arguments, out, options);
   return Exit::done;
 }
 

@@ -4,14 +4,14 @@
 #include <filesystem>
 #include <string>
 
-#include "graph/document.h"
+#include "tensorferry/checkpoint.h"
 
 namespace ferry::cli {
 
-/// The path of an input operand, for which `-` is the standard input.
+/// Returns the path of an input operand, for which `-` is the standard input.
 [[nodiscard]] std::filesystem::path input_path(const std::string& operand);
 
-/// For a command that only reads. Warns if the file holds more than the checkpoint.
-[[nodiscard]] detail::Document open_for_reading(const std::string& file);
+/// Opens the input of a command that only reads, and warns if the file holds more than the checkpoint.
+[[nodiscard]] Checkpoint open_for_reading(const std::string& file);
 
 }  // namespace ferry::cli

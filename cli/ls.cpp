@@ -6,8 +6,6 @@
 #include "base/text.h"
 #include "command.h"
 #include "input.h"
-#include "inventory/inventory.h"
-#include "ops/device_report.h"
 #include "subtrees.h"
 #include "terminal.h"
 
@@ -43,10 +41,10 @@ std::optional<std::size_t> read_depth(const Arguments& arguments) {
 
 Exit run_ls(const Arguments& arguments) {
   const std::optional<std::size_t> depth = read_depth(arguments);
-  const detail::Document document = open_for_reading(arguments.operands.front());
-  Inventory inventory = detail::make_inventory(document, std::span(arguments.operands).subspan(1));
+  const Checkpoint checkpoint = open_for_reading(arguments.operands.front());
+  Inventory inventory = checkpoint.inventory({arguments.operands.begin() + 1, arguments.operands.end()});
   if (const std::optional<std::string> device = arguments.value("--device")) {
-    keep_only_on(detail::parse_device(*device, detail::devices_in(document)), inventory);
+    keep_only_on(detail::parse_device(*device, checkpoint.devices()), inventory);
   }
   const bool as_json = arguments.has(kJsonOption.name);
   print_result(depth     ? describe_subtrees(inventory, *depth, as_json)

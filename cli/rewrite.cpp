@@ -5,13 +5,7 @@
 #include "base/devices.h"
 #include "base/dtype_table.h"
 #include "base/fail.h"
-#include "graph/selector.h"
 #include "long_work.h"
-#include "ops/cast.h"
-#include "ops/device_report.h"
-#include "ops/edit.h"
-#include "ops/save.h"
-#include "ops/save_shards.h"
 #include "os/os.h"
 #include "terminal.h"
 
@@ -21,11 +15,12 @@ namespace {
 using detail::counted;
 using detail::escaped;
 using detail::human_size;
+using detail::shell_quoted;
 using detail::text;
 
 constexpr std::size_t kMostReported = 10;
 
-/// The two sides of each LEFT=RIGHT that was given to `option`.
+/// Returns the two sides of each LEFT=RIGHT that was given to `option`.
 std::vector<std::pair<std::string, std::string>> assignments(const Arguments& arguments,
                                                              std::string_view option,
                                                              std::string_view example) {
@@ -69,7 +64,7 @@ Edits read_edits(const Arguments& arguments, std::span<const Device> present) {
   return edits;
 }
 
-/// A line per item, and a count of those that would fill the screen.
+/// Returns a line for each of the first few items, and one that counts the rest.
 template <typename Item, typename Describe>
 std::string some_lines(const std::vector<Item>& items, Describe describe) {
   std::string out;
@@ -107,58 +102,18 @@ std::string describe_changes(const Edits& edits, const EditReport& report) {
   return out.empty() ? "No tensor or value changed.\n" : out;
 }
 
-std::string describe_output(const detail::Document& document, const Destination& destination,
-                            std::uint64_t size, std::string_view shards = {}) {
-  const detail::Format format =
-      destination.format == OutputFormat::torch ? detail::Format::torch_zip : detail::Format::safetensors;
-  const std::string name = destination.path ? escaped(destination.path->string()) : "the output";
-  const std::string facts =
-      text("{}{}, {}{}", shards, to_string(format), human_size(size),
-           format == document.format ? "" : text("; the input is {}", to_string(document.format)));
-  return destination.dry_run ? text("Dry run: wrote nothing. It would write {} ({}).\n", name, facts)
-                             : text("Wrote {} ({}).\n", name, facts);
+std::string describe_output(const Checkpoint& input, const SaveReport& saved, bool dry_run) {
+  const std::string_view format = saved.format == OutputFormat::torch ? "torch-zip" : "safetensors";
+  const std::string name = saved.path.empty() ? "the output" : escaped(saved.path.string());
+  const std::string facts = text(
+      "{}{}, {}{}", saved.shards == 0 ? "" : counted(saved.shards, "shard") + " of ", format,
+      human_size(saved.nbytes), format == input.format() ? "" : text("; the input is {}", input.format()));
+  return dry_run ? text("Dry run: wrote nothing. It would write {} ({}).\n", name, facts)
+                 : text("Wrote {} ({}).\n", name, facts);
 }
 
 void print_warnings(const std::vector<std::string>& warnings) {
   for (const std::string& warning : warnings) print_warning(warning);
-}
-
-// Each returns the report's last line.
-
-std::string write_whole(const detail::Document& document, const Destination& destination) {
-  if (destination.path) detail::refuse_own_part(document, *destination.path);
-  const detail::OutputPlan plan = detail::plan_output(document, destination.format);
-  print_warnings(plan.warnings);
-  if (!destination.dry_run) {
-    run_long_work("Writing", [&](const Progress& progress) {
-      const std::unique_ptr<detail::Sink> sink = detail::create_file(destination.path.value(), true);
-      detail::write_output(document, plan, *sink, progress);
-    });
-  } else if (destination.path) {
-    detail::check_writable(*destination.path, plan.layout.size());
-  }
-  return describe_output(document, destination, plan.layout.size());
-}
-
-std::string write_in_shards(detail::Document& document, Destination destination) {
-  const auto shards = detail::plan_shards(document, destination.format, destination.max_shard_size.value());
-  destination.path = detail::shard_index_path(destination.path.value(), destination.format);
-  std::uint64_t size = 0;
-  std::vector<std::string> warnings;
-  for (const detail::ShardPlan& shard : shards) {
-    size += shard.output.layout.size();
-    for (const std::string& warning : shard.output.warnings) {
-      if (std::ranges::count(warnings, warning) == 0) warnings.push_back(warning);
-    }
-  }
-  print_warnings(warnings);
-  if (!destination.dry_run) {
-    run_long_work("Writing", [&](const Progress& progress) {
-      warnings = detail::write_shards(document, shards, *destination.path, progress);
-    });
-    print_warnings(warnings);
-  }
-  return describe_output(document, destination, size, counted(shards.size(), "shard") + " of ");
 }
 
 }  // namespace
@@ -188,16 +143,22 @@ void check_edit_options(std::string_view command, const Arguments& arguments) {
   static_cast<void>(rename_rules(arguments));
 }
 
-void rewrite(detail::Document& document, const Arguments& arguments, const Destination& destination) {
-  const Edits edits = read_edits(arguments, detail::devices_in(document));
-  const EditReport report = detail::apply_edits(document, edits);
+void rewrite(Checkpoint& checkpoint, const Arguments& arguments,
+             const std::optional<std::filesystem::path>& out, SaveOptions options) {
+  const Edits edits = read_edits(arguments, checkpoint.devices());
+  const EditReport report = checkpoint.edit(edits);
   print_warnings(report.warnings);
+
   // With `-o /dev/stdout` the report must not end up inside the checkpoint.
-  const bool output_is_taken = destination.path && detail::os::is_standard_output(*destination.path);
-  const std::string outcome = destination.max_shard_size ? write_in_shards(document, destination)
-                                                         : write_whole(document, destination);
-  print_warnings(detail::overflow_warnings(document));
-  const std::string summary = describe_changes(edits, report) + outcome;
+  const bool output_is_taken = out && detail::os::is_standard_output(*out);
+  SaveReport saved;
+  run_long_work("Writing", [&](const Progress& progress) {
+    options.progress = progress;
+    saved = out ? checkpoint.save(*out, options) : checkpoint.save_to({}, options);
+  });
+  print_warnings(saved.warnings);
+  const std::string summary =
+      describe_changes(edits, report) + describe_output(checkpoint, saved, options.dry_run);
   output_is_taken ? print_message(summary) : print_result(summary);
 }
 

@@ -20,11 +20,6 @@ void print_labelled(std::string_view label, std::string_view coloured, std::stri
   print_message("\n");
 }
 
-bool is_shell_safe(char c) {
-  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
-         std::string_view("_-+.,/:=@").find(c) != std::string_view::npos;
-}
-
 }  // namespace
 
 bool use_colour() { return takes_colour(os::Stream::output); }
@@ -46,22 +41,6 @@ void print_error(std::string_view message) noexcept {
 
 void print_warning(std::string_view message) noexcept {
   print_labelled("ferry: warning: ", "\x1b[33mferry: warning:\x1b[0m ", message);
-}
-
-std::string shell_quoted(std::string_view raw) {
-  if (!raw.empty() && raw[0] != '=' && std::ranges::all_of(raw, is_shell_safe)) return std::string(raw);
-  const bool as_codes = detail::needs_escaping(raw);
-  std::string out = as_codes ? "$'" : "'";
-  for (const char c : raw) {
-    if (as_codes && !is_shell_safe(c)) {
-      out += detail::text("\\{:03o}", static_cast<unsigned>(static_cast<unsigned char>(c)));
-    } else if (c == '\'') {
-      out += "'\\''";
-    } else {
-      out += c;
-    }
-  }
-  return out + "'";
 }
 
 }  // namespace ferry::cli

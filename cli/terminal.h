@@ -22,7 +22,4 @@ void print_message(std::string_view content) noexcept;
 void print_error(std::string_view message) noexcept;
 void print_warning(std::string_view message) noexcept;
 
-/// A word that a shell reads back as `raw`, and that is safe to print.
-[[nodiscard]] std::string shell_quoted(std::string_view raw);
-
 }  // namespace ferry::cli

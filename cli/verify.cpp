@@ -1,6 +1,4 @@
 // ferry verify
-#include "ops/verify.h"
-
 #include "base/table.h"
 #include "base/text.h"
 #include "command.h"
@@ -15,15 +13,15 @@ using detail::Style;
 using detail::styled;
 using detail::text;
 
-std::string verdict(const detail::Document& document, const VerifyReport& report) {
+std::string verdict(const std::string& name, const VerifyReport& report) {
   const std::string size = detail::human_size(report.nbytes);
   if (report.damage.empty() && report.has_checksums) {
-    return text("{}: {}, {} of tensor data matches its checksums\n", document.name,
+    return text("{}: {}, {} of tensor data matches its checksums\n", name,
                 styled("ok", Style::good, use_colour()), size);
   }
   if (report.damage.empty()) {
     return text("{}: {}, but it has {}: its structure and sizes are right, its values cannot be checked\n",
-                document.name, styled("readable", Style::good, use_colour()),
+                name, styled("readable", Style::good, use_colour()),
                 styled("no checksums", Style::odd, use_colour()));
   }
   detail::Table table({detail::Table::Align::left, detail::Table::Align::left});
@@ -31,28 +29,27 @@ std::string verdict(const detail::Document& document, const VerifyReport& report
     if (damage.paths.empty()) table.add("(no tensor)").add(damage.cause);
     for (const std::string& path : damage.paths) table.add(path).add(damage.cause);
   }
-  return text("{}: {}\n{}", document.name, styled("damaged", Style::bad, use_colour()),
-              table.render(use_colour(), 2));
+  return text("{}: {}\n{}", name, styled("damaged", Style::bad, use_colour()), table.render(use_colour(), 2));
 }
 
 /// Prints the verdict or the error, and returns true for a sound file.
 bool verify_file(const std::string& file) {
-  detail::Document document;
+  std::string name;
   VerifyReport report;
   try {
-    document = open_for_reading(file);
-    run_long_work("Verifying",
-                  [&](const Progress& progress) { report = detail::verify_document(document, progress); });
+    const Checkpoint checkpoint = open_for_reading(file);
+    name = checkpoint.name();
+    run_long_work("Verifying", [&](const Progress& progress) { report = checkpoint.verify(progress); });
   } catch (const Error& error) {
     print_error(error.what());
     return false;
   }
-  print_result(verdict(document, report));
+  print_result(verdict(name, report));
   if (report.damage.empty()) return true;
   print_error(
       text("{} is damaged in {}.\n  Copy or download it again, or restore it from a backup. To save the "
            "rest, leave out\n  the damaged tensors with `ferry edit --drop`.",
-           document.name, detail::counted(report.damage.size(), "place")));
+           name, detail::counted(report.damage.size(), "place")));
   return false;
 }
 

@@ -26,3 +26,7 @@ set_tests_properties(libtorch_outputs PROPERTIES FIXTURES_REQUIRED torch_outputs
 # Never built: it gives clang-tidy a compile command for the example, which `make demo-libtorch` runs.
 add_library(ferry_torch_example OBJECT EXCLUDE_FROM_ALL examples/libtorch/fine_tune.cpp)
 target_link_libraries(ferry_torch_example PRIVATE tensorferry::torch)
+
+# The core's builder links no PyTorch, but only PyTorch can judge the files that it made.
+add_test(NAME built_files COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tests/cpp/judge.py")
+set_tests_properties(built_files PROPERTIES FIXTURES_REQUIRED built_files)

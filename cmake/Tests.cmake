@@ -5,10 +5,12 @@ file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*_test.cpp)
 add_executable(ferry_tests ${test_sources})
 ferry_own_target(ferry_tests)
 target_link_libraries(ferry_tests PRIVATE ferry_core ZLIB::ZLIB GTest::gmock GTest::gtest_main)
-target_compile_definitions(ferry_tests PRIVATE FERRY_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
+target_compile_definitions(ferry_tests PRIVATE FERRY_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures"
+  FERRY_EXAMPLE="${PROJECT_SOURCE_DIR}/examples/model.ckpt" FERRY_BUILT="${PROJECT_BINARY_DIR}/built.pt")
 # Optimising the tests' own code takes far longer than it saves.
 target_compile_options(ferry_tests PRIVATE -O0)
 add_test(NAME unit COMMAND ferry_tests --gtest_brief=1)
+set_tests_properties(unit PROPERTIES FIXTURES_SETUP built_files)
 
 # Never built: it gives clang-tidy a compile command for what tests/faults compiles itself.
 add_library(ferry_inject OBJECT EXCLUDE_FROM_ALL tests/faults/inject.cpp)
@@ -45,8 +47,14 @@ endfunction()
 ferry_test_example(package_serves_a_program cpp "tensors from cuda:3 to cpu.*wrote on_cpu.ckpt"
   to_cpu "${PROJECT_SOURCE_DIR}/examples/model.ckpt" on_cpu.ckpt)
 
-# Never built: it gives clang-tidy a compile command for the example.
-add_library(ferry_example OBJECT EXCLUDE_FROM_ALL examples/cpp/to_cpu.cpp)
+set_tests_properties(package_serves_a_program PROPERTIES FIXTURES_SETUP examples)
+add_test(NAME example_feeds_a_runtime
+  COMMAND package/cpp/run_mlp "${PROJECT_SOURCE_DIR}/examples/model.ckpt" state_dict/encoder encoded.pt)
+set_tests_properties(example_feeds_a_runtime PROPERTIES FIXTURES_REQUIRED examples FIXTURES_SETUP built_files)
+
+# Never built: it gives clang-tidy a compile command for the examples.
+add_library(ferry_example OBJECT EXCLUDE_FROM_ALL examples/cpp/to_cpu.cpp examples/cpp/run_mlp.cpp)
+set_target_properties(ferry_example PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(ferry_example PRIVATE tensorferry::core)
 
 if(TARGET tensorferry::sim)

@@ -13,8 +13,8 @@
 #include "ops/device_report.h"
 #include "ops/diff.h"
 #include "ops/edit.h"
-#include "ops/save.h"
 #include "ops/verify.h"
+#include "ops/write_output.h"
 #include "string_sink.h"
 
 namespace ferry::fuzz {
@@ -55,8 +55,8 @@ void check_copy(const Document& document, const Inventory& before, std::string b
   require(verify_document(copy).damage.empty(), "the output is intact");
   require(make_inventory(copy).tensors.size() == before.tensors.size(), "the output has every tensor");
   if (format != OutputFormat::torch || !is_small(before)) return;
-  for (const Change& change : diff_documents(document, copy, {}, {}).changes)
-    require(!change.counts(), "the output has the input's value at " + change.path);
+  for (const Change& change : diff_documents(document, copy, {}).changes)
+    require(!change.is_difference(), "the output has the input's value at " + change.path);
 }
 
 void check_rewriting_as(const Document& document, OutputFormat format) {

@@ -26,8 +26,7 @@ std::vector<Device> edit_for_loading(Document& document, const LoadOptions& opti
       .keep = options.keep, .drop = options.drop, .map = options.map.resolve(saved), .root = options.root};
   for (const auto& [selector, device] : options.place)
     edits.place.emplace_back(selector, typed_device(device, saved));
-  if (document.trailing_bytes > 0)
-    warn({document.name + " holds more bytes, perhaps another save, which are not read."});
+  warn(trailing_bytes_warnings(document));
   warn(apply_edits(document, edits).warnings);
   return saved;
 }

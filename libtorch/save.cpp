@@ -4,6 +4,7 @@
 #include "base/fail.h"
 #include "bridge.h"
 #include "capture.h"
+#include "formats/formats.h"
 #include "module_exclusions.h"
 #include "module_tree.h"
 #include "ops/device_report.h"
@@ -22,9 +23,7 @@ void write_value(const Value& value, const std::filesystem::path& path, const Ch
   warn(apply_edits(document, {.drop = options.drop, .map = options.map.resolve(devices_in(document))})
            .warnings);
   prepare_to_read(captured);
-  const OutputPlan plan = plan_output(document, format_for_name(path));
-  write_output(document, plan, *create_file(path, options.durable));
-  warn(plan.warnings);
+  warn(save_document(document, path, {.durable = options.durable}).warnings);
 }
 
 Value state_without(const torch::nn::Module& module, const std::vector<std::string>& exclude) {

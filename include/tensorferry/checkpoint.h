@@ -1,25 +1,31 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "tensorferry/device_report.h"
+#include "tensorferry/diff.h"
 #include "tensorferry/edits.h"
 #include "tensorferry/error.h"
 #include "tensorferry/inventory.h"
+#include "tensorferry/item.h"
 #include "tensorferry/progress.h"
+#include "tensorferry/reader.h"
 
 namespace ferry {
 
-namespace detail {
-struct Document;
-}
-
 /// Later releases may add formats.
 enum class OutputFormat : std::uint8_t { torch, safetensors };
+
+/// Returns "torch" or "safetensors".
+[[nodiscard]] std::string_view to_string(OutputFormat format);
 
 struct SaveOptions {
   /// By default a name that ends in `.safetensors` gives safetensors, and any other a torch zip file.
@@ -27,11 +33,20 @@ struct SaveOptions {
   /// Wait until the file would survive a power cut. The write is atomic either way.
   bool durable = true;
   Progress progress{};
+  /// Write shards with at most this many bytes of tensor data each, and an index that `transformers` loads.
+  /// The path is then a folder, which is made if need be, or a name such as `out/model.safetensors` from
+  /// which the files' names are made. The checkpoint has to be a flat dict of tensors.
+  std::optional<std::uint64_t> max_shard_size{};
+  /// Plan the output, check that it could be written and report on it, but read and write no data.
+  bool dry_run = false;
 };
 
 struct SaveReport {
-  std::uint64_t nbytes = 0;           ///< The size of the file.
-  std::vector<std::string> warnings;  ///< Whole sentences on what the output format cannot record.
+  std::uint64_t nbytes = 0;           ///< The size of the file, or of all the shards.
+  std::vector<std::string> warnings;  ///< Whole sentences, such as on what the format cannot record.
+  OutputFormat format = OutputFormat::torch;
+  std::filesystem::path path{};  ///< The file, or the index of the shards. It is empty for a Writer.
+  std::size_t shards = 0;        ///< This is 0 for a single file.
 };
 
 struct VerifyReport {
@@ -41,42 +56,91 @@ struct VerifyReport {
   };
 
   bool has_checksums = false;  ///< If not, only the structure and the sizes could be checked.
-  std::uint64_t nbytes = 0;    ///< Tensor data read.
+  std::uint64_t nbytes = 0;    ///< The tensor data that was read.
   std::vector<Damage> damage;
 };
 
-/// A checkpoint file, opened lazily: its structure is in memory and its tensor data stays on disk until
-/// it is saved or verified. Nothing that the file names is ever run. Every failure is a ferry::Error.
+/// A checkpoint, opened lazily: its structure is in memory, and its tensor data is read only when it is
+/// needed. Nothing that the file names is ever run. Every failure of its own is a ferry::Error.
 ///
 ///     auto checkpoint = ferry::Checkpoint::open("model.ckpt");
 ///     checkpoint.edit({.drop = {"optimizer_states"}, .map = ferry::Device("cpu")});
 ///     checkpoint.save("deploy.ckpt");
+///
+/// Its const members and its items may be used from several threads at once. An edit that overlaps with any
+/// other use throws ErrorKind::unsupported in whichever of the two came second.
 class Checkpoint {
  public:
-  /// Opens any supported format, which it tells from the content.
+  /// Opens any supported format, which it tells from the content. `path` may be a folder of shards or their
+  /// index.
   [[nodiscard]] static Checkpoint open(const std::filesystem::path& path);
+
+  /// Opens the bytes of a single file without copying them. The checkpoint keeps `owner` alive. Without one,
+  /// `bytes` must outlive the checkpoint and its items. Messages call it `name`.
+  [[nodiscard]] static Checkpoint from_memory(std::span<const std::byte> bytes,
+                                              std::string_view name = "the buffer",
+                                              std::shared_ptr<const void> owner = {});
+
+  /// Opens a single file that `reader` supplies. Messages call it `name`.
+  [[nodiscard]] static Checkpoint from_reader(std::shared_ptr<Reader> reader,
+                                              std::string_view name = "the input");
 
   Checkpoint(Checkpoint&&) noexcept;
   Checkpoint& operator=(Checkpoint&&) noexcept;
   ~Checkpoint();
 
-  /// The tensors that `selectors` select, or all of them. Reads no tensor data.
+  /// Returns what messages call it, with control characters escaped.
+  [[nodiscard]] const std::string& name() const;
+
+  /// Returns the input's format as `ferry ls --json` prints it, or "in-memory" for a checkpoint that was
+  /// built.
+  [[nodiscard]] std::string_view format() const;
+
+  /// Returns true if the input is an index or a folder, with its data in other files.
+  [[nodiscard]] bool is_sharded() const;
+
+  /// Returns whole sentences on what the other members pass over: bytes after the checkpoint's end, and
+  /// values that a cast has turned into infinities in the data that was read so far.
+  [[nodiscard]] std::vector<std::string> warnings() const;
+
+  [[nodiscard]] Item root() const;
+
+  /// Returns the item at a path such as "state_dict/fc.weight". Throws ErrorKind::no_match.
+  [[nodiscard]] Item operator[](std::string_view path) const { return root()[path]; }
+  [[nodiscard]] bool contains(std::string_view path) const { return root().contains(path); }
+
+  /// Lists the tensors that `selectors` select, or all of them. It reads no tensor data.
   [[nodiscard]] Inventory inventory(const std::vector<std::string>& selectors = {}) const;
+
+  /// Returns the devices that its tensors and stored `torch.device` values name, sorted.
+  [[nodiscard]] std::vector<Device> devices() const;
+
+  /// Says what is on which device, what is odd, and how to fix it. It reads no tensor data.
+  [[nodiscard]] DeviceReport device_report() const;
 
   /// Changes the checkpoint in memory. After a failure it is unchanged.
   EditReport edit(const Edits& edits);
 
-  /// Writes atomically: `path` holds its old content or the whole new one, and may be the file that was
-  /// opened. Checksums of the input are verified on the way.
+  /// Writes atomically: `path` holds its old content or the whole new one. It may be the file that was
+  /// opened, but not one part of a sharded input. Checksums of the input are verified on the way.
   SaveReport save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
 
-  /// Reads all tensor data and reports every damaged piece.
+  /// Gives the bytes of one file to `writer`, by default in the torch format. After a failure, what the
+  /// writer has received is incomplete.
+  SaveReport save_to(const Writer& writer, const SaveOptions& options = {}) const;
+
+  /// Reads all tensor data of the input, and reports every damaged piece.
   [[nodiscard]] VerifyReport verify(const Progress& progress = {}) const;
 
- private:
-  explicit Checkpoint(std::unique_ptr<detail::Document> document);
+  /// Compares this checkpoint, as `a`, with another of any format. Checksums are verified on the way.
+  [[nodiscard]] Diff diff(const Checkpoint& b, const DiffOptions& options = {}) const;
 
-  std::unique_ptr<detail::Document> document_;
+ private:
+  friend class detail::CheckpointState;
+
+  explicit Checkpoint(std::shared_ptr<detail::CheckpointState> state);
+
+  std::shared_ptr<detail::CheckpointState> state_;
 };
 
 }  // namespace ferry

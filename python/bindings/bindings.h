@@ -1,7 +1,9 @@
-// What the files of the extension share. It links no PyTorch, so one build serves every version.
+// Declarations that the files of the extension share. The extension links no PyTorch, so one build serves
+// every version.
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -15,26 +17,31 @@
 #include <utility>
 #include <vector>
 
-#include "graph/document.h"
-#include "tensorferry/progress.h"
+#include "api/checkpoint_state.h"
 
 namespace ferry::python {
 
 namespace nb = nanobind;
 using namespace detail;  // NOLINT(google-build-using-namespace)
 
-/// A document, and the Python objects whose memory its blobs borrow.
+using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+
+/// Runs a binding without the GIL.
+using Released = nb::call_guard<nb::gil_scoped_release>;
+
+/// The Python class `_core.Document`: a checkpoint, and the Python objects whose memory it borrows.
 struct Held {
-  Held() = default;
-  explicit Held(Document opened) : document(std::move(opened)) {}
+  explicit Held(Checkpoint opened)
+      : checkpoint(std::move(opened)), document(CheckpointState::document_of(checkpoint)) {}
   Held(Held&&) = default;
   Held(const Held&) = delete;
   Held& operator=(const Held&) = delete;
   Held& operator=(Held&&) = delete;
   ~Held() = default;
 
-  std::vector<nb::object> owners;  ///< By StorageId, for the object that is being saved.
-  Document document;
+  std::vector<nb::object> owners;  ///< For an object that is being saved, the owner of each storage.
+  Checkpoint checkpoint;
+  Document& document;  ///< Loading and saving live objects work on the checkpoint's document directly.
 };
 
 /// Raises a pending KeyboardInterrupt, or whatever else a signal handler raises. Needs no GIL.
@@ -46,11 +53,13 @@ auto without_gil(const Work& work) {
   return work();
 }
 
-/// Text of any bytes, and back. What is not UTF-8 travels as surrogates, as in file names.
+/// These convert between any bytes and a str. What is not UTF-8 travels as surrogates, as in file names.
 [[nodiscard]] nb::str to_str(std::string_view bytes);
 [[nodiscard]] std::string to_bytes(nb::handle text);
 
-[[nodiscard]] std::vector<Device> to_devices(const std::vector<std::string>& tags);
+[[nodiscard]] inline std::string_view as_view(const nb::bytes& bytes) {
+  return {bytes.c_str(), bytes.size()};
+}
 
 inline std::byte* to_pointer(std::uintptr_t address) {
   return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -58,9 +67,12 @@ inline std::byte* to_pointer(std::uintptr_t address) {
 
 void bind_capture(nb::module_& module);
 void bind_devices(nb::module_& module);
-void bind_document(nb::module_& module);
+void bind_checkpoint(nb::class_<Held>& type);
+void bind_document(nb::module_& module, nb::class_<Held>& type);
+void bind_item(nb::module_& module);
+void bind_open(nb::module_& module);
+void bind_reports(nb::module_& module);
 void bind_exclusions(nb::module_& module);
-void bind_files(nb::module_& module);
 void bind_inventory(nb::module_& module);
 void bind_live_inventory(nb::module_& module);
 void bind_loading(nb::module_& module);

@@ -7,7 +7,7 @@
 #include "base/fail.h"
 #include "base/flat_map.h"
 #include "base/limits.h"
-#include "callback_source.h"
+#include "callbacks.h"
 #include "codec/pickle_reader.h"
 #include "formats/torch/embedded_storages.h"
 #include "formats/torch/lift_tensors.h"
@@ -17,6 +17,8 @@
 namespace ferry::python {
 namespace {
 
+using Objects = nb::typed<nb::list, nb::object>;
+
 constexpr std::string_view kSubject = "the object to save";
 
 nb::object checked(PyObject* result) {
@@ -24,7 +26,7 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-/// An attribute's name, made once: looking up a dozen of them is most of the cost of a small tensor.
+/// An interned attribute name. Looking up a dozen attributes is most of the cost of a small tensor.
 class Name {
  public:
   explicit Name(const char* text) : name_(checked(PyUnicode_InternFromString(text))) {}
@@ -44,7 +46,7 @@ bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
 class Capture {
  public:
   /// `torch` is a tensorferry._saving.capture.TorchFacts. `omitted` are objects that must not be pickled.
-  Capture(nb::handle torch, const nb::list& omitted)
+  Capture(nb::handle torch, const Objects& omitted)
       : tensor_type_(torch.attr("tensor")),
         parameter_type_(torch.attr("parameter")),
         storage_types_(torch.attr("storages")),
@@ -62,7 +64,7 @@ class Capture {
     }
   }
 
-  /// The pickler's `persistent_id`.
+  /// Serves as the pickler's `persistent_id`.
   std::optional<NodeId> identify(nb::handle object) {
     if (PyUnicode_CheckExact(object.ptr()) || PyLong_CheckExact(object.ptr()) ||
         PyFloat_CheckExact(object.ptr()))
@@ -84,7 +86,7 @@ class Capture {
 
   [[nodiscard]] nb::object latest() const { return latest_; }
 
-  /// Call it once.
+  /// Reads the pickle into the document, and hands that over. It may be called only once.
   Held finish(const nb::bytes& pickle) {
     const std::span bytes(static_cast<const std::byte*>(pickle.data()), pickle.size());
     Document& document = held_.document;
@@ -100,8 +102,8 @@ class Capture {
     return std::move(held_);
   }
 
-  /// The omitted objects that the document still needs, because some other path leads to them.
-  [[nodiscard]] nb::list still_needed(const Held& held) const {
+  /// Returns the omitted objects that the document still needs, because some other path leads to them.
+  [[nodiscard]] Objects still_needed(const Held& held) const {
     nb::list needed;
     if (stubs_.empty()) return needed;
     const std::vector<NodeId> nodes = reachable_nodes(held.document);
@@ -148,7 +150,7 @@ class Capture {
     return graph().keep(scratch_);
   }
 
-  /// A dense CPU tensor without attributes. Every other tensor pickles itself, down to its storages.
+  /// Captures a dense CPU tensor without attributes. Every other tensor pickles itself, down to its storages.
   std::optional<NodeId> plain_tensor(nb::handle object) {
     if (!is_true(is_cpu_.of(object)) || !layout_.of(object).is(strided_) || is_true(is_nested_.of(object)))
       return std::nullopt;
@@ -197,13 +199,13 @@ class Capture {
              "Save a clone of it, or drop it.");
       storage.blob.source = memory_source({}, {data, size}, nullptr);
     } else {
-      storage.blob.source = callback_source(std::string(kSubject), size, std::move(read));
+      storage.blob.source = callback_source(std::string(kSubject), size, read);
     }
     held_.owners.push_back(untyped);
     return *found = held_.document.add_storage(std::move(storage));
   }
 
-  Held held_;
+  Held held_{CheckpointState::wrap({})};
   nb::object tensor_type_;
   nb::object parameter_type_;
   nb::tuple storage_types_;
@@ -230,11 +232,11 @@ class Capture {
 
 void bind_capture(nb::module_& module) {
   nb::class_<Capture>(module, "Capture")
-      .def(nb::init<nb::handle, const nb::list&>())
-      .def("identify", &Capture::identify, nb::arg().none())
+      .def(nb::init<nb::handle, const Objects&>(), "torch"_a, "omitted"_a)
+      .def("identify", &Capture::identify, "obj"_a.none())
       .def_prop_ro("latest", &Capture::latest)
-      .def("finish", &Capture::finish)
-      .def("still_needed", &Capture::still_needed);
+      .def("finish", &Capture::finish, "pickle"_a)
+      .def("still_needed", &Capture::still_needed, "document"_a);
 }
 
 }  // namespace ferry::python

@@ -1,54 +1,35 @@
-// Device spellings, device maps and the host's devices.
+// Binds the spelling of devices, device maps and the host's devices.
 #include "base/devices.h"
 
-#include "bindings.h"
 #include "load/host_devices.h"
+#include "records.h"
 
 namespace ferry::python {
 
-std::vector<Device> to_devices(const std::vector<std::string>& tags) {
-  std::vector<Device> devices;
-  devices.reserve(tags.size());
-  for (const std::string& tag : tags) devices.push_back(Device::from_tag(tag));
-  return devices;
-}
-
 void bind_devices(nb::module_& module) {
-  using Tags = std::vector<std::string>;
-  module.def("parse_device", [](std::string_view typed, const Tags& known) {
-    return parse_device(typed, to_devices(known)).str();
-  });
+  using Devices = std::vector<Device>;
+  module.def(
+      "parse_device", [](std::string_view typed, const Devices& known) { return parse_device(typed, known); },
+      "typed"_a, "known"_a);
 
   nb::class_<DeviceMap>(module, "Map")
       .def(nb::init<>())
-      .def_static("to", [](std::string_view tag) { return DeviceMap(Device::from_tag(tag)); })
-      .def_static("pairs",
-                  [](const std::vector<std::pair<std::string, std::string>>& tags) {
-                    DeviceMap::Pairs pairs;
-                    for (const auto& [from, to] : tags)
-                      pairs.emplace_back(Device::from_tag(from), Device::from_tag(to));
-                    return DeviceMap(std::move(pairs));
-                  })
-      .def("__call__",
-           [](const DeviceMap& map, std::string_view tag) { return map(Device::from_tag(tag)).str(); });
+      .def_static(
+          "to", [](Device device) { return DeviceMap(std::move(device)); }, "device"_a)
+      .def_static(
+          "pairs", [](DeviceMap::Pairs pairs) { return DeviceMap(std::move(pairs)); }, "pairs"_a)
+      .def("__call__", &DeviceMap::operator(), "saved"_a);
 
   nb::class_<HostDevices>(module, "Host")
+      .def(nb::init<Devices, std::optional<Device>>(), "accelerators"_a, "rank_device"_a.none())
+      .def("has", &HostDevices::has, "device"_a)
+      .def("fold", &HostDevices::fold, "saved"_a)
       .def(
-          "__init__",
-          [](HostDevices* host, const Tags& accelerators, const std::optional<std::string>& rank_device) {
-            new (host)
-                HostDevices{to_devices(accelerators),
-                            rank_device ? std::optional(Device::from_tag(*rank_device)) : std::nullopt};
+          "require",
+          [](const HostDevices& host, const Devices& wanted, const Devices& saved, std::string_view file) {
+            require_devices(host, wanted, saved, file);
           },
-          nb::arg(), nb::arg().none())
-      .def("has",
-           [](const HostDevices& host, std::string_view tag) { return host.has(Device::from_tag(tag)); })
-      .def("fold", [](const HostDevices& host,
-                      std::string_view tag) { return host.fold(Device::from_tag(tag)).str(); })
-      .def("require",
-           [](const HostDevices& host, const Tags& wanted, const Tags& saved, std::string_view file) {
-             require_devices(host, to_devices(wanted), to_devices(saved), file);
-           });
+          "wanted"_a, "saved"_a, "file"_a);
 }
 
 }  // namespace ferry::python

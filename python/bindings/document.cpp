@@ -1,46 +1,26 @@
-// Looking at a document and editing it.
-#include "bindings.h"
+// Binds what loading and saving live objects need of a document, beyond the members of ferry::Checkpoint.
 #include "graph/selection.h"
 #include "graph/values.h"
-#include "inventory/inventory.h"
-#include "ops/device_report.h"
-#include "ops/edit.h"
 #include "ops/move_devices.h"
 #include "ops/snapshot.h"
+#include "records.h"
 
 namespace ferry::python {
 namespace {
 
-using Texts = std::vector<std::string>;
-
-Texts edit(Held& held, Texts keep, Texts drop, std::optional<std::string> root,
-           const std::vector<std::pair<std::string, std::string>>& place, const DeviceMap& map) {
-  Edits edits{.keep = std::move(keep), .drop = std::move(drop), .map = map, .root = std::move(root)};
-  for (const auto& [selector, tag] : place) edits.place.emplace_back(selector, Device::from_tag(tag));
-  return apply_edits(held.document, edits).warnings;
-}
-
-Texts devices(const Held& held) {
-  Texts tags;
-  for (const Device& device : devices_in(held.document)) tags.push_back(device.str());
-  return tags;
-}
-
-/// The used storages as (id, saved or mapped device, whether a function may still move it).
-std::vector<std::tuple<StorageId, std::string, bool>> storages(const Held& held) {
-  std::vector<std::tuple<StorageId, std::string, bool>> rows;
+/// Returns the device of each used storage that a `map_location` function may move, or else of each other
+/// one, in the order of their first use.
+nb::typed<nb::dict, StorageId, Device> devices_by_storage(const Held& held, bool movable) {
+  nb::dict devices;
   for (const StorageId id : used_storages(held.document)) {
     const Storage& storage = held.document.storages[id];
-    rows.emplace_back(id, storage.device.str(), !storage.placed && !storage.host_only);
+    if (movable == (!storage.placed && !storage.host_only)) devices[nb::int_(id)] = storage.device;
   }
-  return rows;
+  return devices;
 }
 
-void set_devices(Held& held, const std::vector<std::pair<StorageId, std::string>>& answers) {
-  std::vector<std::pair<StorageId, Device>> devices;
-  devices.reserve(answers.size());
-  for (const auto& [id, tag] : answers) devices.emplace_back(id, Device::from_tag(tag));
-  assign_devices(held.document, devices);
+void set_devices(Held& held, const std::map<StorageId, Device>& devices) {
+  assign_devices(held.document, std::vector<std::pair<StorageId, Device>>(devices.begin(), devices.end()));
 }
 
 void take_snapshot(SnapshotBuffer& buffer, Held& held) {
@@ -50,29 +30,27 @@ void take_snapshot(SnapshotBuffer& buffer, Held& held) {
 
 }  // namespace
 
-void bind_document(nb::module_& module) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
-  nb::class_<Held>(module, "Document")
-      .def_prop_ro("name", [](const Held& held) { return held.document.name; })
-      .def_prop_ro("end",
+void bind_document(nb::module_& module, nb::class_<Held>& type) {
+  type.def_prop_ro("end",
                    [](const Held& held) { return held.document.file_size - held.document.trailing_bytes; })
-      .def_prop_ro("other_bytes", [](const Held& held) { return held.document.trailing_bytes; })
       .def(
-          "inventory", [](const Held& held) { return make_inventory(held.document); }, Released())
-      .def("devices", devices, Released())
-      .def("matches",
-           [](const Held& held, std::string_view selector) {
-             return selects_anything(Outline(held.document), Selector(selector));
-           })
-      .def("edit", edit, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), Released())
-      .def("storages", storages)
-      .def("owner", [](const Held& held,
-                       StorageId id) { return id < held.owners.size() ? held.owners[id] : nb::none(); })
-      .def("set_devices", set_devices);
+          "matches",
+          [](const Held& held, std::string_view selector) {
+            return selects_anything(Outline(held.document), Selector(selector));
+          },
+          "selector"_a)
+      .def("storage_devices", devices_by_storage, nb::kw_only(), "movable"_a)
+      .def(
+          "owner",
+          [](const Held& held, StorageId id) -> nb::any {
+            return nb::borrow<nb::any>(id < held.owners.size() ? held.owners[id].ptr() : Py_None);
+          },
+          "storage"_a)
+      .def("set_devices", set_devices, "devices"_a);
 
   nb::class_<SnapshotBuffer>(module, "SnapshotBuffer")
       .def(nb::init<>())
-      .def("take", take_snapshot)
+      .def("take", take_snapshot, "document"_a)
       .def("mark_reclaimable", &SnapshotBuffer::mark_reclaimable, Released());
 }
 

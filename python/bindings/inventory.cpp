@@ -4,30 +4,16 @@
 #include "records.h"
 
 namespace ferry::python {
-namespace {
-
-nb::tuple shape_with_none_for_ragged(const TensorRow& row) {
-  nb::list shape;
-  for (const std::int64_t size : row.shape) shape.append(size < 0 ? nb::none() : nb::object(nb::int_(size)));
-  return nb::tuple(shape);
-}
-
-}  // namespace
 
 template <>
 struct Record<TensorRow> {
   using T = TensorRow;
   static constexpr auto kClass = python_class("tensorferry._inventory.TensorRow");
-  static constexpr std::tuple kFields{Field{"path", &T::path},
-                                      Field{"kind", &T::kind},
-                                      Field{"role", &T::role},
-                                      Field{"dtype", &T::dtype},
-                                      Field{"shape", shape_with_none_for_ragged},
-                                      Field{"device", &T::device},
-                                      Field{"nbytes", &T::nbytes},
-                                      Field{"storage", &T::storage},
-                                      Field{"belongs_on", &T::belongs_on},
-                                      Field{"saved", &T::saved}};
+  static constexpr std::tuple kFields{
+      Field{"path", &T::path},     Field{"kind", &T::kind},        Field{"role", &T::role},
+      Field{"dtype", &T::dtype},   Field{"shape", shape_tuple<T>}, Field{"device", &T::device},
+      Field{"nbytes", &T::nbytes}, Field{"storage", &T::storage},  Field{"belongs_on", &T::belongs_on},
+      Field{"saved", &T::saved}};
 };
 
 void bind_inventory(nb::module_& module) {

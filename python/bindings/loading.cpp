@@ -1,10 +1,11 @@
-// The sanitized for a document's objects, and the storages that it needs.
+// Binds the sanitized pickle of a document, and the reading of the storages that it needs.
 #include <map>
 
 #include "dlpack.h"
 #include "graph/values.h"
 #include "load/sanitized_pickle.h"
 #include "ops/verify.h"
+#include "records.h"
 #include "staged_storages.h"
 
 namespace ferry::python {
@@ -29,11 +30,11 @@ Loader make_loader(const Held& held, std::string_view unknown, const std::vector
   return {&held.document, sanitize_pickle(held.document, options), used_storages(held.document)};
 }
 
-std::vector<std::pair<std::string, Ids>> by_device(const Loader& loader) {
-  std::map<std::string, Ids> groups;
+std::map<Device, Ids> by_device(const Loader& loader) {
+  std::map<Device, Ids> groups;
   for (const StorageId id : loader.storages)
-    groups[loading_device(loader.document->storages[id]).str()].push_back(id);
-  return {groups.begin(), groups.end()};
+    groups[loading_device(loader.document->storages[id])].push_back(id);
+  return groups;
 }
 
 std::vector<std::string> storage_devices(const Loader& loader) {
@@ -48,9 +49,9 @@ std::vector<std::uint64_t> sizes(const Loader& loader, const Ids& ids) {
   return bytes;
 }
 
-/// Puts a CPU tensor or untyped storage, as the sanitized wants it, into `slots[id]`.
-void read_host(const Loader& loader, const Ids& ids, const nb::list& slots, const TensorMaker& maker,
-               bool verify, Mapping mapping) {
+/// Puts a CPU tensor or untyped storage, whichever the sanitized pickle expects, into `slots[id]`.
+void read_host(const Loader& loader, const Ids& ids, const nb::typed<nb::list, nb::any>& slots,
+               const TensorMaker& maker, bool verify, Mapping mapping) {
   const Document& document = *loader.document;
   const auto host = without_gil([&] {
     return std::make_unique<HostStorages>(document, ids, HostOptions{verify, mapping, check_signals});
@@ -68,18 +69,14 @@ void read_host(const Loader& loader, const Ids& ids, const nb::list& slots, cons
   }
 }
 
-StagedStorages open_windows(const Loader& loader, const Ids& ids, bool verify) {
+StagedStorages open_staged(const Loader& loader, const Ids& ids, bool verify) {
   return {loader.document, ids, StagedReader(blobs_of(*loader.document, ids), verify)};
 }
 
-/// Each slice is (index, offset in that blob, size, offset in the window).
-auto fill(StagedStorages& windows, std::uintptr_t address, std::size_t size) {
-  std::vector<std::tuple<std::size_t, std::uint64_t, std::uint64_t, std::uint64_t>> slices;
-  for (const StagedReader::Slice& slice : windows.blobs.fill({to_pointer(address), size}, check_signals)) {
-    slices.emplace_back(slice.blob, slice.offset, slice.size, slice.at);
-  }
-  if (const std::optional<BlobDamage>& damage = windows.blobs.damage()) {
-    fail_damaged_storage(*windows.document, windows.storages[damage->blob], damage->cause);
+std::vector<StagedReader::Slice> fill(StagedStorages& staged, std::uintptr_t address, std::size_t size) {
+  std::vector<StagedReader::Slice> slices = staged.blobs.fill({to_pointer(address), size}, check_signals);
+  if (const std::optional<BlobDamage>& damage = staged.blobs.damage()) {
+    fail_damaged_storage(*staged.document, staged.storages[damage->blob], damage->cause);
   }
   return slices;
 }
@@ -87,16 +84,21 @@ auto fill(StagedStorages& windows, std::uintptr_t address, std::size_t size) {
 }  // namespace
 
 void bind_loading(nb::module_& module) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<StagedReader::Slice>(module, "Slice")
+      .def_ro("blob", &StagedReader::Slice::blob)
+      .def_ro("offset", &StagedReader::Slice::offset)
+      .def_ro("size", &StagedReader::Slice::size)
+      .def_ro("at", &StagedReader::Slice::at);
   nb::enum_<Mapping>(module, "Mapping")
       .value("none", Mapping::none)
       .value("copy_on_write", Mapping::copy_on_write)
       .value("shared", Mapping::shared);
   nb::class_<TensorMaker>(module, "TensorMaker")
-      .def(nb::init<nb::handle, nb::object>(), nb::arg().none(), nb::arg());
-  nb::class_<StagedStorages>(module, "StagedStorages").def("fill", fill, Released());
+      .def(nb::init<nb::handle, nb::object>(), "exchange"_a.none(), "from_capsule"_a);
+  nb::class_<StagedStorages>(module, "StagedStorages").def("fill", fill, "address"_a, "size"_a, Released());
   nb::class_<Loader>(module, "Loader")
-      .def_static("prepare", make_loader, nb::keep_alive<0, 1>(), Released())
+      .def_static("prepare", make_loader, "document"_a, "unknown"_a, "trusted"_a, "whole_tensors"_a,
+                  nb::keep_alive<0, 1>(), Released())
       .def_prop_ro("slot_count", [](const Loader& loader) { return loader.document->storages.size(); })
       .def("pickle",
            [](const Loader& loader) {
@@ -104,9 +106,9 @@ void bind_loading(nb::module_& module) {
            })
       .def("devices", storage_devices)
       .def("by_device", by_device)
-      .def("sizes", sizes)
-      .def("read_host", read_host)
-      .def("windows", open_windows, nb::keep_alive<0, 1>(), Released());
+      .def("sizes", sizes, "ids"_a)
+      .def("read_host", read_host, "ids"_a, "slots"_a, "maker"_a, "verify"_a, "mapping"_a)
+      .def("staged", open_staged, "ids"_a, "verify"_a, nb::keep_alive<0, 1>(), Released());
 }
 
 }  // namespace ferry::python

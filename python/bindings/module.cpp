@@ -1,8 +1,8 @@
-// The module, and the errors and text that cross into Python.
+// Defines the module, and converts errors and text for Python.
 #include "base/dtype_table.h"
 #include "base/text.h"
-#include "bindings.h"
 #include "load/device_errors.h"
+#include "records.h"
 #include "tensorferry/error.h"
 
 namespace ferry::python {
@@ -66,11 +66,13 @@ NB_MODULE(_core, module) {
   using namespace ferry::python;  // NOLINT(google-build-using-namespace)
   nb::set_leak_warnings(false);   // Objects that are alive at exit are no fault of the user's.
   nb::register_exception_translator(translate);
+  module.doc() =
+      "The engine, as python/bindings exposes it. None of this is public. `make stub` writes the stub.";
   module.attr("version") = FERRY_VERSION;
-  module.def("escaped", [](const nb::str& raw) { return escaped(to_bytes(raw)); });
-  module.def("parse_dtype",
-             [](std::string_view typed) { return std::string(to_string(parse_dtype(typed))); });
-  module.def("parse_size", parse_size);
+  module.def(
+      "escaped", [](const nb::str& raw) { return escaped(to_bytes(raw)); }, "raw"_a);
+  module.def("parse_dtype", parse_dtype, "typed"_a);
+  module.def("parse_size", parse_size, "typed"_a);
   module.def(
       "is_device_mismatch", [](const nb::str& message) { return is_device_mismatch(to_bytes(message)); },
       nb::arg("message"));
@@ -78,8 +80,12 @@ NB_MODULE(_core, module) {
   bind_inventory(module);
   bind_live_inventory(module);
   bind_selectors(module);
-  bind_document(module);
-  bind_files(module);
+  bind_item(module);
+  bind_reports(module);
+  nb::class_<Held> document(module, "Document");
+  bind_checkpoint(document);
+  bind_document(module, document);
+  bind_open(module);
   bind_loading(module);
   bind_state(module);
   bind_exclusions(module);

@@ -6,7 +6,7 @@
 //       static constexpr std::tuple kFields{Field{"offset", &Slice::offset}, Field{"size", &Slice::size}};
 //     };
 //
-// A Device, a DType, a TensorKind and a Role cross as their names.
+// A Device and the public enumerations cross as their names.
 #pragma once
 
 #include <array>
@@ -20,7 +20,7 @@
 
 namespace ferry::python {
 
-/// `get` is a pointer to a member. For a struct that only leaves C++, it may be a function of the struct.
+/// `get` is a pointer to a member, or else a function of the struct. Such a field only leaves C++.
 template <typename Get>
 struct Field {
   const char* name;
@@ -35,6 +35,14 @@ struct Record {};
 template <std::size_t Size>
 constexpr auto python_class(const char (&name)[Size]) {  // NOLINT(*-avoid-c-arrays)
   return nb::detail::const_name(name);
+}
+
+/// Returns the `shape` of a row as a tuple, with None for a ragged dimension.
+template <typename Row>
+nb::tuple shape_tuple(const Row& row) {
+  nb::list shape;
+  for (const std::int64_t size : row.shape) shape.append(size < 0 ? nb::none() : nb::object(nb::int_(size)));
+  return nb::tuple(shape);
 }
 
 /// Converts an enumeration whose values run from 0 to `Last` to and from what to_string() gives.
@@ -95,6 +103,13 @@ template <>
 struct type_caster<ferry::Role> : ferry::python::EnumAsName<ferry::Role::gradient> {};
 
 template <>
+struct type_caster<ferry::ItemKind> : ferry::python::EnumAsName<ferry::ItemKind::object> {};
+template <>
+struct type_caster<ferry::ChangeKind> : ferry::python::EnumAsName<ferry::ChangeKind::nans> {};
+template <>
+struct type_caster<ferry::OutputFormat> : ferry::python::EnumAsName<ferry::OutputFormat::safetensors> {};
+
+template <>
 struct type_caster<ferry::Device> {
   NB_TYPE_CASTER(ferry::Device, const_name("str"))
 
@@ -117,8 +132,12 @@ struct type_caster<Struct, enable_if_t<(ferry::python::Record<Struct>::kClass.ty
 
   bool from_python(handle source, std::uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
     const auto read = [&](const auto& field) {
-      const object attribute = getattr(source, field.name, handle());
-      return attribute.is_valid() && try_cast(attribute, value.*field.get);
+      if constexpr (std::is_member_object_pointer_v<decltype(field.get)>) {
+        const object attribute = getattr(source, field.name, handle());
+        return attribute.is_valid() && try_cast(attribute, value.*field.get);
+      } else {
+        return true;
+      }
     };
     return std::apply([&](const auto&... fields) { return (read(fields) && ...); }, Record::kFields);
   }

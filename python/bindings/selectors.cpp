@@ -1,4 +1,5 @@
-// Selectors and paths, for walks over live objects. A step is a str, an int, or a 1-tuple for `<special>`.
+// Binds selectors and paths for walks over live objects. A step is a str, an int, or a 1-tuple for
+// `<special>`.
 #include "base/text.h"
 #include "bindings.h"
 #include "graph/selection.h"
@@ -6,14 +7,14 @@
 namespace ferry::python {
 namespace {
 
-/// `spelling` keeps the segment's text.
+/// `spelling` receives the text that the segment points to.
 Segment to_segment(nb::handle step, std::string& spelling) {
   if (nb::isinstance<nb::tuple>(step)) return Segment::special(spelling = to_bytes(step[0]));
   spelling = to_bytes(nb::str(step));
   return {spelling, -1, nb::isinstance<nb::str>(step) ? Segment::Type::name : Segment::Type::index};
 }
 
-/// How far a walk has come in matching one selector.
+/// The state of one selector at one point of a walk.
 struct Match {
   std::shared_ptr<const Selector> selector;
   Selector::State state;
@@ -23,32 +24,44 @@ struct Match {
 
 void bind_selectors(nb::module_& module) {
   nb::class_<Match>(module, "Match")
-      .def("__init__",
-           [](Match* match, std::string_view selector) {
-             const auto parsed = std::make_shared<const Selector>(selector);
-             new (match) Match{parsed, parsed->start()};
-           })
+      .def(
+          "__init__",
+          [](Match* match, std::string_view selector) {
+            const auto parsed = std::make_shared<const Selector>(selector);
+            new (match) Match{parsed, parsed->start()};
+          },
+          "selector"_a)
       .def_prop_ro("selector", [](const Match& match) { return match.selector->text(); })
       .def_prop_ro("selected", [](const Match& match) { return match.selector->selects(match.state); })
-      .def("step", [](const Match& match, nb::handle step) -> std::optional<Match> {
+      .def(
+          "step",
+          [](const Match& match, nb::handle step) -> std::optional<Match> {
+            std::string spelling;
+            Selector::State state = match.selector->step(match.state, to_segment(step, spelling));
+            if (state.empty()) return std::nullopt;
+            return Match{match.selector, std::move(state)};
+          },
+          "step"_a);
+
+  module.def(
+      "fail_no_match",
+      [](std::string_view subject, std::string_view selector, const std::vector<std::string>& paths) {
+        fail_no_match(subject, Selector(selector), paths);
+      },
+      "subject"_a, "selector"_a, "paths"_a,
+      nb::sig("def fail_no_match(subject: str, selector: str, paths: collections.abc.Sequence[str]) -> "
+              "typing.NoReturn"));
+
+  module.def(
+      "path_text",
+      [](const nb::typed<nb::sequence, nb::object>& steps) {
+        std::string path;
         std::string spelling;
-        Selector::State state = match.selector->step(match.state, to_segment(step, spelling));
-        if (state.empty()) return std::nullopt;
-        return Match{match.selector, std::move(state)};
-      });
-
-  module.def("fail_no_match",
-             [](std::string_view subject, std::string_view selector, const std::vector<std::string>& paths) {
-               fail_no_match(subject, Selector(selector), paths);
-             });
-
-  module.def("path_text", [](const nb::list& steps) {
-    std::string path;
-    std::string spelling;
-    for (const nb::handle step : steps)
-      append_segment(path += path.empty() ? "" : "/", to_segment(step, spelling));
-    return path.empty() ? std::string(kRootPath) : path;
-  });
+        for (const nb::handle step : steps)
+          append_segment(path += path.empty() ? "" : "/", to_segment(step, spelling));
+        return path.empty() ? std::string(kRootPath) : path;
+      },
+      "steps"_a);
 }
 
 }  // namespace ferry::python

@@ -61,7 +61,6 @@ StagedStorages staged_slots(const StateReader& reader, const Indices& indices) {
 }  // namespace
 
 void bind_state(nb::module_& module) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
   module.def(
       "is_batch_counter", [](const nb::str& key) { return is_batch_counter(to_bytes(key)); }, nb::arg("key"));
   module.def(

@@ -6,10 +6,14 @@ Importing this package imports no PyTorch and patches nothing.
 import importlib
 from typing import TYPE_CHECKING
 
+from tensorferry._checkpoint import Checkpoint
+from tensorferry._checkpoint import open as open
 from tensorferry._core import version as __version__
 from tensorferry._errors import ArgumentError, DamagedFileError, DeviceError, Error, UnsafeFileError
 from tensorferry._inventory import Inventory, TensorRow, inspect
+from tensorferry._item import Item, TensorInfo
 from tensorferry._placeholder import Placeholder
+from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
 
 if TYPE_CHECKING:
     from tensorferry._device_map import DeviceMap
@@ -57,23 +61,32 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "open"]
 
 
+# `open` is public too. It is left out so that `from tensorferry import *` does not hide the built-in one.
 __all__ = [
     "ArgumentError",
+    "Checkpoint",
     "DamagedFileError",
     "DeviceError",
     "DeviceMap",
+    "DeviceReport",
+    "Diff",
+    "EditReport",
     "Error",
     "Handle",
     "Inventory",
+    "Item",
     "KeyReport",
     "Movable",
     "Move",
     "Placeholder",
+    "SaveReport",
+    "TensorInfo",
     "TensorRow",
     "UnsafeFileError",
+    "VerifyReport",
     "__version__",
     "audit",
     "exclude",

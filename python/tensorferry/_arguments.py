@@ -1,11 +1,13 @@
 """Validates arguments that several public functions take."""
 
-from collections.abc import Iterable
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias, TypeVar
 
+from tensorferry import _core
 from tensorferry._errors import ArgumentError
 
 Selectors: TypeAlias = str | Iterable[str]
+_Value = TypeVar("_Value")
 
 
 def selector_list(selectors: Selectors | None) -> list[str]:
@@ -17,3 +19,31 @@ def selector_list(selectors: Selectors | None) -> list[str]:
                 f"{selector!r} is not a selector.", remedy="Give a string such as 'state_dict/encoder'."
             )
     return listed
+
+
+def selector_pairs(name: str, rules: Mapping[str, _Value] | None, example: str) -> list[tuple[str, _Value]]:
+    """Returns the items of the argument `name`, which is a dict whose keys are selectors."""
+    if rules is None:
+        return []
+    if not isinstance(rules, Mapping):
+        raise ArgumentError(
+            f"{name}={rules!r} is not a dict.", remedy=f"Its keys are selectors, as in {example}."
+        )
+    return list(zip(selector_list(rules), rules.values(), strict=True))
+
+
+def check_root(root: str | None) -> None:
+    if not (root is None or isinstance(root, str)):
+        raise ArgumentError(
+            f"root={root!r} is not a path.", remedy="Give one string, such as 'state_dict' or 'models/0'."
+        )
+
+
+def byte_size(name: str, size: int | str | None) -> int | None:
+    """Returns the bytes of the argument `name`, which is a number or text such as "2GiB"."""
+    nbytes = _core.parse_size(size) if isinstance(size, str) else size
+    if not (nbytes is None or (isinstance(nbytes, int) and 0 <= nbytes < 2**63)):
+        raise ArgumentError(
+            f"{name}={size!r} is not a size.", remedy="Give a whole number of bytes, or text such as '2GiB'."
+        )
+    return nbytes

@@ -1,4 +1,4 @@
-"""What is where, as Python objects. The engine makes the rows and renders them."""
+"""The list of tensors and their devices. The engine makes the rows and renders them."""
 
 import html
 from collections.abc import Iterator
@@ -15,20 +15,20 @@ class TensorRow:
 
     path: str
     kind: str
-    """dense, sparse, quantized, nested, meta, wrapper or storage."""
+    """This is dense, sparse, quantized, nested, meta, wrapper or storage."""
     role: str
-    """parameter, buffer, unregistered, optimizer_state, gradient or bookkeeping. In a file it is inferred."""
+    """This is parameter, buffer, unregistered, optimizer_state, gradient or bookkeeping."""
     dtype: str
     """PyTorch's name without `torch.`."""
     shape: tuple[int | None, ...]
     """None marks a ragged dimension."""
     device: str
     nbytes: int
-    """Of its own values, however large its storage is."""
+    """The size of its own values, however large its storage is."""
     storage: int | None
-    """Equal for rows that share memory."""
+    """This is equal for rows that share memory."""
     belongs_on: str | None
-    """Set for a stray: where the weights that it belongs with are."""
+    """For a stray, the device of the weights that it belongs with."""
     saved: bool
     """False for a live tensor that no `state_dict()` includes."""
 
@@ -41,7 +41,7 @@ class Inventory:
 
     @property
     def format(self) -> str:
-        """As `ferry ls --json` prints it. Empty for live objects."""
+        """The file's format as `ferry ls --json` prints it. It is empty for live objects."""
         return self._native.format
 
     @cached_property

@@ -21,6 +21,11 @@ bool is_plain_ascii(std::string_view raw) {
   return std::ranges::all_of(raw, [](char c) { return c >= 0x20 && c < 0x7F; });
 }
 
+bool is_shell_safe(char c) {
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
+         std::string_view("_-+.,/:=@").find(c) != std::string_view::npos;
+}
+
 }  // namespace
 
 std::string render(fmt::string_view pattern, fmt::format_args args) { return fmt::vformat(pattern, args); }
@@ -135,6 +140,32 @@ std::string escaped(std::string_view raw) {
 }
 
 bool needs_escaping(std::string_view raw) { return !is_plain_ascii(raw) && escaped(raw) != raw; }
+
+std::string shell_quoted(std::string_view raw) {
+  if (!raw.empty() && raw[0] != '=' && std::ranges::all_of(raw, is_shell_safe)) return std::string(raw);
+  const bool as_codes = needs_escaping(raw);
+  std::string out = as_codes ? "$'" : "'";
+  for (const char c : raw) {
+    if (as_codes && !is_shell_safe(c)) {
+      out += text("\\{:03o}", static_cast<unsigned>(static_cast<unsigned char>(c)));
+    } else if (c == '\'') {
+      out += "'\\''";
+    } else {
+      out += c;
+    }
+  }
+  return out + "'";
+}
+
+std::size_t find_assignment(std::string_view rule) {
+  bool quoted = false;
+  for (std::size_t i = 0; i < rule.size(); ++i) {
+    if (rule[i] == '=' && !quoted) return i;
+    if (rule[i] == '"') quoted = !quoted;
+    if (rule[i] == '\\' && quoted) ++i;
+  }
+  return std::string_view::npos;
+}
 
 std::string lowercase(std::string_view raw) {
   std::string out(raw);

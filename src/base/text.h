@@ -51,6 +51,12 @@ void append_code_point(std::string& out, char32_t code);
 /// True if escaped() would change `raw`.
 [[nodiscard]] bool needs_escaping(std::string_view raw);
 
+/// Returns a word that a shell reads back as `raw`, and that is safe to print.
+[[nodiscard]] std::string shell_quoted(std::string_view raw);
+
+/// Returns the position of the first `=` outside quotes, as in SELECTOR=DEVICE, or npos.
+[[nodiscard]] std::size_t find_assignment(std::string_view rule);
+
 [[nodiscard]] std::string lowercase(std::string_view raw);
 
 /// Insertions, deletions, substitutions and swaps of neighbours that turn `a` into `b`.

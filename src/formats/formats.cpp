@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/fail.h"
+#include "base/index_name.h"
 #include "formats/not_a_checkpoint.h"
 #include "formats/safetensors/input.h"
 #include "formats/safetensors/output.h"
@@ -20,13 +21,13 @@ namespace {
 
 constexpr std::uint64_t kHeadBytes = 512;
 
-struct Reader {
+struct FormatReader {
   bool (*recognises)(std::string_view head);
   void (*read)(const SourcePtr& source, Document& document);
 };
 
 // Safetensors starts with a number, whose bytes can look like any signature, so it is asked first.
-constexpr auto kReaders = std::to_array<Reader>({
+constexpr auto kReaders = std::to_array<FormatReader>({
     {looks_like_safetensors, read_safetensors},
     {looks_like_zip, read_torch_zip},
     {looks_like_legacy, read_torch_legacy},
@@ -50,12 +51,11 @@ void require_rewritable(const Document& document) {
   }
 }
 
-/// Completes the list with the storages behind gathered ones, and keeps each once.
+/// Adds the storages behind gathered ones to those that are read in part, and removes repeats.
 void add_gathered_inputs(const Document& document, OutputPlan& plan) {
   std::vector<StorageId>& inputs = plan.read_in_part;
-  for (StorageId id : plan.blob_storages) {
-    while (id != kNoStorage && (id = document.storages[id].gathered_from) != kNoStorage) inputs.push_back(id);
-  }
+  for (const StorageId id : plan.blob_storages)
+    std::ranges::copy(gathered_inputs(document, id), std::back_inserter(inputs));
   std::ranges::sort(inputs);
   inputs.erase(std::unique(inputs.begin(), inputs.end()), inputs.end());
 }
@@ -67,12 +67,12 @@ std::string head_of(const Source& source) {
 void read_file(const SourcePtr& source, Document& document) {
   const std::string head = head_of(*source);
   const auto* reader =
-      std::ranges::find_if(kReaders, [&](const Reader& row) { return row.recognises(head); });
+      std::ranges::find_if(kReaders, [&](const FormatReader& row) { return row.recognises(head); });
   if (reader == kReaders.end()) fail_unrecognised(*source, head);
   reader->read(source, document);
 }
 
-/// The file that lists a folder's shards. Of two indices, transformers takes that of safetensors too.
+/// Returns the file that lists a folder's shards. Like transformers, it prefers the index of safetensors.
 std::filesystem::path listing_in(const std::filesystem::path& folder) {
   namespace fs = std::filesystem;
   std::error_code ignored;
@@ -80,7 +80,7 @@ std::filesystem::path listing_in(const std::filesystem::path& folder) {
   std::vector<std::string> indices;
   for (fs::directory_iterator entry(folder, ignored); entry != fs::directory_iterator();
        entry.increment(ignored)) {
-    if (entry->path().string().ends_with(kIndexSuffix)) indices.push_back(entry->path().filename().string());
+    if (names_an_index(entry->path())) indices.push_back(entry->path().filename().string());
   }
   if (indices.empty()) fail_folder(folder);
   if (indices.size() == 1) return folder / indices.front();
@@ -92,7 +92,7 @@ std::filesystem::path listing_in(const std::filesystem::path& folder) {
        "Name one of them.");
 }
 
-/// Shards repeat each other's metadata.
+/// Removes the items whose name an earlier one has, since shards repeat each other's metadata.
 template <typename Item>
 void keep_first_of_each(std::vector<Item>& items, std::string Item::*name) {
   std::set<std::string> seen;

@@ -31,6 +31,7 @@ struct OutputPlan {
 /// Throws ErrorKind::unsupported if `format` cannot hold the document, or the document cannot be rewritten.
 [[nodiscard]] OutputPlan plan_output(const Document& document, OutputFormat format);
 
+/// Returns safetensors for a name that ends in `.safetensors`, and the torch format for any other.
 [[nodiscard]] OutputFormat format_for_name(const std::filesystem::path& path);
 
 }  // namespace ferry::detail

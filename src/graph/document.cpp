@@ -1,5 +1,7 @@
 #include "graph/document.h"
 
+#include "base/text.h"
+
 namespace ferry::detail {
 
 std::string_view to_string(Format format) {
@@ -11,8 +13,22 @@ std::string_view to_string(Format format) {
     case Format::safetensors: return "safetensors";
     case Format::hf_index: return "hf-index";
     case Format::dcp: return "dcp";
+    case Format::in_memory: return "in-memory";
   }
   return {};
+}
+
+std::vector<StorageId> gathered_inputs(const Document& document, StorageId storage) {
+  std::vector<StorageId> inputs;
+  while (storage != kNoStorage && (storage = document.storages[storage].gathered_from) != kNoStorage)
+    inputs.push_back(storage);
+  return inputs;
+}
+
+std::vector<std::string> trailing_bytes_warnings(const Document& document) {
+  if (document.trailing_bytes == 0) return {};
+  return {text("{} holds {}, perhaps another save. A second save in one file is not read, listed or checked.",
+               document.name, counted(document.trailing_bytes, "more byte"))};
 }
 
 }  // namespace ferry::detail

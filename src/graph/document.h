@@ -17,7 +17,16 @@
 
 namespace ferry::detail {
 
-enum class Format : std::uint8_t { torch_zip, torch_legacy, torchscript, pickle, safetensors, hf_index, dcp };
+enum class Format : std::uint8_t {
+  torch_zip,
+  torch_legacy,
+  torchscript,
+  pickle,
+  safetensors,
+  hf_index,
+  dcp,
+  in_memory
+};
 
 /// As `ferry ls --json` prints it.
 [[nodiscard]] std::string_view to_string(Format format);
@@ -57,10 +66,19 @@ struct Document {
   std::uint64_t file_size = 0;
   std::uint64_t trailing_bytes = 0;  ///< After the checkpoint's end, such as a second save to the same file.
 
+  [[nodiscard]] bool is_sharded() const { return !parts.empty(); }
+
   StorageId add_storage(Storage storage) {
     storages.push_back(std::move(storage));
     return static_cast<StorageId>(storages.size() - 1);
   }
 };
+
+/// Returns the storages that `storage` was gathered from, directly or not. Reading it checks none of their
+/// checksums.
+[[nodiscard]] std::vector<StorageId> gathered_inputs(const Document& document, StorageId storage);
+
+/// Returns a warning if the file goes on after the checkpoint's end.
+[[nodiscard]] std::vector<std::string> trailing_bytes_warnings(const Document& document);
 
 }  // namespace ferry::detail

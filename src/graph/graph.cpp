@@ -23,6 +23,12 @@ Graph::Graph() : arena_(std::make_unique<std::pmr::monotonic_buffer_resource>(kF
   add_container(Kind::tuple);
 }
 
+Graph Graph::overlay() const {
+  Graph graph;
+  graph.nodes_ = nodes_;
+  return graph;
+}
+
 NodeId Graph::add_scalar(Kind kind, std::int64_t value) {
   // If the array only doubled, half the time to build a large graph would go into copying it. Capacity that
   // stays unused costs only address space.

@@ -113,6 +113,10 @@ class Graph {
 
   Graph();
 
+  /// Returns a graph with the same nodes, to which more can be added without touching this one. It shares
+  /// their payloads, so it must not change them, nor outlive this graph.
+  [[nodiscard]] Graph overlay() const;
+
   [[nodiscard]] std::size_t size() const { return nodes_.size(); }
   [[nodiscard]] Kind kind(NodeId id) const { return nodes_[id].kind; }
   [[nodiscard]] bool is(NodeId id, Kind kind) const { return id != kNoNode && nodes_[id].kind == kind; }

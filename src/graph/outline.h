@@ -37,6 +37,11 @@ struct Entry {
   NodeId container = kNoNode;
   std::uint32_t position = 0;
   Slot slot = Slot::field;
+
+  /// Returns true for the attribute in which a state dict keeps the versions of its modules.
+  [[nodiscard]] bool is_state_dict_metadata() const {
+    return slot == Slot::attribute && segment.is_name("_metadata");
+  }
 };
 
 /// Entries are in depth-first file order, with the root at 0. A container that is reached twice is expanded

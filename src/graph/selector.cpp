@@ -180,14 +180,4 @@ std::optional<std::string_view> Selector::dotted_prefix() const {
   return patterns_.empty() ? std::nullopt : literal(patterns_.size() - 1);
 }
 
-std::size_t find_assignment(std::string_view text) {
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '=' && !quoted) return i;
-    if (text[i] == '"') quoted = !quoted;
-    if (text[i] == '\\' && quoted) ++i;
-  }
-  return std::string_view::npos;
-}
-
 }  // namespace ferry::detail

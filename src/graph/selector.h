@@ -40,6 +40,10 @@ class Selector {
   }
   /// True if pattern `position` names the whole of `segment`.
   [[nodiscard]] bool names(std::size_t position, const Segment& segment) const;
+  /// Returns the text of pattern `position` without its quotes or brackets, as Segment::plain() would.
+  [[nodiscard]] const std::string& plain(std::size_t position) const {
+    return patterns_[position].literals.front();
+  }
   /// The text of pattern `position`, if that could be a string key.
   [[nodiscard]] std::optional<std::string_view> literal(std::size_t position) const;
   /// The text of the last pattern, if it could be the leading part of dotted keys.
@@ -59,8 +63,5 @@ class Selector {
   std::string text_;
   std::vector<Pattern> patterns_;
 };
-
-/// The position of the first `=` outside quotes, as in SELECTOR=DEVICE, or npos.
-[[nodiscard]] std::size_t find_assignment(std::string_view text);
 
 }  // namespace ferry::detail

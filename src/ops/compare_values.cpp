@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::uint64_t kBlockElements = 1U << 18U;
 
-/// The dtype of a number's real part, if numbers of this dtype can be read.
+/// Returns the dtype of a number's real part, or nothing if this dtype cannot be read as numbers.
 std::optional<DType> component(DType dtype) {
   switch (dtype) {
     case DType::complex128: return DType::float64;
@@ -28,7 +28,7 @@ std::optional<DType> component(DType dtype) {
                                                                                       : std::nullopt;
 }
 
-/// One block of a tensor's values at a time.
+/// Reads a tensor's values one block at a time.
 class Blocks {
  public:
   Blocks(const Document& document, const Tensor& tensor)
@@ -99,22 +99,22 @@ void compare_numbers(const Blocks& a, const Blocks& b, std::size_t count, Tolera
     const long double size = magnitude(br, bi);
     found.differing +=
         std::isinf(distance) || distance > tolerance.absolute + tolerance.relative * size ? 1 : 0;
-    found.largest_absolute = std::max(found.largest_absolute, static_cast<double>(distance));
-    found.largest_relative = std::max(found.largest_relative,
-                                      static_cast<double>(std::isinf(distance) ? distance : distance / size));
+    found.max_abs = std::max(found.max_abs, static_cast<double>(distance));
+    found.max_rel =
+        std::max(found.max_rel, static_cast<double>(std::isinf(distance) ? distance : distance / size));
   }
 }
 
 }  // namespace
 
-void ValueDifference::include(const ValueDifference& other) {
-  count += other.count;
-  differing += other.differing;
-  nans_a += other.nans_a;
-  nans_b += other.nans_b;
-  by_bits = by_bits || other.by_bits;
-  largest_absolute = std::max(largest_absolute, other.largest_absolute);
-  largest_relative = std::max(largest_relative, other.largest_relative);
+void accumulate(ValueDifference& total, const ValueDifference& part) {
+  total.elements += part.elements;
+  total.differing += part.differing;
+  total.nans_a += part.nans_a;
+  total.nans_b += part.nans_b;
+  total.by_bits = total.by_bits || part.by_bits;
+  total.max_abs = std::max(total.max_abs, part.max_abs);
+  total.max_rel = std::max(total.max_rel, part.max_rel);
 }
 
 std::optional<ValueDifference> compare_values(const Document& a, const Tensor& in_a, const Document& b,
@@ -128,16 +128,16 @@ std::optional<ValueDifference> compare_values(const Document& a, const Tensor& i
     stored_a.conjugate = stored_a.negative = stored_b.conjugate = stored_b.negative = false;
     return compare_values(a, stored_a, b, stored_b, tolerance, advance);
   }
-  ValueDifference found{.count = element_count(in_a.shape),
+  ValueDifference found{.elements = element_count(in_a.shape),
                         .by_bits = !component(in_a.dtype) || !component(in_b.dtype)};
   if ((found.by_bits && in_a.dtype != in_b.dtype) || !has_plain_values(in_a) || !has_plain_values(in_b))
     return std::nullopt;
-  if (found.count == 0) return found;
+  if (found.elements == 0) return found;
   Blocks first(a, in_a);
   Blocks second(b, in_b);
   const std::size_t size = item_size(in_a.dtype);
-  for (std::uint64_t done = 0; done < found.count; done += kBlockElements) {
-    const std::uint64_t count = std::min(kBlockElements, found.count - done);
+  for (std::uint64_t done = 0; done < found.elements; done += kBlockElements) {
+    const std::uint64_t count = std::min(kBlockElements, found.elements - done);
     first.read(done, count);
     second.read(done, count);
     advance(count * size);

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "graph/document.h"
-#include "tensorferry/progress.h"
+#include "tensorferry/diff.h"
 
 namespace ferry::detail {
 
@@ -15,19 +15,10 @@ struct Tolerance {
   double relative = 0;
 };
 
-struct ValueDifference {
-  std::uint64_t count = 0;      ///< Of the elements.
-  std::uint64_t differing = 0;  ///< Beyond the tolerance. A NaN differs from all but a NaN.
-  std::uint64_t nans_a = 0;
-  std::uint64_t nans_b = 0;
-  bool by_bits = false;  ///< The dtype has no numeric reading here, so there are no magnitudes.
-  double largest_absolute = 0;
-  double largest_relative = 0;  ///< To b.
+/// Adds the counts of `part` to `total`, and keeps the larger of each maximum.
+void accumulate(ValueDifference& total, const ValueDifference& part);
 
-  void include(const ValueDifference& other);
-};
-
-/// Nothing if the dtypes differ and one has no numeric reading. Checksums are the caller's to verify.
+/// Returns nothing if the dtypes differ and one cannot be read as numbers. The caller verifies checksums.
 [[nodiscard]] std::optional<ValueDifference> compare_values(
     const Document& a, const Tensor& in_a, const Document& b, const Tensor& in_b, Tolerance tolerance,
     const std::function<void(std::uint64_t)>& advance);

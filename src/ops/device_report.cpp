@@ -7,9 +7,11 @@
 #include <set>
 
 #include "base/devices.h"
+#include "formats/formats.h"
 #include "graph/values.h"
 #include "inventory/inventory.h"
 #include "ops/compact.h"
+#include "ops/device_fixes.h"
 
 namespace ferry::detail {
 namespace {
@@ -17,7 +19,7 @@ namespace {
 /// Less waste than this is not worth a mention.
 constexpr std::uint64_t kLeastWaste = 1024;
 
-/// For each entry, the top-level container that holds it, or the root.
+/// Returns, for each entry, the top-level container that holds it, or the root.
 std::vector<EntryId> sections_of(const Outline& outline) {
   std::vector<EntryId> section(outline.size());
   for (EntryId id = 1; id < outline.size(); ++id) {
@@ -27,19 +29,20 @@ std::vector<EntryId> sections_of(const Outline& outline) {
   return section;
 }
 
-void count_row(DeviceReport::Tally& tally, const TensorRow& row, bool is_new_storage) {
-  ++tally.tensors;
-  if (is_new_storage) tally.nbytes += row.storage_nbytes;
+/// `group` is the report, the usage of a device or a section.
+void count_row(auto& group, const TensorRow& row, bool is_new_storage) {
+  ++group.tensors;
+  if (is_new_storage) group.nbytes += row.storage_nbytes;
 }
 
-template <typename Item>
-void sort_largest_first(std::vector<Item>& items) {
-  std::ranges::stable_sort(items, std::greater<>(), [](const Item& item) { return item.tally.nbytes; });
+template <typename Group>
+void sort_largest_first(std::vector<Group>& groups) {
+  std::ranges::stable_sort(groups, std::greater<>(), &Group::nbytes);
 }
 
 void tally_devices(const Outline& outline, const Listing& listing, DeviceReport& report) {
   const std::vector<EntryId> section_of = sections_of(outline);
-  std::map<Device, std::pair<DeviceReport::Tally, std::map<EntryId, DeviceReport::Tally>>> tallies;
+  std::map<Device, std::pair<DeviceReport::Usage, std::map<EntryId, DeviceReport::Section>>> tallies;
   std::set<std::pair<StorageId, EntryId>> seen;
   std::vector<bool> seen_anywhere(outline.document().storages.size());
   for (std::size_t i = 0; i < listing.rows.size(); ++i) {
@@ -47,17 +50,17 @@ void tally_devices(const Outline& outline, const Listing& listing, DeviceReport&
     const EntryId section = section_of[listing.entries[i]];
     const bool is_new = row.storage && !seen_anywhere[*row.storage];
     if (is_new) seen_anywhere[*row.storage] = true;
-    auto& [on_device, sections] = tallies[row.device];
-    count_row(report.total, row, is_new);
-    count_row(on_device, row, is_new);
+    auto& [usage, sections] = tallies[row.device];
+    count_row(report, row, is_new);
+    count_row(usage, row, is_new);
     count_row(sections[section], row, row.storage && seen.emplace(*row.storage, section).second);
   }
-  for (const auto& [device, found] : tallies) {
-    DeviceReport::Usage usage{device, found.first, {}};
-    for (const auto& [section, tally] : found.second)
-      usage.sections.push_back({outline.path(section), tally});
+  for (auto& [device, found] : tallies) {
+    DeviceReport::Usage& usage = report.devices.emplace_back(std::move(found.first));
+    usage.device = device;
+    for (const auto& [entry, section] : found.second)
+      usage.sections.push_back({outline.path(entry), section.tensors, section.nbytes});
     sort_largest_first(usage.sections);
-    report.devices.push_back(std::move(usage));
   }
   sort_largest_first(report.devices);
 }
@@ -77,7 +80,7 @@ void find_mentions(const Outline& outline, DeviceReport& report) {
     const Entry& entry = outline[id];
     if (const std::optional<Device> value = as_device(graph, entry.node)) {
       report.device_values.push_back({outline.path(id), *value});
-      id = std::max(id, entry.end - 1);  // Its arguments are no strings of the user's.
+      id = std::max(id, entry.end - 1);  // Its arguments are not the user's strings.
     } else if (graph.is(entry.node, Kind::string)) {
       const std::optional<Device> spelled = spelled_device(graph.bytes(entry.node), present);
       if (spelled) report.device_strings.push_back({outline.path(id), *spelled});
@@ -107,30 +110,38 @@ std::vector<DeviceReport::SmallView> find_small_views(const Document& document, 
 
 }  // namespace
 
-DeviceReport report_devices(const Document& document) {
+DeviceReport report_devices(const Document& document, const std::optional<std::filesystem::path>& file) {
   const Outline outline(document);
   const Listing listing = list_tensors(outline);
   DeviceReport report;
+  report.name = document.name;
+  report.format = to_string(document.format);
   tally_devices(outline, listing, report);
   for (const TensorRow& row : listing.rows) {
     if (row.belongs_on) report.strays.push_back({row.path, row.device, *row.belongs_on});
   }
-  if (!report.strays.empty()) report.moves = plan_stray_moves(outline, listing);
   find_mentions(outline, report);
   report.small_views = find_small_views(document, listing);
+  report.fixes =
+      suggest_fixes(report, report.strays.empty() ? StrayMoves() : plan_stray_moves(outline, listing), file);
+  try {
+    if (!report.fixes.empty()) static_cast<void>(plan_output(document, OutputFormat::torch));
+  } catch (const Error& error) {
+    report.fixes.clear();
+    report.obstacle = error.what();
+  }
   return report;
 }
 
 std::vector<Device> devices_in(const Document& document) {
-  std::set<Device> found;
-  const Device* last = nullptr;
-  for (const Storage& storage : document.storages) {
-    if (last == nullptr || *last != storage.device) found.insert(storage.device);
-    last = &storage.device;
-  }
   const Graph& graph = document.graph;
-  for (NodeId node = 0; node < graph.size(); ++node) {
-    if (graph.is(node, Kind::tensor) && graph.tensor(node).kind == TensorKind::wrapper) {
+  std::set<Device> found;
+  const Device* last = nullptr;  // Most storages are on the same device as the one before.
+  for (const NodeId node : reachable_nodes(document)) {
+    if (const StorageId id = own_storage(graph, node); id != kNoStorage) {
+      const Device& device = document.storages[id].device;
+      if (last == nullptr || *last != device) last = &*found.insert(device).first;
+    } else if (graph.is(node, Kind::tensor) && graph.tensor(node).kind == TensorKind::wrapper) {
       found.insert(device_of(document, node));
     } else if (const std::optional<Device> value = as_device(graph, node)) {
       found.insert(*value);

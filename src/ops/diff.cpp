@@ -13,14 +13,14 @@
 #include "base/table.h"
 #include "graph/selection.h"
 #include "graph/values.h"
+#include "ops/compare_values.h"
 #include "ops/verify.h"
 
 namespace ferry::detail {
 namespace {
 
-using What = Change::What;
-
-/// The name of a class or function. Before protocol 4 a nested one is spelled getattr(Outer, "Inner").
+/// Returns the name of a class or function. Before protocol 4, a nested one is pickled as getattr(Outer,
+/// "Inner").
 std::optional<std::string> imported_name(const Graph& graph, NodeId node) {
   std::string attributes;
   for (int depth = 0; depth < kMaxClassNesting && graph.is_call(node, "builtins", "getattr"); ++depth) {
@@ -59,7 +59,7 @@ std::string describe(const Document& document, NodeId node) {
   }
 }
 
-/// For two nodes of one type. What they hold is compared under its own paths.
+/// Compares two nodes of one type. Their contents are compared separately, under their own paths.
 bool same_value(const Graph& a, NodeId x, const Graph& b, NodeId y, Tolerance tolerance) {
   if (a.is(x, Kind::real)) {
     const double distance = std::abs(a.real(x) - b.real(y));
@@ -72,7 +72,8 @@ bool same_value(const Graph& a, NodeId x, const Graph& b, NodeId y, Tolerance to
   return a.kind(x) > Kind::global || (b.kind(y) <= Kind::global && a.bytes(x) == b.bytes(y));
 }
 
-/// What pairs a child with its twin: its spelling, or in a set, whose order is an accident, its value.
+/// Returns the key that matches a child with its counterpart in the other checkpoint. That is its path
+/// segment or, since a set has no order, the value of a set's member.
 std::string pairing_key(const Graph& graph, const Entry& entry) {
   if (entry.slot == Entry::Slot::member) {
     if (graph.is(entry.node, Kind::string)) return text("=s{}", graph.bytes(entry.node));
@@ -88,7 +89,7 @@ std::string pairing_key(const Graph& graph, const Entry& entry) {
   return spelling + imported_name(graph, key).value_or("");
 }
 
-/// Each storage is read for this once, however many views it has.
+/// Verifies each storage only once, however many views it has.
 void verify_once(const Document& document, NodeId node, std::set<StorageId>& verified) {
   std::vector<StorageId> fresh;
   for (const StorageId id : storages_of(document.graph, node)) {
@@ -97,7 +98,7 @@ void verify_once(const Document& document, NodeId node, std::set<StorageId>& ver
   require_intact(document, fresh);
 }
 
-/// A storage's elements as a dense tensor.
+/// Returns a dense tensor over all the elements of a storage. `count` holds its shape.
 Tensor flat_view(const Document& document, StorageId id, DType dtype, std::int64_t& count) {
   static constexpr std::int64_t kUnitStride = 1;
   count = static_cast<std::int64_t>(document.storages[id].blob.size() / item_size(dtype));
@@ -137,7 +138,7 @@ class Differ {
     const Segment* segment;
   };
 
-  /// One path, with its entry on each side that has it.
+  /// A path to compare, with its entry in each checkpoint that has it.
   struct Visit {
     EntryId a;
     EntryId b;
@@ -146,44 +147,45 @@ class Differ {
     bool selected;
   };
 
-  void note(const Visit& visit, What what, std::string a, std::string b,
+  void note(const Visit& visit, ChangeKind kind, std::string a, std::string b,
             std::optional<ValueDifference> numbers = {}) {
     std::vector<const Segment*> upwards;
     for (std::size_t at = visit.last_step; at != kNoStep; at = steps_[at].parent)
       upwards.push_back(steps_[at].segment);
-    diff_.changes.push_back({path_text(upwards), what, std::move(a), std::move(b), numbers});
+    diff_.changes.push_back({path_text(upwards), kind, std::move(a), std::move(b), numbers});
   }
 
   void compare(const Visit& visit) {
     if (!visit.selected) return descend(visit);
-    if (visit.a == kNoEntry) return note(visit, What::added, "", describe(b_, in_b_[visit.b].node));
-    if (visit.b == kNoEntry) return note(visit, What::removed, describe(a_, in_a_[visit.a].node), "");
+    if (visit.a == kNoEntry) return note(visit, ChangeKind::added, "", describe(b_, in_b_[visit.b].node));
+    if (visit.b == kNoEntry) return note(visit, ChangeKind::removed, describe(a_, in_a_[visit.a].node), "");
     const NodeId x = in_a_[visit.a].node;
     const NodeId y = in_b_[visit.b].node;
     const bool is_name = imported_name(a_.graph, x).has_value();
     if (kind_of(a_.graph, x) != kind_of(b_.graph, y) || is_name != imported_name(b_.graph, y).has_value())
-      return note(visit, What::type, kind_of(a_.graph, x), kind_of(b_.graph, y));
+      return note(visit, ChangeKind::type, kind_of(a_.graph, x), kind_of(b_.graph, y));
     if (is_name) return;
     if (in_a_.is_tensor(visit.a)) {
       compare_tensors(visit, x, y);
     } else if (const auto from = as_device(a_.graph, x), to = as_device(b_.graph, y); from && to) {
-      if (from != to) note(visit, What::device, escaped(from->str()), escaped(to->str()));
+      if (from != to) note(visit, ChangeKind::device, escaped(from->str()), escaped(to->str()));
     } else if (!same_value(a_.graph, x, b_.graph, y, tolerance_)) {
       const std::string before = describe(a_, x);
       const std::string after = describe(b_, y);
-      note(visit, What::value, before, before == after ? "other content" : after);
+      note(visit, ChangeKind::value, before, before == after ? "other content" : after);
     }
     descend(visit);
   }
 
-  /// The children under their pairing keys. `_metadata` is left out: most formats have no place for it.
+  /// Returns the children with their pairing keys. `_metadata` is left out: most formats have no place for
+  /// it.
   static std::vector<std::pair<std::string, EntryId>> children(const Outline& outline, EntryId id) {
     std::vector<std::pair<std::string, EntryId>> found;
     const Graph& graph = outline.document().graph;
     for (const EntryId child : id == kNoEntry ? std::vector<EntryId>() : outline.children(id)) {
       const Entry& entry = outline[child];
-      if (entry.slot == Entry::Slot::attribute && entry.segment.is_name("_metadata")) continue;
-      // In these places only one spelling of a nested class has a path.
+      if (entry.is_state_dict_metadata()) continue;
+      // As a key or a callable, a nested class has a path in one of its two pickled forms only.
       const bool is_part = entry.slot == Entry::Slot::key ||
                            (entry.slot == Entry::Slot::field && entry.segment.text != "state");
       if (!is_part || !imported_name(graph, entry.node)) found.emplace_back(pairing_key(graph, entry), child);
@@ -206,8 +208,8 @@ class Differ {
     std::unordered_map<std::string_view, EntryId> unmatched(theirs.begin(), theirs.end());
     const std::size_t first = pending_.size();
     for (const auto& [key, child] : ours) {
-      const auto twin = unmatched.extract(key);
-      add_visit(visit, in_a_[child].segment, child, twin ? twin.mapped() : kNoEntry);
+      const auto counterpart = unmatched.extract(key);
+      add_visit(visit, in_a_[child].segment, child, counterpart ? counterpart.mapped() : kNoEntry);
     }
     for (const auto& [key, child] : theirs) {
       if (unmatched.contains(key)) add_visit(visit, in_b_[child].segment, kNoEntry, child);
@@ -231,15 +233,15 @@ class Differ {
     ++diff_.compared_tensors;
     const Device from = device_of(a_, x);
     const Device to = device_of(b_, y);
-    if (from != to) note(visit, What::device, escaped(from.str()), escaped(to.str()));
+    if (from != to) note(visit, ChangeKind::device, escaped(from.str()), escaped(to.str()));
     if (a_.graph.is(x, Kind::tensor)) {
       const Tensor& s = a_.graph.tensor(x);
       const Tensor& t = b_.graph.tensor(y);
       if (s.dtype != t.dtype)
-        note(visit, What::dtype, std::string(to_string(s.dtype)), std::string(to_string(t.dtype)));
+        note(visit, ChangeKind::dtype, std::string(to_string(s.dtype)), std::string(to_string(t.dtype)));
       if (!std::ranges::equal(s.shape, t.shape))
-        return note(visit, What::shape, shape_text(s.shape), shape_text(t.shape));
-      if (!same_parameters(s, t)) note(visit, What::value, "its layout or quantizer", "another");
+        return note(visit, ChangeKind::shape, shape_text(s.shape), shape_text(t.shape));
+      if (!same_parameters(s, t)) note(visit, ChangeKind::value, "its layout or quantizer", "another");
     }
     verify_once(a_, x, verified_a_);
     verify_once(b_, y, verified_b_);
@@ -251,22 +253,21 @@ class Differ {
       return std::ranges::equal(s.shape, t.shape);
     };
     if (!std::ranges::equal(ours, theirs, same_shape))
-      return note(visit, What::value, human_size(value_bytes(a_, x)), human_size(value_bytes(b_, y)));
+      return note(visit, ChangeKind::value, human_size(value_bytes(a_, x)), human_size(value_bytes(b_, y)));
     ValueDifference found;
     for (std::size_t i = 0; i < ours.size(); ++i) {
       const auto part = compare_values(a_, ours[i], b_, theirs[i], tolerance_,
                                        [this](std::uint64_t bytes) { advance(bytes); });
-      if (part) found.include(*part);
+      if (part) accumulate(found, *part);
       if (!part && ours[i].dtype == theirs[i].dtype)
-        return note(visit, What::value, "values that cannot be compared", "others");
+        return note(visit, ChangeKind::value, "values that cannot be compared", "others");
     }
-    diff_.largest_absolute = std::max(diff_.largest_absolute, found.largest_absolute);
+    diff_.max_abs = std::max(diff_.max_abs, found.max_abs);
     if (found.differing > 0 || found.nans_a > 0)
-      note(visit, found.differing > 0 ? What::values : What::nans, "", "", found);
+      note(visit, found.differing > 0 ? ChangeKind::values : ChangeKind::nans, "", "", found);
   }
 
-  /// What describes a sparse or quantized tensor besides its inner tensors: its layout, or its scheme and
-  /// scale.
+  /// Compares the layouts of two sparse tensors, or the schemes and scales of two quantized ones.
   [[nodiscard]] bool same_parameters(const Tensor& s, const Tensor& t) const {
     if (s.kind != TensorKind::sparse && s.kind != TensorKind::quantized) return true;
     const auto plain = [](const Graph& graph, NodeId node) {
@@ -320,15 +321,13 @@ class Differ {
 
 }  // namespace
 
-std::string_view to_string(Change::What what) {
-  constexpr auto kNames = std::to_array<std::string_view>(
-      {"added", "removed", "type", "dtype", "shape", "value", "values", "device", "nans"});
-  return kNames.at(static_cast<std::size_t>(what));
-}
-
-Diff diff_documents(const Document& a, const Document& b, std::span<const std::string> selectors,
-                    Tolerance tolerance, const Progress& progress) {
-  return Differ(a, b, tolerance, progress).run(selectors);
+Diff diff_documents(const Document& a, const Document& b, const DiffOptions& options) {
+  for (const double tolerance : {options.atol, options.rtol}) {
+    if (std::isfinite(tolerance) && tolerance >= 0) continue;
+    fail(ErrorKind::argument, text("{} is not a tolerance.", tolerance),
+         "Give atol and rtol as numbers that are not negative, such as 1e-6.");
+  }
+  return Differ(a, b, {options.atol, options.rtol}, options.progress).run(options.selectors);
 }
 
 }  // namespace ferry::detail

@@ -1,11 +1,28 @@
+// A save plans its whole output first, so that whatever can be refused is refused before the target is
+// touched. A dry run is the same sequence, with a check of the target in place of the write.
 #include "ops/save.h"
 
 #include "base/fail.h"
-#include "io/transfer/write_layout.h"
-#include "ops/verify.h"
+#include "ops/cast.h"
+#include "ops/save_shards.h"
+#include "ops/write_output.h"
 
 namespace ferry::detail {
+namespace {
 
+class WriterSink final : public Sink {
+ public:
+  explicit WriterSink(const Writer& writer) : writer_(writer) {}
+
+  [[nodiscard]] bool sequential() const override { return true; }
+  void write(std::uint64_t /*offset*/, std::span<const std::byte> block) override { writer_(block); }
+  void commit() override {}
+
+ private:
+  const Writer& writer_;
+};
+
+/// One whole file cannot stand in for one of the files of a sharded checkpoint.
 void refuse_own_part(const Document& document, const std::filesystem::path& path) {
   for (const std::filesystem::path& part : document.parts) {
     if (std::error_code ignored; !std::filesystem::equivalent(part, path, ignored)) continue;
@@ -16,16 +33,50 @@ void refuse_own_part(const Document& document, const std::filesystem::path& path
   }
 }
 
-void stream_output(const Document& document, const OutputPlan& plan, Sink& sink, const Progress& progress) {
-  require_intact(document, plan.read_in_part, progress);
-  if (const std::optional<BlobDamage> damage = write_layout(plan.layout, sink, progress)) {
-    fail_damaged_storage(document, plan.blob_storages[damage->blob], damage->cause);
+/// `open` is given the size of the output and returns its sink, or null in a dry run.
+SaveReport save_one_file(const Document& document, OutputFormat format, const Progress& progress,
+                         const std::function<std::unique_ptr<Sink>(std::uint64_t size)>& open) {
+  OutputPlan plan = plan_output(document, format);
+  if (const std::unique_ptr<Sink> sink = open(plan.layout.size())) {
+    write_output(document, plan, *sink, progress);
+    sink->commit();
   }
+  return {.nbytes = plan.layout.size(), .warnings = std::move(plan.warnings), .format = format};
 }
 
-void write_output(const Document& document, const OutputPlan& plan, Sink& sink, const Progress& progress) {
-  stream_output(document, plan, sink, progress);
-  sink.commit();
+SaveReport with_overflow_warnings(const Document& document, SaveReport report) {
+  for (std::string& warning : overflow_warnings(document)) report.warnings.push_back(std::move(warning));
+  return report;
+}
+
+}  // namespace
+
+SaveReport save_document(const Document& document, const std::filesystem::path& path,
+                         const SaveOptions& options) {
+  if (options.max_shard_size) return with_overflow_warnings(document, save_shards(document, path, options));
+  refuse_own_part(document, path);
+  const auto open = [&](std::uint64_t size) -> std::unique_ptr<Sink> {
+    if (!options.dry_run) return create_file(path, options.durable);
+    check_writable(path, size);
+    return nullptr;
+  };
+  SaveReport report =
+      save_one_file(document, options.format.value_or(format_for_name(path)), options.progress, open);
+  report.path = path;
+  return with_overflow_warnings(document, std::move(report));
+}
+
+SaveReport save_document(const Document& document, const Writer& writer, const SaveOptions& options) {
+  if (options.max_shard_size) {
+    fail(ErrorKind::argument, text("the shards of {} cannot be written to one stream.", document.name),
+         "Give the path of a local folder, or leave max_shard_size out.");
+  }
+  const auto open = [&](std::uint64_t /*size*/) {
+    return options.dry_run ? nullptr : std::make_unique<WriterSink>(writer);
+  };
+  return with_overflow_warnings(
+      document,
+      save_one_file(document, options.format.value_or(OutputFormat::torch), options.progress, open));
 }
 
 }  // namespace ferry::detail

@@ -1,20 +1,18 @@
-// Writes a planned output, verifying the input on the way.
+// Saves a document. The command, Python, LibTorch and the C++ API all save through these two functions.
 #pragma once
 
-#include "formats/formats.h"
-#include "io/sink.h"
+#include <filesystem>
+
+#include "graph/document.h"
+#include "tensorferry/checkpoint.h"
 
 namespace ferry::detail {
 
-/// Throws if `path` is one of the files of a sharded document, which one whole file cannot stand in for.
-void refuse_own_part(const Document& document, const std::filesystem::path& path);
+/// Does what Checkpoint::save() documents.
+SaveReport save_document(const Document& document, const std::filesystem::path& path,
+                         const SaveOptions& options);
 
-/// Writes, and leaves the commit to the caller.
-void stream_output(const Document& document, const OutputPlan& plan, Sink& sink,
-                   const Progress& progress = {});
-
-/// Writes and commits. Damage in the input is ErrorKind::damaged and names the tensors.
-void write_output(const Document& document, const OutputPlan& plan, Sink& sink,
-                  const Progress& progress = {});
+/// Does what Checkpoint::save_to() documents.
+SaveReport save_document(const Document& document, const Writer& writer, const SaveOptions& options);
 
 }  // namespace ferry::detail

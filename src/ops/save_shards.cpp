@@ -1,6 +1,7 @@
-// Replacing the index is the one step that readers can see. Until then the new shards have no names, and then
-// names that nothing has: an older checkpoint in the folder stays whole up to that step, and goes after it.
-// Writers hold the folder's lock throughout, or two would choose the same names.
+// Readers see only one step of a sharded save, which is the replacement of the index. The new shards are
+// first written with no names, and then get names that no file has. So an older checkpoint in the folder
+// stays whole until its index is replaced, and its shards are removed only afterwards. A writer holds the
+// folder's lock throughout, because two writers would otherwise choose the same names.
 #include "ops/save_shards.h"
 
 #include <algorithm>
@@ -9,10 +10,12 @@
 #include <set>
 
 #include "base/fail.h"
+#include "base/index_name.h"
 #include "formats/sharded/index_json.h"
 #include "formats/sharded/shard_files.h"
+#include "formats/sharded/shard_plan.h"
 #include "io/transfer/write_layout.h"
-#include "ops/save.h"
+#include "ops/write_output.h"
 #include "os/os.h"
 
 namespace ferry::detail {
@@ -25,7 +28,7 @@ bool is_taken(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-/// model-00001-of-00003.safetensors, or where that is taken model-v2-00001-of-00003.safetensors.
+/// Returns names such as model-00001-of-00003.safetensors or, if those are taken, model-v2-00001-of-00003....
 std::vector<std::string> free_names(const fs::path& unsharded, std::size_t count,
                                     const std::set<std::string>& older) {
   for (int version = 1;; ++version) {
@@ -42,7 +45,7 @@ std::vector<std::string> free_names(const fs::path& unsharded, std::size_t count
   }
 }
 
-/// The shards that `index` lists, of those that are named as its own. Nothing if it is there but unreadable.
+/// Returns the shards that `index` lists and that are named after it, or nothing if it cannot be read.
 std::optional<std::set<std::string>> own_shards(const fs::path& index, const fs::path& unsharded) {
   std::set<std::string> names;
   try {
@@ -57,7 +60,7 @@ std::optional<std::set<std::string>> own_shards(const fs::path& index, const fs:
   return names;
 }
 
-/// Removes what it is given, last first, unless it is released.
+/// Removes its paths in reverse order when it is destroyed. A save that succeeds clears them first.
 struct RemoveOnFailure {
   std::vector<fs::path> paths;
 
@@ -86,7 +89,7 @@ void commit_shard(Sink& sink, const fs::path& path, RemoveOnFailure& created) {
   try {
     sink.commit();
   } catch (const Error& error) {
-    fail_system(error.system_code(), "write", escaped(path.string()));  // However far it got, it is removed.
+    fail_system(error.system_code(), "write", escaped(path.string()));  // The shard is removed again.
   }
 }
 
@@ -120,11 +123,8 @@ std::vector<std::string> warn_of_rivals(const fs::path& index, const fs::path& u
                escaped(rival->string()))};
 }
 
-}  // namespace
-
 fs::path shard_index_path(const fs::path& out, OutputFormat format) {
-  const std::string name = out.filename().string();
-  if (name.ends_with(kIndexSuffix)) return out;
+  if (names_an_index(out)) return out;
   constexpr auto kFileEndings =
       std::to_array<std::string_view>({".safetensors", ".bin", ".pt", ".pth", ".ckpt"});
   std::error_code ignored;
@@ -136,15 +136,45 @@ fs::path shard_index_path(const fs::path& out, OutputFormat format) {
          kIndexSuffix;
 }
 
+/// Returns the name that the checkpoint would have as one file: `out/model.safetensors`.
+fs::path unsharded_name(const fs::path& index) {
+  return index.string().substr(0, index.string().size() - kIndexSuffix.size());
+}
+
+/// Chooses the path of the index and the format. In the input's own folder they are the input's, since
+/// shards under another name would leave the old ones to be loaded.
+std::pair<fs::path, OutputFormat> choose_index(const Document& document, fs::path out,
+                                               std::optional<OutputFormat> format) {
+  if (std::error_code ignored; !format && document.format == Format::hf_index &&
+                               names_an_index(document.parts.front()) &&
+                               fs::equivalent(document.parts.front().parent_path() / ".", out, ignored)) {
+    out /= document.parts.front().filename();
+  }
+  if (!format) format = format_for_name(names_an_index(out) ? unsharded_name(out) : out);
+  return {shard_index_path(out, *format), *format};
+}
+
+/// Fails as write_shards() would before it writes any data, but creates nothing.
+void check_shards_writable(const std::vector<ShardPlan>& shards, const fs::path& index) {
+  std::uint64_t largest = 0;
+  for (const ShardPlan& shard : shards) largest = std::max(largest, shard.output.layout.size());
+  fs::path partial;
+  for (const fs::path& part : index.parent_path()) {
+    if (std::error_code ignored; fs::is_directory(partial /= part, ignored)) continue;
+    if (is_taken(partial)) fail_system(ENOTDIR, "create the folder", escaped(partial.string()));
+    return check_writable(partial, largest);  // Making a folder needs the same rights as making a file.
+  }
+  check_writable(index, 0);
+  check_writable(index.parent_path() / free_names(unsharded_name(index), shards.size(), {}).front(), largest);
+}
+
+/// Makes the folder if need be, and returns warnings.
 std::vector<std::string> write_shards(const Document& document, const std::vector<ShardPlan>& shards,
-                                      const fs::path& index, const Progress& progress) {
-  refuse_linked_index(index);
+                                      const fs::path& index, const SaveOptions& options) {
   allow_open_files(shards.size());
+  const Progress& progress = options.progress;
   const fs::path folder = index.parent_path();
-  const fs::path unsharded = index.string().substr(0, index.string().size() - kIndexSuffix.size());
-  if (!is_utf8(unsharded.filename().string()))
-    fail(ErrorKind::argument, "an index cannot list shards whose names are not UTF-8.",
-         "Choose another name.");
+  const fs::path unsharded = unsharded_name(index);
   std::uint64_t total = 0;
   for (const ShardPlan& shard : shards) total += shard.output.layout.size();
   os::File lock;  // It outlives the created, whose names another writer could take.
@@ -155,7 +185,7 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
   });
   const std::set<std::string> older = own_shards(index, unsharded).value_or(std::set<std::string>());
   const std::vector<std::string> names = free_names(unsharded, shards.size(), older);
-  const std::unique_ptr<Sink> index_sink = create_file(index, true);
+  const std::unique_ptr<Sink> index_sink = create_file(index, options.durable);
 
   std::uint64_t done = 0;
   std::uint64_t data_bytes = 0;
@@ -165,8 +195,9 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
     const auto overall = [&](std::uint64_t part, std::uint64_t /*of*/) {
       progress(std::min(done + part, total), total);
     };
-    stream_output(document, shards[i].output, *sinks.emplace_back(create_file(folder / names[i], true)),
-                  progress ? overall : Progress());
+    write_output(document, shards[i].output,
+                 *sinks.emplace_back(create_file(folder / names[i], options.durable)),
+                 progress ? overall : Progress());
     done += shards[i].output.layout.size();
     data_bytes += shards[i].nbytes;
     for (const std::string& key : shards[i].keys) weights[key] = names[i];
@@ -185,9 +216,37 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
     throw;
   }
   created.paths.clear();
-  std::vector<std::string> warnings = warn_of_rivals(index, unsharded);
+  std::vector<std::string> warnings;
   for (const std::string& name : older) remove_old_shard(folder / name, warnings);
   return warnings;
+}
+
+}  // namespace
+
+SaveReport save_shards(const Document& document, const fs::path& out, const SaveOptions& options) {
+  if (options.max_shard_size == 0U)
+    fail(ErrorKind::argument, "a shard cannot have 0 bytes.", "Give a size such as 2GB.");
+  const auto [index, format] = choose_index(document, out, options.format);
+  const std::vector<ShardPlan> shards = plan_shards(document, format, options.max_shard_size.value());
+  refuse_linked_index(index);
+  if (!is_utf8(index.filename().string()))
+    fail(ErrorKind::argument, "an index cannot list shards whose names are not UTF-8.",
+         "Choose another name.");
+
+  SaveReport report{.nbytes = 0, .warnings = {}, .format = format, .path = index, .shards = shards.size()};
+  const auto add_new = [&report](const std::vector<std::string>& warnings) {
+    for (const std::string& warning : warnings) {
+      if (std::ranges::count(report.warnings, warning) == 0) report.warnings.push_back(warning);
+    }
+  };
+  for (const ShardPlan& shard : shards) {
+    report.nbytes += shard.output.layout.size();
+    add_new(shard.output.warnings);
+  }
+  add_new(warn_of_rivals(index, unsharded_name(index)));
+  options.dry_run ? check_shards_writable(shards, index)
+                  : add_new(write_shards(document, shards, index, options));
+  return report;
 }
 
 }  // namespace ferry::detail

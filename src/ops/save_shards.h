@@ -2,18 +2,14 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
-#include <vector>
 
-#include "formats/sharded/shard_plan.h"
+#include "graph/document.h"
+#include "tensorferry/checkpoint.h"
 
 namespace ferry::detail {
 
-/// `out` is a folder, or a name such as `out/model.safetensors` that the files' names are made from.
-[[nodiscard]] std::filesystem::path shard_index_path(const std::filesystem::path& out, OutputFormat format);
-
-/// Makes the folder if need be. Returns warnings.
-std::vector<std::string> write_shards(const Document& document, const std::vector<ShardPlan>& shards,
-                                      const std::filesystem::path& index, const Progress& progress = {});
+/// `options` has a `max_shard_size`, whose comment says what `out` may be.
+SaveReport save_shards(const Document& document, const std::filesystem::path& out,
+                       const SaveOptions& options);
 
 }  // namespace ferry::detail

@@ -10,7 +10,7 @@ namespace {
 /// The file that holds a storage: one of the document's shards, or the document itself.
 std::string file_holding(const Document& document, StorageId storage) {
   const SourcePtr source = storage == kNoStorage ? nullptr : document.storages[storage].blob.source;
-  return document.format >= Format::hf_index && source ? source->name() : document.name;
+  return document.is_sharded() && source ? source->name() : document.name;
 }
 
 }  // namespace

@@ -11,7 +11,7 @@
 #include "formats/formats.h"
 #include "graph/outline.h"
 #include "graph/values.h"
-#include "ops/save.h"
+#include "ops/write_output.h"
 #include "string_sink.h"
 
 namespace ferry::detail {

@@ -1,6 +1,8 @@
 // The C++ of the README and the manual, which tests/support/manual.py has copied out.
 #pragma once
 
+#include <tensorferry/builder.h>
+
 #include "support.h"
 
 namespace ferry::test::manual {

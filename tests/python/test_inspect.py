@@ -94,6 +94,6 @@ def test_needs_no_torch():
 
 
 def test_every_public_name_exists():
-    assert sorted(dir(ferry)) == sorted(ferry.__all__)
+    assert sorted(dir(ferry)) == sorted([*ferry.__all__, "open"])
     assert all(hasattr(ferry, name) for name in ferry.__all__)
     assert not hasattr(ferry, "lode")

@@ -27,7 +27,7 @@ def layers_used(file):
 
 
 def test_every_folder_is_a_known_layer():
-    assert {entry.name for entry in (ROOT / "src").iterdir()} <= set(LAYERS)
+    assert {entry.name for entry in (ROOT / "src").iterdir()} == set(LAYERS)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -41,3 +41,9 @@ def test_public_headers_include_nothing_private():
         folders = {name.partition("/")[0] for name in includes(file) if "/" in name}
         needs_torch = "torch" in file.relative_to(ROOT).as_posix()
         assert folders <= {"tensorferry", *(("torch", "ATen", "c10") if needs_torch else ())}, file
+
+
+def test_the_command_is_written_on_the_public_api():
+    files = list((ROOT / "cli").iterdir())
+    assert {layer for file in files for layer in layers_used(file)} == {"base", "os"}
+    assert not [file for file in files if "CheckpointState" in file.read_text(encoding="utf-8")]

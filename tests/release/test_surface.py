@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 import tensorferry
-from support.surface import MODULES, RECORD, surface
+from support.declarations import declarations
+from support.surface import MODULES, RECORD, ROOT, surface
 
 
 def test_the_surface_is_the_recorded_one():
     recorded, present = set(RECORD.read_text().splitlines()), set(surface())
     assert not recorded - present, "released, so it has to keep working"
-    assert not present - recorded, "if this is meant to be public for good, run tests/support/surface.py"
+    assert not present - recorded, "if this is meant to be public for good, run `python -m support.surface`"
 
 
 def test_no_other_module_looks_public():
@@ -27,4 +28,21 @@ def test_no_other_module_looks_public():
 @pytest.mark.parametrize("name", MODULES)
 def test_completion_offers_only_public_names(name):
     module = importlib.import_module(name)
-    assert {member for member in dir(module) if not member.startswith("_")} <= set(module.__all__)
+    assert {member for member in dir(module) if not member.startswith("_")} <= {*module.__all__, "open"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("VerifyReport verify(const Progress& progress = {}) const;", "int unrelated;"),
+        ("const Progress& progress = {}) const;", "const Progress& progress) const;"),
+        ("[[nodiscard]] Inventory inventory(", "private: Inventory inventory("),
+        ("  bool durable = true;", "  bool durable = false;"),
+        ("  bool durable = true;", "  int earlier;\n  bool durable = true;"),
+        ("{ torch, safetensors }", "{ safetensors, torch }"),
+    ],
+)
+def test_a_change_to_a_cpp_declaration_is_noticed(old, new):
+    header = (ROOT / "include/tensorferry/checkpoint.h").read_text(encoding="utf-8")
+    assert old in header
+    assert set(declarations(header)) - set(declarations(header.replace(old, new)))

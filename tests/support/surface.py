@@ -1,4 +1,4 @@
-"""Describes what programs may rely on, one promise per line. As a script, it writes `RECORD`."""
+"""Describes what programs may rely on, one promise per line. Run as a module, it writes `RECORD`."""
 
 import dataclasses
 import importlib
@@ -7,16 +7,28 @@ import json
 import re
 import subprocess
 import tempfile
+import typing
 from pathlib import Path
 
 import torch
+
+from support.declarations import declarations
 
 ROOT = Path(__file__).resolve().parents[2]
 RECORD = ROOT / "tests/release/surface.txt"
 MODULES = ("tensorferry", "tensorferry.sim", "tensorferry.lightning")
 BUILT_BY_USERS = ("DeviceMap", "ExplainDevices", "FerryIO")
 DOCUMENTED = ("Placeholder._name", "Placeholder._args", "Placeholder._state")
-PROTOCOLS = ("__call__", "__enter__", "__exit__", "__iter__", "__len__", "__getitem__", "__setitem__")
+PROTOCOLS = (
+    "__call__",
+    "__enter__",
+    "__exit__",
+    "__iter__",
+    "__len__",
+    "__contains__",
+    "__getitem__",
+    "__setitem__",
+)
 
 
 def _signature(function):
@@ -24,12 +36,21 @@ def _signature(function):
     return str(inspect.Signature(bare))
 
 
+def _field_lines(name, cls):
+    """The rows of a report have no public class, but their fields are promises all the same."""
+    for field in dataclasses.fields(cls):
+        yield f"{name}.{field.name}"
+        for row in filter(dataclasses.is_dataclass, typing.get_args(field.type)):
+            yield from _field_lines(f"{name}.{field.name}", row)
+
+
 def _class_lines(name, cls):
     bases = [base.__name__ for base in cls.__bases__ if base is not object]
     yield f"class {name}" + (_signature(cls) if cls.__name__ in BUILT_BY_USERS else "")
     yield from (f"{name} is a {base}" for base in bases)
     if dataclasses.is_dataclass(cls):
-        yield from (f"{name}.{field.name}" for field in dataclasses.fields(cls))
+        yield from _field_lines(name, cls)
+    yield from (f"{name}.{member}" for member in inspect.get_annotations(cls) if not member.startswith("_"))
     for member, value in vars(cls).items():
         if not member.startswith("_") or member in PROTOCOLS or f"{cls.__name__}.{member}" in DOCUMENTED:
             yield f"{name}.{member}" + (_signature(value) if inspect.isfunction(value) else "")
@@ -37,7 +58,7 @@ def _class_lines(name, cls):
 
 def python_lines():
     for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
+        for name in {*module.__all__, *(name for name in dir(module) if not name.startswith("_"))}:
             value, full = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(value):
                 yield from _class_lines(full, value)
@@ -91,8 +112,9 @@ def json_lines():
 
 
 def header_lines():
-    """The C++ tests and the manual's examples use what is in them."""
-    return (f"#include <{file.relative_to(ROOT / 'include')}>" for file in (ROOT / "include").rglob("*.h"))
+    for file in (ROOT / "include").rglob("*.h"):
+        yield f"#include <{file.relative_to(ROOT / 'include')}>"
+        yield from declarations(file.read_text(encoding="utf-8"))
 
 
 def surface():

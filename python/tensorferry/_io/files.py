@@ -7,12 +7,13 @@ import os
 import shutil
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeAlias, TypeGuard
 
 from tensorferry import _core
 from tensorferry._errors import DamagedFileError, Error, warn
 from tensorferry._io.remote import RemoteFile, url_text
+from tensorferry._reports import SaveReport
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 File: TypeAlias = Path | IO[bytes] | io.IOBase
@@ -33,7 +34,7 @@ def resolved(f: Resolved) -> Resolved:
 
 
 def anchored(f: Resolved) -> Resolved:
-    """The same file, whatever the working directory becomes."""
+    """Returns a name for the file that stays right when the working directory changes."""
     f = resolved(f)
     return os.path.join(os.getcwdb(), os.fsencode(f)) if is_path(f) and not os.path.isabs(f) else f
 
@@ -44,11 +45,14 @@ def display_name(f: Resolved) -> bytes:
 
 
 @contextlib.contextmanager
-def opened(file: File) -> Iterator[_core.Document]:
-    """A file object is read from its position on, and left at the end of the checkpoint."""
+def opened(file: File, *, lasting: bool = False) -> Iterator[_core.Document]:
+    """A file object is read from its position on, and left at the end of the checkpoint.
+
+    A `lasting` document may go on being read after the block.
+    """
     f = resolved(file)
     if isinstance(f, RemoteFile):
-        with f.opened() as document:
+        with f.opened(lasting=lasting) as document:
             yield _warn_of_the_rest(document)
         return
     if is_path(f):
@@ -74,8 +78,7 @@ def opened(file: File) -> Iterator[_core.Document]:
 
 
 def _warn_of_the_rest(document: _core.Document) -> _core.Document:
-    if count := document.other_bytes:
-        warn([f"{document.name} holds {count:,} more bytes, perhaps another save, which are not read."])
+    warn(document.warnings())
     return document
 
 
@@ -87,22 +90,32 @@ def check_output(file: File) -> None:
         _binary(f, "write")
 
 
-def write_document(document: _core.Document, f: Resolved, *, durable: bool) -> None:
+def write_document(
+    document: _core.Document, f: Resolved, *, durable: bool, dry_run: bool = False, **options: Any
+) -> SaveReport:
+    """Saves to any kind of file and warns of what the report holds. `options` go to the engine's `save`."""
     f = resolved(f)
-    if isinstance(f, RemoteFile):
-        with f.uploading() as write:
-            warnings = _core.write(document, _name(f), write, durable)
-        warn(warnings)
-        return
+
+    def save(name: bytes, write: Callable[[memoryview], None] | None = None) -> SaveReport:
+        return document.save(name, write, durable=durable, dry_run=dry_run, **options)
+
     if is_path(f):
-        warn(_core.write(document, _encoded(f), None, durable))
-        return
-    stream: Any = f
-    warn(_core.write(document, _name(stream), lambda block: _write_all(stream, block), durable))
-    if hasattr(stream, "flush"):
-        stream.flush()
-    if durable and (descriptor := _regular_file(stream)) is not None:
-        os.fsync(descriptor)
+        report = save(_encoded(f))
+    elif dry_run:
+        report = save(_name(f), lambda block: None)
+        report.warnings.append(f"A dry run does not check that {os.fsdecode(_name(f))} can be written.")
+    elif isinstance(f, RemoteFile):
+        with f.uploading() as write:
+            report = save(_name(f), write)
+    else:
+        stream: Any = f
+        report = save(_name(stream), lambda block: _write_all(stream, block))
+        if hasattr(stream, "flush"):
+            stream.flush()
+        if durable and (descriptor := _regular_file(stream)) is not None:
+            os.fsync(descriptor)
+    warn(report.warnings)
+    return report
 
 
 def make_folder_for(path: Path) -> None:
@@ -114,7 +127,7 @@ def make_folder_for(path: Path) -> None:
 
 
 def remove(f: Resolved) -> None:
-    """Of a file, a link or a folder. It need not exist."""
+    """Removes a file, a link or a folder, if it exists."""
     f = resolved(f)
     if isinstance(f, RemoteFile):
         f.remove()
@@ -155,7 +168,7 @@ def _is_seekable(stream: IO[bytes]) -> bool:
 
 
 def _regular_file(stream: object) -> int | None:
-    """The descriptor, if the stream's bytes are the file's. A GzipFile has one too, but other bytes."""
+    """Returns the descriptor if the stream's bytes are those of the file, which a GzipFile's are not."""
     buffered = type(stream) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
     raw = getattr(stream, "raw", None) if buffered else stream
     return raw.fileno() if type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None

@@ -25,7 +25,7 @@ _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "mtime", "created", "La
 
 
 def url_text(f: object) -> str | None:
-    """None for a local path or a file object. Path classes for URLs, such as UPath, print as their URL."""
+    """Returns None for a local path or a file object. A URL's path class, such as UPath, prints it."""
     text = str(f) if isinstance(f, str | os.PathLike) or hasattr(f, "storage_options") else ""
     return text if _URL.match(text) else None
 
@@ -57,11 +57,12 @@ class RemoteFile:
 
     @property
     def identity(self) -> tuple[type, str]:
-        """The same for all spellings of one URL."""
+        """This is equal for all spellings of one URL."""
         return type(self._system), self._path
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[_core.Document]:
+    def opened(self, *, lasting: bool = False) -> Iterator[_core.Document]:
+        """Checks that the file was not replaced, when the block ends and, if `lasting`, at each read."""
         before = self._info()
         if before.get("type") == "directory":
             raise IsADirectoryError(errno.EISDIR, "Is a folder. Name a checkpoint file in it", self.name)
@@ -69,7 +70,14 @@ class RemoteFile:
             yield _core.open_bytes(self._fetch(None, None), 0, os.fsencode(self.name))
             return
         concurrent = getattr(self._system, "async_impl", False)
-        reader = _Ranges(self._fetch, before["size"], self.name, concurrent)
+
+        def fetch(start: int | None, end: int | None) -> bytes:
+            data = self._fetch(start, end)
+            if lasting:
+                self._require_version(before)
+            return data
+
+        reader = _Ranges(fetch, before["size"], self.name, concurrent)
         try:
             yield _core.open_callback(reader, before["size"], os.fsencode(self.name))
         except (Error, OSError):
@@ -99,13 +107,13 @@ class RemoteFile:
             raise
 
     def make_folder(self) -> None:
-        """Never on an object store, where that would create a bucket with a misspelled name."""
+        """Does nothing on an object store, where it would create a bucket with a misspelled name."""
         if not self._is_object:
             with self._failures("make the folder of"):
                 self._system.makedirs(posixpath.dirname(self._path), exist_ok=True)
 
     def remove(self) -> None:
-        """Of a file, or of the folder that a sharded checkpoint is. It need not exist."""
+        """Removes the file, or the folder of a sharded checkpoint, if it exists."""
         with contextlib.suppress(FileNotFoundError):
             is_folder = self._info().get("type") == "directory"
             with self._failures("remove"):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from tensorferry._arguments import Selectors, selector_list
+from tensorferry._arguments import Selectors, check_root, selector_list, selector_pairs
 from tensorferry._device_map import Device, DeviceMap, MapLocation, device_tag
 from tensorferry._errors import ArgumentError, UnsafeFileError, warn
 from tensorferry._io import pending
@@ -52,12 +52,9 @@ def load(
             "weights_only=False imports every class, and unknown='placeholder' imports none.",
             remedy="Pass one of them.",
         )
-    if not (root is None or isinstance(root, str)):
-        raise ArgumentError(
-            f"root={root!r} is not a path.", remedy="Give one string, such as 'state_dict' or 'models/0'."
-        )
+    check_root(root)
     _check_encoding(encoding)
-    places = _places(place)
+    places = selector_pairs("place", place, "{'encoder': 'cpu'}")
     overruled = trusts_file and os.environ.get(_FORBID_IMPORTS, "").lower() in ("1", "y", "yes", "true")
     options = Options("import" if trusts_file and not overruled else unknown, bool(mmap), verify, encoding)
     device_map = DeviceMap(map_location)
@@ -65,7 +62,14 @@ def load(
     with opened(f) as document:
         saved = document.devices()
         rules = [(selector, device_tag(device, saved)) for selector, device in places]
-        warn(document.edit(selector_list(keep), selector_list(drop), root, rules, device_map._native(saved)))
+        report = document.edit(
+            keep=selector_list(keep),
+            drop=selector_list(drop),
+            place=rules,
+            map=device_map._native(saved),
+            root=root,
+        )
+        warn(report.warnings)
         try:
             return materialise(document, saved, options, device_map if device_map._is_function else None)
         except UnsafeFileError as error:
@@ -82,13 +86,3 @@ def _check_encoding(encoding: str) -> None:
             f"encoding={encoding!r} is not an encoding.",
             remedy="Pass one such as 'utf-8' or 'latin1', or 'bytes'.",
         ) from None
-
-
-def _places(place: Mapping[str, Device] | None) -> list[tuple[str, Device]]:
-    if place is None:
-        return []
-    if not isinstance(place, Mapping):
-        raise ArgumentError(
-            f"place={place!r} is not a dict.", remedy="Map selectors to devices, as in {'encoder': 'cpu'}."
-        )
-    return list(zip(selector_list(place), place.values(), strict=True))

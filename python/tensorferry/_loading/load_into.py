@@ -56,7 +56,7 @@ def load_into(
     with opened(f) as document, torch.no_grad():
         _require_device(target, document)
         path_prefix = _core.root_path_prefix(document, root)
-        document.edit([], [], root, [], _core.Map.to("cpu"))
+        document.edit(root=root, map=_core.Map.to("cpu"))
         loading = _Loading(module, document, strict, path_prefix)
         loading.allocate(target)
         loading.fill()

@@ -14,7 +14,7 @@ from tensorferry._loading.builders import Builders, trusted_globals
 from tensorferry._torch import compat, host, staging
 
 _BATCH_BYTES = 64 * 2**20
-"""How much is read ahead for a function that may move each storage away."""
+"""This much is read ahead for a `map_location` function, which may move each storage off the host."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ def materialise(
         return _core.Loader.prepare(document, options.unknown, list(trusted), function is None)
 
     loader = prepare()
-    groups = loader.by_device()
-    asked = {id: tag for id, tag, free in document.storages() if free} if function else {}
+    groups = list(loader.by_device().items())
+    asked = document.storage_devices(movable=True) if function else {}
     if asked:
         groups = [(tag, rest) for tag, ids in groups if (rest := [id for id in ids if id not in asked])]
-    wanted = {tag for id, tag, _ in document.storages() if id not in asked} if function else loader.devices()
+    wanted = set(document.storage_devices(movable=False).values()) if function else loader.devices()
     host.require(sorted(wanted), saved, document.name)
 
     reader = _Reader(loader, options)
@@ -47,14 +47,14 @@ def materialise(
         for tag, ids in groups:
             reader.read(tag, ids)
         if function:
-            document.set_devices(list(_ask(function, asked, reader, saved, document.name)))
+            document.set_devices(dict(_ask(function, asked, reader, saved, document.name)))
             loader = prepare()  # Wrapper tensors have followed the answers.
         builders = Builders(document.name, trusted, options.encoding, options.unknown == "import")
         return builders.run(loader.pickle(), reader.slots)
 
 
 class _Reader:
-    """Fills `slots`, by storage id."""
+    """Reads storages into `slots`, which the unpickler indexes by storage id."""
 
     def __init__(self, loader: _core.Loader, options: Options) -> None:
         self.loader, self._verify = loader, options.verify
@@ -72,7 +72,7 @@ class _Reader:
         device = torch.device(tag)
         targets = [torch.empty(size, dtype=torch.uint8, device=device) for size in self.loader.sizes(ids)]
         if device.type != "meta":
-            staging.upload(self.loader.windows(ids, self._verify), targets, [torch.uint8] * len(ids))
+            staging.upload(self.loader.staged(ids, self._verify), targets, [torch.uint8] * len(ids))
         for id, target in zip(ids, targets, strict=True):
             self.slots[id] = target.untyped_storage()
 

@@ -20,7 +20,7 @@ Reader = Callable[[int, memoryview], None]
 
 
 class TorchFacts:
-    """What the extension, which does not link PyTorch, has to be told about it."""
+    """Tells the extension, which does not link PyTorch, what it needs to know about PyTorch."""
 
     tensor, parameter, strided = torch.Tensor, torch.nn.Parameter, torch.strided
     storages = (torch.UntypedStorage, torch.TypedStorage)
@@ -36,7 +36,7 @@ class TorchFacts:
         return compat.untyped_storage(storage), dtype
 
     def locate(self, storage: torch.UntypedStorage) -> tuple[str, Reader | None]:
-        """The storage's tag, and how to read it unless it is in host memory."""
+        """Returns the storage's tag and, unless it is in host memory, a function that reads it."""
         if storage.device.type == "meta":
             raise Error(
                 "A storage on meta has no values to save.",
@@ -58,7 +58,7 @@ def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: i
         document = captured.finish(_pickled(obj, captured, omitted, protocol))
         visible = [selector for selector in selectors if selector not in hidden or document.matches(selector)]
         native = _core.Map() if map_location is None else device_map._native(document.devices())
-        warnings = document.edit([], visible, None, [], native)
+        warnings = document.edit(drop=visible, map=native).warnings
         # An object that is dropped at one path and kept at another has to be pickled after all.
         needed = {id(kept) for kept in captured.still_needed(document)}
         if not needed:
@@ -90,9 +90,9 @@ def _pickled(obj: object, captured: _core.Capture, omitted: list[object], protoc
 
 
 def _ask(function: DeviceMap, document: _core.Document) -> None:
-    answers = []
-    for id, tag, free in document.storages():
-        if free and (storage := document.owner(id)) is not None:
+    answers = {}
+    for id, tag in document.storage_devices(movable=True).items():
+        if (storage := document.owner(id)) is not None:
             answer = function._answer(storage, tag)
-            answers.append((id, answer if isinstance(answer, str) else str(answer.device)))
+            answers[id] = answer if isinstance(answer, str) else str(answer.device)
     document.set_devices(answers)

@@ -9,10 +9,10 @@ from tensorferry import _core
 from tensorferry._torch import host
 
 WINDOW_BYTES = 16 * 2**20
-"""Of each of the two buffers for loading."""
+"""The size of each of the two buffers for loading."""
 
 CHUNK_BYTES = 4 * 2**20
-"""Of each I/O thread's buffer for saving."""
+"""The size of each I/O thread's buffer for saving."""
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -30,7 +30,7 @@ def _host_buffer(size: int, *, pinned: bool) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
-def upload(windows: _core.StagedStorages, targets: list[torch.Tensor], dtypes: list[torch.dtype]) -> None:
+def upload(staged: _core.StagedStorages, targets: list[torch.Tensor], dtypes: list[torch.dtype]) -> None:
     """Fills each flat target with its blob, whose elements are of `dtypes[i]`.
 
     One buffer is read from the file while the devices copy from the other.
@@ -45,12 +45,12 @@ def upload(windows: _core.StagedStorages, targets: list[torch.Tensor], dtypes: l
             host.synchronize(device)
 
     try:
-        while slices := windows.fill(buffer.data_ptr(), size):
-            wait()  # For the copies from `other`, which is filled next.
-            for index, offset, length, at in slices:
-                values = buffer[at : at + length].view(dtypes[index])
-                first = offset // values.itemsize
-                targets[index][first : first + len(values)].copy_(values, non_blocking=True)
+        while slices := staged.fill(buffer.data_ptr(), size):
+            wait()  # The copies from `other` have to finish, since it is filled next.
+            for part in slices:
+                values = buffer[part.at : part.at + part.size].view(dtypes[part.blob])
+                first = part.offset // values.itemsize
+                targets[part.blob][first : first + len(values)].copy_(values, non_blocking=True)
             buffer, other = other, buffer
     finally:
         wait()

@@ -11,8 +11,8 @@ import operator
 import threading
 from typing import TYPE_CHECKING
 
-from tensorferry import _core
-from tensorferry._errors import ArgumentError, Error
+from tensorferry._arguments import byte_size as _byte_size
+from tensorferry._errors import Error
 
 if TYPE_CHECKING:
     import torch
@@ -42,23 +42,11 @@ def enable(devices: int = 4, memory: int | str | None = None) -> None:
     from tensorferry.sim._runtime import Runtime
 
     global _enabled
-    limit = _limit(memory)
+    limit = _byte_size("memory", memory)
     with _lock:
         runtime = _enabled or Runtime()
         runtime._enable(operator.index(devices), limit)
         _enabled = runtime
-
-
-def _limit(memory: int | str | None) -> int | None:
-    if memory is None:
-        return None
-    limit = _core.parse_size(memory) if isinstance(memory, str) else memory
-    if not (isinstance(limit, int) and 0 <= limit < 2**63):
-        raise ArgumentError(
-            f"memory={memory!r} is not a size.",
-            remedy="Give a whole number of bytes, or text such as '2GiB'.",
-        )
-    return limit
 
 
 def memory_allocated(device: "torch.device | str | int | None" = None) -> int:

@@ -11,8 +11,6 @@
 
 namespace ferry::detail {
 
-inline constexpr std::string_view kIndexSuffix = ".index.json";
-
 using WeightMap = std::map<std::string, std::string>;
 
 /// Returns true if `head` starts a JSON object, with or without a byte order mark.

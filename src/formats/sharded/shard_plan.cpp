@@ -63,15 +63,21 @@ std::vector<Group> divide(const Document& document, OutputFormat format, std::ui
 
 }  // namespace
 
-std::vector<ShardPlan> plan_shards(Document& document, OutputFormat format, std::uint64_t most_bytes) {
-  static_cast<void>(plan_output(document, format));  // Its refusals speak of the whole.
+std::vector<ShardPlan> plan_shards(const Document& document, OutputFormat format, std::uint64_t most_bytes) {
+  static_cast<void>(plan_output(document, format));  // This makes a refusal name the whole checkpoint.
   require_flat(document);
-  Graph& graph = document.graph;
+  // One copy of the document takes each shard's dict as its root in turn.
+  Document part{.name = document.name,
+                .graph = document.graph.overlay(),
+                .storages = document.storages,
+                .attachments = document.attachments,
+                .metadata = document.metadata,
+                .parts = {}};
+  Graph& graph = part.graph;
   std::vector<ShardPlan> shards;
   for (const Group& group : divide(document, format, most_bytes)) {
-    const NodeId whole = std::exchange(document.root, graph.add_container(Kind::dict, group.pairs));
-    ShardPlan& shard = shards.emplace_back(ShardPlan{plan_output(document, format), {}, group.nbytes});
-    document.root = whole;
+    part.root = graph.add_container(Kind::dict, group.pairs);
+    ShardPlan& shard = shards.emplace_back(ShardPlan{plan_output(part, format), {}, group.nbytes});
     for (std::size_t i = 0; i < group.pairs.size(); i += 2) {
       const std::string key(graph.bytes(group.pairs[i]));
       if (!shard.output.keys_left_out.contains(key)) shard.keys.push_back(key);

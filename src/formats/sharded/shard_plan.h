@@ -16,8 +16,8 @@ struct ShardPlan {
 };
 
 /// Keeps the keys' order. A shard holds at most `most_bytes` of data, unless one tensor is larger. Tied
-/// tensors stay in one shard, and in torch files views do too. The document ends up as it was.
-[[nodiscard]] std::vector<ShardPlan> plan_shards(Document& document, OutputFormat format,
+/// tensors stay in one shard, and in torch files views do too.
+[[nodiscard]] std::vector<ShardPlan> plan_shards(const Document& document, OutputFormat format,
                                                  std::uint64_t most_bytes);
 
 }  // namespace ferry::detail

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorferry/device.h"
+#include "tensorferry/dtype.h"
+#include "tensorferry/error.h"
+#include "tensorferry/inventory.h"
+
+namespace ferry {
+
+namespace detail {
+class CheckpointState;
+}
+
+/// Says which accessors of an Item apply. Later releases may add kinds.
+enum class ItemKind : std::uint8_t {
+  none,
+  boolean,
+  integer,
+  real,
+  string,
+  bytes,
+  device,  ///< A stored `torch.device`.
+  list,    ///< A list, a tuple or a set.
+  dict,    ///< A dict or an OrderedDict.
+  tensor,  ///< A tensor or a bare storage.
+  object,  ///< Anything else. Its class is never imported, and its children are its attributes and contents.
+};
+
+[[nodiscard]] std::string_view to_string(ItemKind kind);
+
+/// Describes a tensor without its data.
+struct TensorInfo {
+  TensorKind kind = TensorKind::dense;
+  DType dtype = DType::float32;
+  std::vector<std::int64_t> shape{};       ///< -1 marks a ragged dimension of a nested tensor.
+  std::vector<std::int64_t> strides{};     ///< The steps through its storage, in elements.
+  std::int64_t offset = 0;                 ///< The position of its first element in its storage.
+  Device device{};                         ///< The device that the checkpoint records.
+  std::uint64_t nbytes = 0;                ///< The size of its own values, which Item::read() gives.
+  std::optional<std::uint32_t> storage{};  ///< This is equal for tensors that share memory.
+  std::uint64_t storage_nbytes = 0;        ///< The size of what Item::read_storage() gives.
+};
+
+/// The value at one path of a checkpoint. It is cheap to copy, and keeps the checkpoint's input open.
+///
+/// An accessor that does not suit kind() throws ErrorKind::mismatch. Once the checkpoint has been edited,
+/// every call throws ErrorKind::argument: look the item up again.
+class Item {
+ public:
+  [[nodiscard]] ItemKind kind() const;
+
+  /// Returns its Python type, such as "int", "tuple" or "argparse.Namespace". For a value that is itself a
+  /// class, a function or a dtype, it returns that value's name.
+  [[nodiscard]] std::string type_name() const;
+
+  /// Returns its path from the checkpoint's root, as `ferry ls` prints it.
+  [[nodiscard]] std::string path() const;
+
+  /// Returns the key, attribute name or position under which its parent holds it, with no quoting.
+  [[nodiscard]] std::string key() const;
+
+  /// Returns the item at `path` below this one. Throws ErrorKind::no_match with the nearest paths.
+  [[nodiscard]] Item operator[](std::string_view path) const;
+  [[nodiscard]] bool contains(std::string_view path) const;
+
+  /// Returns what it holds, in the file's order. A state dict's `_metadata` is reached only by its path.
+  [[nodiscard]] std::vector<Item> children() const;
+
+  /// If the checkpoint holds this very container at an earlier path too, returns that path. A recursive walk
+  /// has to stop here, because containers can form a cycle.
+  [[nodiscard]] std::optional<std::string> same_as() const;
+
+  [[nodiscard]] bool boolean() const;
+  /// Throws ErrorKind::unsupported for an integer beyond 64 bits, which only string() can give.
+  [[nodiscard]] std::int64_t integer() const;
+  /// Takes an integer too.
+  [[nodiscard]] double real() const;
+  /// Returns a string in UTF-8, the content of a bytes value, or an integer in decimal.
+  [[nodiscard]] std::string string() const;
+  /// Returns a stored `torch.device`.
+  [[nodiscard]] Device device() const;
+  [[nodiscard]] TensorInfo tensor() const;
+
+  /// Reads the values of a dense tensor in row-major order, little-endian, whatever its strides. `out` must
+  /// have TensorInfo::nbytes bytes. Checksums are verified, and damage throws ErrorKind::damaged.
+  void read(std::span<std::byte> out) const;
+  [[nodiscard]] std::vector<std::byte> read() const;
+
+  /// Reads the whole storage that a dense tensor views through its strides and offset, for a caller that
+  /// keeps views and ties. `out` must have TensorInfo::storage_nbytes bytes.
+  void read_storage(std::span<std::byte> out) const;
+
+ private:
+  friend class Checkpoint;
+  class Access;
+
+  Item(std::shared_ptr<const detail::CheckpointState> state, std::uint64_t revision, std::uint32_t entry);
+
+  std::shared_ptr<const detail::CheckpointState> state_;
+  std::uint64_t revision_;
+  std::uint32_t entry_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,37 @@
+// Renders the reports that Python hands back.
+#include "reports.h"
+
+namespace ferry::python {
+
+nb::dict edit_arguments(const DeviceReport::Fix& fix) {
+  const Edits& edits = fix.edits;
+  const auto as_dict = [](const auto& pairs) {
+    return nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(pairs);
+  };
+  nb::dict arguments;
+  if (!edits.place.empty()) arguments["place"] = as_dict(edits.place);
+  if (!edits.map.is_identity())
+    arguments["map"] = edits.map.pairs().empty() ? nb::cast(edits.map(Device())) : as_dict(edits.map.pairs());
+  if (edits.compact) arguments["compact"] = true;
+  return arguments;
+}
+
+nb::object saved_path(const SaveReport& report) {
+  if (report.path.empty()) return nb::none();
+  return nb::module_::import_("os").attr("fsdecode")(nb::bytes(report.path.c_str()));
+}
+
+void bind_reports(nb::module_& module) {
+  module.def(
+      "to_text", [](const DeviceReport& report) { return to_text(report); }, "report"_a);
+  module.def(
+      "to_text", [](const Diff& report) { return to_text(report); }, "report"_a);
+  module.def(
+      "to_json", [](const DeviceReport& report) { return to_json(report); }, "report"_a);
+  module.def(
+      "to_json", [](const Diff& report) { return to_json(report); }, "report"_a);
+  module.def(
+      "is_equal", [](const Diff& diff) { return diff.equal(); }, "diff"_a);
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,215 @@
+"""`ferry.open`: the engine's checkpoint, with the verbs of the command. Nothing here imports PyTorch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal, Self, TypeAlias
+
+from tensorferry import _core
+from tensorferry._arguments import Selectors, byte_size, check_root, selector_list, selector_pairs
+from tensorferry._errors import ArgumentError, warn
+from tensorferry._inventory import Inventory
+from tensorferry._io import pending
+from tensorferry._io.files import File, check_output, opened, write_document
+from tensorferry._item import Item
+from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
+
+Progress: TypeAlias = Callable[[int, int], object] | None
+
+
+def open(f: File) -> "Checkpoint":
+    """Opens a checkpoint of any format without reading its tensor data. Nothing in it is ever run.
+
+    Args:
+        f: A path, a folder or index of shards, a URL, or a binary file object, which has to stay open.
+    """
+    pending.wait_for(f)
+    with opened(f, lasting=True) as document:
+        return Checkpoint(document)
+
+
+class Checkpoint:
+    """An open checkpoint: its structure is in memory, and its tensor data is read when it is needed.
+
+    Index it by path, as in `checkpoint["state_dict/fc.weight"]`, for an `Item`. Each `progress` is called now
+    and then with the bytes done and the bytes in all, and may raise to cancel.
+    """
+
+    __module__ = "tensorferry"
+
+    def __init__(self, document: _core.Document) -> None:
+        self._open_document: _core.Document | None = document
+        self._name = document.name
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return self._name
+
+    @property
+    def format(self) -> str:
+        """The input's format, as `ferry ls --json` prints it."""
+        return self._document.format
+
+    @property
+    def is_sharded(self) -> bool:
+        """This is True if the input is an index or a folder, with its data in other files."""
+        return self._document.is_sharded
+
+    @property
+    def warnings(self) -> list[str]:
+        """Sentences on bytes after the checkpoint's end, and on a cast's overflows in the reads so far."""
+        return self._document.warnings()
+
+    @property
+    def root(self) -> Item:
+        """The object that was saved."""
+        return Item(self._document.root())
+
+    def inventory(self, selectors: Selectors = ()) -> Inventory:
+        """Lists the tensors that the selectors select, or all of them, as `ferry ls` does."""
+        return Inventory(self._document.inventory(selector_list(selectors)))
+
+    def devices(self) -> list[str]:
+        """Returns the devices that its tensors and stored `torch.device` values name, sorted."""
+        return self._document.devices()
+
+    def device_report(self) -> DeviceReport:
+        """Says what is on which device, what is odd, and how to fix it, as `ferry devices` does."""
+        return self._document.device_report()
+
+    def edit(
+        self,
+        *,
+        keep: Selectors = (),
+        drop: Selectors = (),
+        place: Mapping[str, object] | None = None,
+        map: object = None,
+        cast: object = None,
+        compact: bool = False,
+        rename: Mapping[str, str] | None = None,
+        strip_prefix: str | None = None,
+        root: str | None = None,
+    ) -> EditReport:
+        """Changes the checkpoint in memory, as `ferry edit` does. After a failure it is unchanged.
+
+        The edits apply in the order below, and all name the paths from before the call. A device or a dtype
+        is a string or PyTorch's own object.
+
+        Args:
+            keep: Selectors. If any are given, only what they select remains.
+            drop: Selectors of what to remove.
+            place: Selector to device. It wins over `map`.
+            map: One device for every tensor, or a dict from saved devices to new ones.
+            cast: The dtype for floats: float64, float32, float16 or bfloat16.
+            compact: Cut storages down to what their views use.
+            rename: Selector to the new name of its last key or dotted prefix.
+            strip_prefix: Text to cut from the start of the keys of tensors, such as "module.".
+            root: The path that becomes the whole checkpoint.
+        """
+        check_root(root)
+        present = self.devices()
+
+        def tag(device: object) -> str:
+            return _core.parse_device(str(device), present)
+
+        if isinstance(map, Mapping):
+            device_map = _core.Map.pairs([(tag(source), tag(target)) for source, target in map.items()])
+        else:
+            device_map = _core.Map() if map is None else _core.Map.to(tag(map))
+        places = selector_pairs("place", place, "{'encoder': 'cpu'}")
+        report = self._document.edit(
+            keep=selector_list(keep),
+            drop=selector_list(drop),
+            place=[(selector, tag(device)) for selector, device in places],
+            map=device_map,
+            cast=None if cast is None else _core.parse_dtype(str(cast)),
+            compact=bool(compact),
+            rename=selector_pairs("rename", rename, "{'encoder': 'backbone'}"),
+            strip_prefix=strip_prefix,
+            root=root,
+        )
+        warn(report.warnings)
+        return report
+
+    def save(
+        self,
+        f: File,
+        *,
+        format: Literal["torch", "safetensors"] | None = None,
+        durable: bool = True,
+        max_shard_size: int | str | None = None,
+        dry_run: bool = False,
+        progress: Progress = None,
+    ) -> SaveReport:
+        """Writes the checkpoint, verifying the input's checksums. A path is replaced atomically.
+
+        Args:
+            f: A path, which may be the one that was opened, a URL or a binary file object.
+            format: By default a name that ends in `.safetensors` gives safetensors, and any other torch.
+            durable: Return only once the file would survive a power cut.
+            max_shard_size: Write shards of at most this size, such as "2GB", into the folder `f`.
+            dry_run: Plan the output, check that it could be written and report on it, but write nothing.
+            progress: See the class.
+        """
+        if format not in (None, "torch", "safetensors"):
+            raise ArgumentError(
+                f"format={format!r} is not an output format.", remedy="Choose 'torch' or 'safetensors'."
+            )
+        check_output(f)
+        pending.wait_for(f)
+        return write_document(
+            self._document,
+            f,
+            format=format,
+            durable=bool(durable),
+            max_shard_size=byte_size("max_shard_size", max_shard_size),
+            dry_run=bool(dry_run),
+            progress=progress,
+        )
+
+    def verify(self, progress: Progress = None) -> VerifyReport:
+        """Reads all tensor data of the input and reports every damaged piece, as `ferry verify` does."""
+        return self._document.verify(progress)
+
+    def diff(
+        self,
+        other: "Checkpoint | File",
+        selectors: Selectors = (),
+        *,
+        atol: float = 0.0,
+        rtol: float = 0.0,
+        progress: Progress = None,
+    ) -> Diff:
+        """Compares it, as `a`, with another checkpoint or file, as `ferry diff` does.
+
+        A number differs if |a - b| > atol + rtol * |b|. With selectors, only what they select is compared.
+        """
+        b = other if isinstance(other, Checkpoint) else open(other)
+        return self._document.diff(b._document, selector_list(selectors), atol, rtol, progress)
+
+    def close(self) -> None:
+        """Lets go of the input. Items that are still alive keep it open until they are gone."""
+        self._open_document = None
+
+    @property
+    def _document(self) -> _core.Document:
+        if self._open_document is None:
+            raise ArgumentError(f"{self._name} is closed.", remedy="Open it again.")
+        return self._open_document
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getitem__(self, path: str | int) -> Item:
+        return self.root[path]
+
+    def __contains__(self, path: str | int) -> bool:
+        return path in self.root
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self.root)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self._name}: {'closed' if self._open_document is None else self.format}>"

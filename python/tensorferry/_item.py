@@ -1,0 +1,121 @@
+"""The values of an open checkpoint, browsed by path without PyTorch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tensorferry import _core
+from tensorferry._errors import ArgumentError
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """Describes a tensor without its data."""
+
+    kind: str
+    """This is dense, sparse, quantized, nested, meta, wrapper or storage."""
+    dtype: str
+    """PyTorch's name without `torch.`."""
+    shape: tuple[int | None, ...]
+    """None marks a ragged dimension."""
+    strides: tuple[int, ...]
+    """The steps through its storage, in elements."""
+    offset: int
+    """The position of its first element in its storage."""
+    device: str
+    nbytes: int
+    """The size of its own values, which `Item.read` gives."""
+    storage: int | None
+    """This is equal for tensors that share memory."""
+    storage_nbytes: int
+    """The size of what `Item.read_storage` gives."""
+
+
+class Item:
+    """The value at one path of a `Checkpoint`. After an edit it has to be looked up again."""
+
+    __module__ = "tensorferry"
+
+    def __init__(self, native: _core.Item) -> None:
+        self._native = native
+
+    @property
+    def kind(self) -> str:
+        """This is none, boolean, integer, real, string, bytes, device, list, dict, tensor or object."""
+        return self._native.kind()
+
+    @property
+    def type_name(self) -> str:
+        """Its Python type, such as "tuple" or "argparse.Namespace", or the name of a class or a dtype."""
+        return self._native.type_name()
+
+    @property
+    def path(self) -> str:
+        """Its path from the checkpoint's root, as `ferry ls` prints it."""
+        return self._native.path()
+
+    @property
+    def key(self) -> str:
+        """The key, attribute name or position under which its parent holds it, with no quoting."""
+        return self._native.key()
+
+    @property
+    def same_as(self) -> str | None:
+        """The earlier path of this very container, if any. A recursive walk has to stop here."""
+        return self._native.same_as()
+
+    @property
+    def value(self) -> Any:
+        """The None, bool, int, float, str or bytes that it is, or the name of a `torch.device`."""
+        return self._native.value()
+
+    @property
+    def tensor(self) -> TensorInfo:
+        """The dtype, shape, strides and device of a tensor."""
+        return self._native.tensor()
+
+    def children(self) -> list["Item"]:
+        """Returns what it holds, in the file's order. A state dict's `_metadata` is left out."""
+        return [Item(child) for child in self._native.children()]
+
+    def read(self, out: Any = None) -> Any:
+        """Reads a dense tensor's values in row-major order, with checksums verified, and returns them.
+
+        They go into `out`, which is any writable buffer of `tensor.nbytes` bytes, or into a new bytearray.
+        """
+        out = self._buffer(self.tensor.nbytes) if out is None else out
+        self._native.read(out)
+        return out
+
+    def read_storage(self, out: Any = None) -> Any:
+        """Like `read`, but gives the whole storage that the tensor views through its strides and offset."""
+        out = self._buffer(self.tensor.storage_nbytes) if out is None else out
+        self._native.read_storage(out)
+        return out
+
+    def _buffer(self, nbytes: int) -> bytearray:
+        # A tensor with no storage, such as one on meta, is about to be refused, and may claim any size.
+        return bytearray(0 if self.tensor.storage is None else nbytes)
+
+    def __getitem__(self, path: str | int) -> "Item":
+        return Item(self._native.at(_path_text(path)))
+
+    def __contains__(self, path: str | int) -> bool:
+        return self._native.contains(_path_text(path))
+
+    def __iter__(self) -> Iterator["Item"]:
+        return iter(self.children())
+
+    def __repr__(self) -> str:
+        if self.kind == "tensor":
+            info = self.tensor
+            return f"<Item {self.path}: {info.dtype} {list(info.shape)} on {_core.escaped(info.device)}>"
+        return f"<Item {self.path}: {self.type_name}>"
+
+
+def _path_text(path: str | int) -> str:
+    if not isinstance(path, str | int):
+        raise ArgumentError(
+            f"{path!r} is not a path.", remedy="Give a string such as 'state_dict/fc.weight', or a position."
+        )
+    return path if isinstance(path, str) else _core.path_text([path])

@@ -1,0 +1,216 @@
+"""What the methods of `Checkpoint` return. The engine fills these classes, and renders them as text."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tensorferry import _core
+
+
+@dataclass(frozen=True, slots=True)
+class MovedTensors:
+    """The tensors that an edit moved from one device to another."""
+
+    source: str
+    target: str
+    tensors: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class MovedValue:
+    """A stored `torch.device` that followed the map."""
+
+    path: str
+    source: str
+    target: str
+
+
+@dataclass(frozen=True, slots=True)
+class EditReport:
+    """What `Checkpoint.edit` changed."""
+
+    removed: list[str]
+    """The topmost paths that `keep` and `drop` removed."""
+    removed_tensors: int
+    removed_nbytes: int
+    moves: list[MovedTensors]
+    device_values: list[MovedValue]
+    cast_tensors: int
+    renamed_keys: int
+    compacted_storages: int
+    compacted_nbytes: int
+    """The bytes that `compact` saved."""
+    warnings: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class SaveReport:
+    """What `Checkpoint.save` wrote, or would write."""
+
+    nbytes: int
+    """The size of the file, or of all the shards."""
+    warnings: list[str]
+    format: str
+    """This is "torch" or "safetensors", whichever was chosen."""
+    path: str | None
+    """The file, or the index of the shards. It is None for a URL or a file object."""
+    shards: int
+    """This is 0 for a single file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Damage:
+    """One damaged piece of a file."""
+
+    paths: list[str]
+    """The tensors whose values it affects, if any."""
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class VerifyReport:
+    """What `Checkpoint.verify` found."""
+
+    has_checksums: bool
+    """If this is False, only the structure and the sizes could be checked."""
+    nbytes: int
+    damage: list[Damage]
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A VerifyReport is neither true nor false. Test its `damage` and `has_checksums`.")
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    """The tensors of one device within one top-level container."""
+
+    path: str
+    tensors: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """The tensors of one device. Each storage is counted once."""
+
+    device: str
+    tensors: int
+    nbytes: int
+    sections: list[Section]
+
+
+@dataclass(frozen=True, slots=True)
+class Stray:
+    """A tensor that is away from the weights that it belongs with."""
+
+    path: str
+    device: str
+    belongs_on: str
+
+
+@dataclass(frozen=True, slots=True)
+class Mention:
+    """A value other than a tensor that names a device."""
+
+    path: str
+    device: str
+
+
+@dataclass(frozen=True, slots=True)
+class SmallView:
+    """A storage of which its views use only `nbytes`."""
+
+    path: str
+    nbytes: int
+    storage_nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fix:
+    """Edits that leave no stray and no small view."""
+
+    purpose: str
+    edits: dict[str, Any]
+    """Apply them with `checkpoint.edit(**fix.edits)`."""
+    command: str
+    """The same as a shell command. It says FILE and OUT unless the checkpoint is an unedited local file."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class DeviceReport:
+    """What is on which device, what is odd, and how to fix it. It prints as `ferry devices` does."""
+
+    name: str
+    format: str
+    tensors: int
+    nbytes: int
+    devices: list[Usage]
+    strays: list[Stray]
+    device_values: list[Mention]
+    """Stored `torch.device` values."""
+    device_strings: list[Mention]
+    """Strings that spell a device."""
+    small_views: list[SmallView]
+    fixes: list[Fix]
+    """These are alternatives."""
+    obstacle: str
+    """If fixes are needed but the checkpoint cannot be rewritten, this says why."""
+
+    def to_json(self) -> str:
+        """Returns the document that `ferry devices --json` prints."""
+        return _core.to_json(self)
+
+    def __repr__(self) -> str:
+        return _core.to_text(self).rstrip("\n")
+
+
+@dataclass(frozen=True, slots=True)
+class ValueDifference:
+    """How the elements of two tensors of one shape differ."""
+
+    elements: int
+    differing: int
+    nans_a: int
+    nans_b: int
+    by_bits: bool
+    """The dtype was compared bit by bit, so the two maxima mean nothing."""
+    max_abs: float
+    max_rel: float
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One line of a `Diff`."""
+
+    path: str
+    kind: str
+    """This is added, removed, type, dtype, shape, value or values. Device and nans are not differences."""
+    a: str
+    """A short description of the first side, which is empty if that has nothing."""
+    b: str
+    numbers: ValueDifference | None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Diff:
+    """How two checkpoints differ. It prints as `ferry diff` does."""
+
+    changes: list[Change]
+    compared_tensors: int
+    max_abs: float
+    """The largest difference between two elements, even one within the tolerance."""
+
+    @property
+    def equal(self) -> bool:
+        """This is True if no change is a difference."""
+        return _core.is_equal(self)
+
+    def to_json(self) -> str:
+        """Returns the document that `ferry diff --json` prints."""
+        return _core.to_json(self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A Diff is neither true nor false. Test its `equal`.")
+
+    def __repr__(self) -> str:
+        return _core.to_text(self).rstrip("\n")

@@ -1,0 +1,116 @@
+#include "tensorferry/checkpoint.h"
+
+#include <mutex>
+
+#include "api/checkpoint_state.h"
+#include "base/fail.h"
+#include "formats/formats.h"
+#include "graph/values.h"
+#include "inventory/inventory.h"
+#include "io/damage.h"
+#include "ops/cast.h"
+#include "ops/device_report.h"
+#include "ops/diff.h"
+#include "ops/save.h"
+#include "ops/verify.h"
+
+namespace ferry {
+namespace {
+
+using detail::CheckpointState;
+using Reading = CheckpointState::Reading;
+
+class ReaderSource final : public detail::Source {
+ public:
+  ReaderSource(std::shared_ptr<Reader> reader, std::string name)
+      : Source(std::move(name), reader->size(), Access::bulk), reader_(std::move(reader)) {}
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    detail::require_within(*this, offset, out.size());
+    if (out.empty()) return;
+    std::unique_lock turn(mutex_, std::defer_lock);
+    if (!reader_->is_thread_safe()) turn.lock();
+    reader_->read(offset, out);
+  }
+
+ private:
+  std::shared_ptr<Reader> reader_;
+  mutable std::mutex mutex_;
+};
+
+}  // namespace
+
+std::string_view to_string(OutputFormat format) {
+  return format == OutputFormat::torch ? "torch" : "safetensors";
+}
+
+Checkpoint::Checkpoint(std::shared_ptr<CheckpointState> state) : state_(std::move(state)) {}
+Checkpoint::Checkpoint(Checkpoint&&) noexcept = default;
+Checkpoint& Checkpoint::operator=(Checkpoint&&) noexcept = default;
+Checkpoint::~Checkpoint() = default;
+
+Checkpoint Checkpoint::open(const std::filesystem::path& path) {
+  return CheckpointState::wrap(detail::open_document(path), path);
+}
+
+Checkpoint Checkpoint::from_memory(std::span<const std::byte> bytes, std::string_view name,
+                                   std::shared_ptr<const void> owner) {
+  return CheckpointState::wrap(
+      detail::open_document(detail::memory_source(detail::escaped(name), bytes, std::move(owner))));
+}
+
+Checkpoint Checkpoint::from_reader(std::shared_ptr<Reader> reader, std::string_view name) {
+  if (!reader)
+    detail::fail(ErrorKind::argument, detail::text("the reader of {} is null.", detail::escaped(name)),
+                 "Pass a reader.");
+  return CheckpointState::wrap(
+      detail::open_document(std::make_shared<ReaderSource>(std::move(reader), detail::escaped(name))));
+}
+
+const std::string& Checkpoint::name() const { return state_->document().name; }
+std::string_view Checkpoint::format() const { return to_string(state_->document().format); }
+bool Checkpoint::is_sharded() const { return state_->document().is_sharded(); }
+
+std::vector<std::string> Checkpoint::warnings() const {
+  const Reading reading(*state_);
+  std::vector<std::string> warnings = detail::trailing_bytes_warnings(reading.document());
+  for (std::string& warning : detail::overflow_warnings(reading.document()))
+    warnings.push_back(std::move(warning));
+  return warnings;
+}
+
+Item Checkpoint::root() const {
+  const Reading reading(*state_);
+  return {state_, state_->revision(), 0};
+}
+
+Inventory Checkpoint::inventory(const std::vector<std::string>& selectors) const {
+  return detail::make_inventory(Reading(*state_).document(), selectors);
+}
+
+std::vector<Device> Checkpoint::devices() const { return detail::devices_in(Reading(*state_).document()); }
+
+DeviceReport Checkpoint::device_report() const {
+  const Reading reading(*state_);
+  return detail::report_devices(reading.document(), state_->file());
+}
+
+EditReport Checkpoint::edit(const Edits& edits) { return state_->edit(edits); }
+
+SaveReport Checkpoint::save(const std::filesystem::path& path, const SaveOptions& options) const {
+  return detail::save_document(Reading(*state_).document(), path, options);
+}
+
+SaveReport Checkpoint::save_to(const Writer& writer, const SaveOptions& options) const {
+  return detail::save_document(Reading(*state_).document(), writer, options);
+}
+
+VerifyReport Checkpoint::verify(const Progress& progress) const {
+  return detail::verify_document(Reading(*state_).document(), progress);
+}
+
+Diff Checkpoint::diff(const Checkpoint& b, const DiffOptions& options) const {
+  return detail::diff_documents(Reading(*state_).document(), Reading(*b.state_).document(), options);
+}
+
+}  // namespace ferry

@@ -1,0 +1,72 @@
+#include "api/checkpoint_state.h"
+
+#include "base/fail.h"
+#include "ops/edit.h"
+#include "ops/verify.h"
+
+namespace ferry::detail {
+namespace {
+
+[[noreturn]] void fail_in_use(const Document& document) {
+  fail(ErrorKind::unsupported, text("{} cannot be edited and used at the same time.", document.name),
+       "Let the other call finish first, or open the checkpoint once more.");
+}
+
+}  // namespace
+
+CheckpointState::Reading::Reading(const CheckpointState& state) : state_(state) {
+  int users = state.users_;
+  do {
+    if (users == kEditing) fail_in_use(state.document_);
+  } while (!state.users_.compare_exchange_weak(users, users + 1));
+}
+
+Checkpoint CheckpointState::wrap(Document document, std::optional<std::filesystem::path> file) {
+  return Checkpoint(std::make_shared<CheckpointState>(std::move(document), std::move(file)));
+}
+
+EditReport CheckpointState::edit(const Edits& edits) {
+  if (int nobody = 0; !users_.compare_exchange_strong(nobody, kEditing)) fail_in_use(document_);
+  const auto end_editing = [](std::atomic<int>* users) { *users = 0; };
+  const std::unique_ptr<std::atomic<int>, decltype(end_editing)> editing(&users_);
+
+  EditReport report = apply_edits(document_, edits);
+  ++revision_;
+  file_.reset();
+  outline_.reset();
+  children_by_key_.clear();
+  return report;
+}
+
+const Outline& CheckpointState::outline() const {
+  const std::scoped_lock lock(mutex_);
+  return outline_ ? *outline_ : outline_.emplace(document_);
+}
+
+std::optional<EntryId> CheckpointState::find_child(EntryId parent, const Selector& path,
+                                                   std::size_t position) const {
+  const Outline& entries = outline();
+  const std::scoped_lock lock(mutex_);
+  auto& children = children_by_key_[parent];
+  if (children.empty()) {
+    for (const EntryId child : entries.children(parent))
+      children.emplace(entries[child].segment.plain(), child);
+  }
+  // The string "3" and the integer 3 have the same key here, and the selector tells them apart.
+  for (auto [child, end] = children.equal_range(path.plain(position)); child != end; ++child) {
+    if (path.names(position, entries[child->second].segment)) return child->second;
+  }
+  return std::nullopt;
+}
+
+void CheckpointState::verify_once(std::vector<StorageId> storages) const {
+  std::unique_lock lock(mutex_);
+  std::erase_if(storages, [&](StorageId id) { return verified_.contains(id); });
+  if (storages.empty()) return;
+  lock.unlock();
+  require_intact(document_, storages);
+  lock.lock();
+  verified_.insert(storages.begin(), storages.end());
+}
+
+}  // namespace ferry::detail

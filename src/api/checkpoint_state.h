@@ -1,0 +1,79 @@
+// The state that a Checkpoint and its items share: the document, and what has been worked out about it.
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <unordered_map>
+
+#include "graph/outline.h"
+#include "graph/selector.h"
+#include "tensorferry/checkpoint.h"
+
+namespace ferry::detail {
+
+class CheckpointState {
+ public:
+  /// Marks the document as being read for as long as it lives, so that an edit is refused and not raced with.
+  class Reading {
+   public:
+    explicit Reading(const CheckpointState& state);
+    Reading(const Reading&) = delete;
+    Reading& operator=(const Reading&) = delete;
+    ~Reading() { --state_.users_; }
+
+    [[nodiscard]] const Document& document() const { return state_.document_; }
+
+   private:
+    const CheckpointState& state_;
+  };
+
+  CheckpointState(Document document, std::optional<std::filesystem::path> file)
+      : document_(std::move(document)), file_(std::move(file)) {}
+
+  /// Wraps a document in the public class. `file` is the path that it was opened by, if any.
+  [[nodiscard]] static Checkpoint wrap(Document document, std::optional<std::filesystem::path> file = {});
+
+  /// Gives the language bindings the document of a checkpoint that has no items, to build live objects from.
+  [[nodiscard]] static Document& document_of(Checkpoint& checkpoint) { return checkpoint.state_->document_; }
+
+  /// Only what no edit changes, such as the name, may be read through this without a Reading.
+  [[nodiscard]] const Document& document() const { return document_; }
+
+  /// Returns the file that still holds what the document does, if there is one.
+  [[nodiscard]] const std::optional<std::filesystem::path>& file() const { return file_; }
+
+  /// Returns the number of edits so far.
+  [[nodiscard]] std::uint64_t revision() const { return revision_; }
+
+  EditReport edit(const Edits& edits);
+
+  // The caller of each of the following holds a Reading.
+
+  [[nodiscard]] const Outline& outline() const;
+
+  /// Returns the child of `parent` that one segment of `path` names, in constant time after the first call.
+  [[nodiscard]] std::optional<EntryId> find_child(EntryId parent, const Selector& path,
+                                                  std::size_t position) const;
+
+  /// Verifies those of `storages` that it has not verified before, so that reading each of a thousand views
+  /// of one storage does not read all of it again.
+  void verify_once(std::vector<StorageId> storages) const;
+
+ private:
+  static constexpr int kEditing = -1;
+
+  Document document_;
+  std::optional<std::filesystem::path> file_;
+  std::uint64_t revision_ = 0;
+  mutable std::atomic<int> users_ = 0;  ///< The number of readers, or kEditing.
+
+  mutable std::mutex mutex_;  // It guards the caches that follow.
+  mutable std::optional<Outline> outline_;
+  mutable std::unordered_map<EntryId, std::unordered_multimap<std::string, EntryId>> children_by_key_;
+  mutable std::set<StorageId> verified_;
+};
+
+}  // namespace ferry::detail

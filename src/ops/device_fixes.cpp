@@ -1,0 +1,118 @@
+#include "ops/device_fixes.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <set>
+
+#include "base/devices.h"
+#include "base/text.h"
+#include "formats/formats.h"
+#include "os/os.h"
+
+namespace ferry::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string file_word(const fs::path& path) {
+  return shell_quoted(path.string().starts_with('-') ? "./" + path.string() : path.string());
+}
+
+/// Returns a name such as "model-cpu.ckpt" beside the input, or in the current folder if that cannot be
+/// written to.
+fs::path unused_name(const fs::path& input, std::string_view label) {
+  std::error_code ignored;
+  const bool beside = fs::is_regular_file(input, ignored) && os::can_create_in(input.parent_path());
+  const bool keeps_format = format_for_name(input) == OutputFormat::torch;
+  const std::string stem = (beside ? input.parent_path() / input.stem() : input.stem()).string();
+  for (int attempt = 1;; ++attempt) {
+    fs::path name = text("{}-{}{}{}", stem, label, attempt == 1 ? "" : text("-{}", attempt),
+                         keeps_format ? input.extension().string() : ".pt");
+    if (!fs::exists(fs::symlink_status(name, ignored))) return name;
+  }
+}
+
+std::string assignment_words(std::string_view option, std::string_view left, const Device& right) {
+  return text(" {}{}{}", option, left.starts_with('-') ? "=" : " ",
+              shell_quoted(text("{}={}", left, right.str())));
+}
+
+/// Returns the options of `ferry edit` for the kinds of edit that a fix has.
+std::string edit_words(const Edits& edits) {
+  std::string words;
+  if (!edits.map.is_identity() && edits.map.pairs().empty()) words += " --to " + edits.map(Device()).str();
+  for (const auto& [from, to] : edits.map.pairs()) words += assignment_words("--map", from.str(), to);
+  for (const auto& [selector, to] : edits.place) words += assignment_words("--place", selector, to);
+  return edits.compact ? words + " --compact" : words;
+}
+
+Edits as_edits(const StrayMoves& moves) { return {.place = moves.place, .map = moves.map}; }
+
+/// Returns the accelerators that a host needs once the strays are with their weights, with the fullest first.
+std::vector<Device> needed_accelerators(const DeviceReport& report, const StrayMoves& stray_moves) {
+  std::map<Device, std::size_t> strays_on;
+  for (const DeviceReport::Stray& stray : report.strays) ++strays_on[stray.device];
+  std::vector<Device> needed;
+  std::set<Device> seen;
+  const auto need = [&](const Device& device) {
+    if (device.is_accelerator() && seen.insert(device).second) needed.push_back(device);
+  };
+  for (const DeviceReport::Usage& usage : report.devices) {
+    if (stray_moves.empty() || usage.tensors > strays_on[usage.device]) need(usage.device);
+  }
+  for (const DeviceReport::Mention& value : report.device_values) need(value.device);
+  return needed;
+}
+
+/// Returns the moves of the strays, with every accelerator folded onto the first device of the main one's
+/// type. The result is empty if they are all there already.
+StrayMoves onto_one_gpu(const StrayMoves& stray_moves, const std::vector<Device>& needed) {
+  const Device first = Device::from_tag(text("{}:0", needed.front().type()));
+  const auto is_first = [&first](const Device& device) { return matches(device, first); };
+  if (std::ranges::all_of(needed, is_first)) return {};
+  std::map<std::string_view, std::vector<Device>> elsewhere;
+  for (const Device& device : needed) {
+    if (device != first) elsewhere[device.type()].push_back(device);
+  }
+  StrayMoves moves = stray_moves;
+  for (auto& pair : moves.map) pair.second = pair.second.is_accelerator() ? first : pair.second;
+  for (auto& rule : moves.place) rule.second = rule.second.is_accelerator() ? first : rule.second;
+  for (const auto& [type, devices] : elsewhere) {
+    const Device from = devices.size() == 1 ? devices.front() : Device::from_tag(type);
+    const auto is_taken = [&from](const auto& pair) { return pair.first == from; };
+    if (std::ranges::none_of(moves.map, is_taken)) moves.map.emplace_back(from, first);
+  }
+  std::erase_if(moves.map, [](const auto& pair) { return pair.first == pair.second; });
+  return moves;
+}
+
+}  // namespace
+
+std::vector<DeviceReport::Fix> suggest_fixes(const DeviceReport& report, const StrayMoves& stray_moves,
+                                             const std::optional<fs::path>& file) {
+  std::vector<DeviceReport::Fix> fixes;
+  const auto offer = [&](std::string purpose, Edits edits, std::string_view label) {
+    edits.compact = !report.small_views.empty();
+    std::string command = text("ferry edit {}{} -o {}", file ? file_word(*file) : "FILE", edit_words(edits),
+                               file ? file_word(unused_name(*file, label)) : "OUT");
+    fixes.push_back({std::move(purpose), std::move(edits), std::move(command)});
+  };
+  const bool strays_can_move = report.strays.empty() || !stray_moves.empty();
+  if (!stray_moves.empty()) {
+    offer("To put the strays with their weights", as_edits(stray_moves), "fixed");
+  } else if (report.strays.empty() && !report.small_views.empty()) {
+    offer("To save the space", {}, "compact");
+  }
+  const std::vector<Device> needed = needed_accelerators(report, stray_moves);
+  if (needed.empty() && strays_can_move) return fixes;
+  if (strays_can_move) {
+    const StrayMoves moves = onto_one_gpu(stray_moves, needed);
+    if (!moves.empty()) offer("For a host with one GPU", as_edits(moves), "gpu");
+  }
+  offer(strays_can_move ? "For a host with no GPU" : "To put everything on one device", {.map = Device()},
+        "cpu");
+  return fixes;
+}
+
+}  // namespace ferry::detail
