@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
+#include "api/checkpoint_state.h"
 #include "formats/sharded/shard_plan.h"
 #include "graph/selection.h"
 #include "inventory/inventory.h"
@@ -25,6 +26,7 @@ using namespace detail;
 /// A small file can describe a huge broadcast tensor. Writing that out is slow, but not wrong.
 constexpr std::uint64_t kLargestOutput = 1U << 18U;
 constexpr std::size_t kPathsToTry = 8;
+constexpr std::size_t kItemsToTry = 32;
 
 bool is_safe_to_print(std::string_view text) {
   return std::ranges::none_of(text, [](unsigned char c) { return (c < ' ' && c != '\n') || c == 0x7f; });
@@ -49,6 +51,22 @@ void check_listing(const Document& document) {
 }
 
 /// Checks a file that was just written. No step may fail, so `noexcept` turns any error into an abort.
+/// Walks the first few items as a user of the public API would.
+void check_browsing(const Checkpoint& checkpoint) {
+  std::vector<Item> items{checkpoint.root()};
+  for (std::size_t i = 0; i < std::min(items.size(), kItemsToTry); ++i) {
+    const Item item = items[i];
+    const std::string path = item.path();
+    require(checkpoint.contains(path) && checkpoint[path].path() == path,
+            "a path leads to its item: " + path);
+    attempt([&] {
+      if (item.kind() != ItemKind::tensor) return static_cast<void>(item.string());
+      if (item.tensor().nbytes <= kLargestOutput) static_cast<void>(item.read());
+    });
+    if (!item.same_as()) std::ranges::copy(item.children(), std::back_inserter(items));
+  }
+}
+
 void check_copy(const Document& document, const Inventory& before, std::string bytes,
                 OutputFormat format) noexcept {  // NOLINT(bugprone-exception-escape)
   const Document copy = open_document(memory_source("copy", std::move(bytes)));
@@ -100,7 +118,10 @@ void check_rewriting(const Document& document) {
   check_rewriting_as(document, OutputFormat::safetensors);
 }
 
-void exercise(Document& document) {
+void exercise(Document opened) {
+  Checkpoint checkpoint = CheckpointState::wrap(std::move(opened));
+  attempt([&] { check_browsing(checkpoint); });
+  Document& document = CheckpointState::document_of(checkpoint);
   attempt([&] { check_listing(document); });
   attempt([&] { static_cast<void>(report_devices(document)); });
   attempt([&] { static_cast<void>(verify_document(document)); });

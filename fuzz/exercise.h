@@ -24,6 +24,6 @@ bool attempt(const std::function<void()>& step);
 void check_rewriting(const detail::Document& document);
 
 /// Lists, verifies, sanitizes, rewrites and edits the document.
-void exercise(detail::Document& document);
+void exercise(detail::Document opened);
 
 }  // namespace ferry::fuzz

@@ -29,7 +29,8 @@ void read_as(void (*reader)(const SourcePtr&, Document&), std::string bytes) {
   Document document;
   document.name = "input";
   document.file_size = bytes.size();
-  if (attempt([&] { reader(memory_source(document.name, std::move(bytes)), document); })) exercise(document);
+  if (attempt([&] { reader(memory_source(document.name, std::move(bytes)), document); }))
+    exercise(std::move(document));
 }
 
 /// Wraps a pickle in a zip file with correct checksums, since a mutated file's would not match.
@@ -56,10 +57,7 @@ void legacy(const std::string& input) { read_as(read_torch_legacy, input); }
 
 /// Opens the input as it is, and then again with its size field corrected to the mutated header's length.
 void safetensors(const std::string& input) {
-  attempt([&] {
-    Document document = open_document(memory_source("input", input));
-    exercise(document);
-  });
+  attempt([&] { exercise(open_document(memory_source("input", input))); });
   const std::size_t end = input.rfind("}}");
   if (end == std::string::npos || end < sizeof(std::uint64_t)) return;
   const std::uint64_t size = std::min(input.find_first_not_of("} ", end), input.size()) - sizeof size;
@@ -70,10 +68,7 @@ void safetensors(const std::string& input) {
 /// Writes the input as the file that lists the shards, and opens it. The shards are in the working folder.
 void open_beside_shards(const std::filesystem::path& listing, const std::string& input) {
   std::ofstream(listing, std::ios::binary) << input;
-  attempt([&] {
-    Document document = open_document(listing);
-    exercise(document);
-  });
+  attempt([&] { exercise(open_document(listing)); });
 }
 
 void index(const std::string& input) { open_beside_shards("input.index.json", input); }

@@ -1,5 +1,8 @@
 """What any release wrote opens whole in this one. Never write a release's folder again."""
 
+import datetime
+import pickle
+
 import pytest
 import torch
 
@@ -45,3 +48,17 @@ def test_a_pickled_module_keeps_its_hooks_and_exclusions(release):
     assert tensorferry.load(release / "everything.pt", model.device_map)["parameter"].is_cpu
     model.double()
     assert (model.head.moved_to, model.noise.scale.dtype, model.noise.dtype) == (torch.float64,) * 3
+
+
+@every_release
+def test_pickled_results_and_plugins(release):
+    objects = pickle.loads((release / "objects.pkl").read_bytes())
+    assert isinstance(objects["keys"], tensorferry.KeyReport)
+    assert objects["keys"].missing_keys == ["missing"]
+    assert objects["row"] == tensorferry.inspect(release / "tied.safetensors").tensors[0]
+    assert objects["error"].cause == "No such device."
+    objects["plugin"].save_checkpoint(objects["placeholders"] | {"scratch": 1}, "out.pt")
+    assert torch.load("out.pt", weights_only=False) == {
+        "optimizer": torch.optim.SGD,
+        "day": datetime.date(2020, 1, 2),
+    }

@@ -4,7 +4,10 @@ Later releases have to open these files, so the states and classes below only ev
 """
 
 import collections
+import datetime
+import io
 import os
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import torch
 from torch import nn
 
 import tensorferry as ferry
+from tensorferry.lightning import FerryIO
 
 RELEASES = Path(__file__).resolve().parents[1] / "release" / "stored"
 
@@ -58,6 +62,19 @@ def fine_tune(head):
     return model
 
 
+def write_our_objects():
+    """Users put the results of calls into their checkpoints, and those name our classes too."""
+    torch.save({"optimizer": torch.optim.SGD, "day": datetime.date(2020, 1, 2)}, foreign := io.BytesIO())
+    objects = {
+        "placeholders": ferry.load(io.BytesIO(foreign.getvalue()), unknown="placeholder"),
+        "keys": ferry.KeyReport(["missing"], []),
+        "row": ferry.inspect("tied.safetensors").tensors[0],
+        "error": ferry.DeviceError("No such device."),
+        "plugin": FerryIO(drop="scratch"),
+    }
+    Path("objects.pkl").write_bytes(pickle.dumps(objects))
+
+
 def write(folder):
     folder.mkdir()
     os.chdir(folder)
@@ -65,6 +82,7 @@ def write(folder):
     ferry.save(weights(), "tied.safetensors")
     ferry.save(fine_tune(2.0).state_dict(), "excluded.pt")
     ferry.save(fine_tune(2.0), "module.pt")
+    write_our_objects()
     for kind in ("torch", "safetensors"):
         shards = [f"{kind}_shards", "--format", kind, "--max-shard-size", "50B"]
         subprocess.run(["ferry", "convert", "tied.safetensors", *shards], check=True)
