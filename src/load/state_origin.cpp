@@ -1,6 +1,6 @@
 #include "load/state_origin.h"
 
-#include <algorithm>
+#include <queue>
 #include <unordered_set>
 #include <utility>
 #include <vector>
@@ -30,10 +30,11 @@ class StateCollector {
 
   /// A scripted module has its tensors and submodules as attributes. A pickled one has them in three dicts.
   void add_modules(bool scripted) {
-    for (std::size_t next = 0; next < modules_.size(); ++next) {
-      if (modules_.size() > kMaxNodes / 100)
+    pending_.emplace("", 0);
+    for (std::size_t visited = 0; !pending_.empty(); pending_.pop(), ++visited) {
+      if (visited + pending_.size() > kMaxNodes / 100)
         fail_limit(outline_.document().name, "it has too many submodules");
-      const auto [prefix, module] = modules_[next];
+      const auto& [prefix, module] = pending_.front();
       std::unordered_set<std::string_view> unsaved;
       for (const EntryId id : contents(find(module, "_non_persistent_buffers_set"))) {
         if (graph_.is(outline_[id].node, Kind::string)) unsaved.insert(graph_.bytes(outline_[id].node));
@@ -77,13 +78,13 @@ class StateCollector {
       if (!is_named(id) || unsaved.contains(name)) continue;
       const Kind kind = graph_.kind(outline_[id].node);
       if (kind == Kind::tensor) add(text("{}{}", prefix, name), id);
-      if (kind == Kind::object || kind == Kind::dict) modules_.emplace_back(text("{}{}.", prefix, name), id);
+      if (kind == Kind::object || kind == Kind::dict) pending_.emplace(text("{}{}.", prefix, name), id);
     }
   }
 
   Graph& graph_;
   Outline outline_;
-  std::vector<std::pair<std::string, EntryId>> modules_{{"", 0}};  ///< Each has the prefix of its keys.
+  std::queue<std::pair<std::string, EntryId>> pending_;  ///< Each module has the prefix of its keys.
   std::vector<NodeId> pairs_;
 };
 

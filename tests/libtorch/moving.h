@@ -143,6 +143,16 @@ TEST(Audit, FindsStateThatWasLeftBehind) {
               testing::ContainsRegex("optimizer/state/0/exp_avg [^\n]*belongs on sim:1"));
 }
 
+TEST(Audit, LetsAnAveragedCopyLiveElsewhere) {
+  for (const std::string name : {"ema", "other"}) {
+    Net net;
+    net.to(sim_device(1));
+    net.register_module(name, torch::nn::Linear(1, 1));
+    for (const TensorRow& row : audit(net).tensors)
+      EXPECT_EQ(row.belongs_on.has_value(), row.path.starts_with("other.")) << row.path;
+  }
+}
+
 /// Returns the message of the LibTorch error that passes through explain().
 inline std::string explained(torch::nn::Module& module, const std::function<at::Tensor()>& call) {
   try {
