@@ -16,9 +16,12 @@ bool selects_key(const Selector& selector, std::string_view key) {
   return attribute_name(key) != kFingerprintsKey && (selects(key) || selects(uncompiled_key(key)));
 }
 
-std::string key_list(std::vector<std::string> keys) {
-  for (std::string& key : keys) key = escaped(key);
-  return listed(keys, 20);
+std::string key_list(std::span<const std::string> keys) {
+  constexpr std::size_t kShown = 20;
+  std::string list;
+  for (const std::string& key : keys.first(std::min(keys.size(), kShown)))
+    list += (list.empty() ? "" : ", ") + escaped(key);
+  return keys.size() > kShown ? text("{} and {} more", list, keys.size() - kShown) : list;
 }
 
 KeySet string_keys(const Document& document) {

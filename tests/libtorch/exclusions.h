@@ -97,7 +97,7 @@ TEST(Frozen, OtherWeightsAreRefusedAndNothingChanges) {
   pretrain(net);
   net.first->to(at::kDouble);
   EXPECT_THAT(failure(ErrorKind::mismatch, [&] { load_into(net, made("frozen.pt")); }),
-              HasSubstr("0.weight and 0.bias"));
+              HasSubstr("0.weight, 0.bias"));
 }
 
 TEST(Frozen, AFingerprintOfAParameterThatIsGoneIsUnexpected) {
