@@ -1,4 +1,4 @@
-// The parser of command lines. Unlike getopt_long it takes no abbreviations, which a new flag would break.
+// Parses command lines. Unlike getopt_long it takes no abbreviations, which a new flag would break.
 #include <algorithm>
 
 #include "base/fail.h"
@@ -60,10 +60,10 @@ void check_operands(const Command& command, const std::vector<std::string>& oper
     fail_usage(command.name, text("{} needs {}.", command.name, command.required[operands.size()]),
                text("Usage: ferry {} {}", command.name, command.usage));
   }
-  if (operands.size() > command.most_operands) {
+  if (operands.size() > command.max_operands) {
     fail_usage(
         command.name,
-        text("'{}' is one argument too many for {}.", escaped(operands[command.most_operands]), command.name),
+        text("'{}' is one argument too many for {}.", escaped(operands[command.max_operands]), command.name),
         text("Usage: ferry {} {}", command.name, command.usage));
   }
 }

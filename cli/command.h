@@ -1,4 +1,4 @@
-// What a command is. Parsing and help are both driven by these descriptions.
+// Describes a command. Parsing and help are both driven by these descriptions.
 #pragma once
 
 #include <cstddef>
@@ -16,11 +16,11 @@ namespace ferry::cli {
 enum class Exit : std::uint8_t { done = 0, failed = 1, usage = 2 };
 
 struct Option {
-  std::string_view name;   ///< With its dashes: "--map".
-  std::string_view value;  ///< As help shows it: "FROM=TO". Empty if the option takes none.
+  std::string_view name;   ///< The name includes its dashes, as in "--map".
+  std::string_view value;  ///< Help shows this, as in "FROM=TO". It is empty if the option takes no value.
   std::string_view help;
   bool repeats = false;
-  std::string_view letter{};  ///< The short form, if any: "-o".
+  std::string_view letter{};  ///< This is the short form, such as "-o", if there is one.
 };
 
 inline constexpr Option kHelpOption{"--help", "", "Show this help.", false, "-h"};
@@ -33,7 +33,8 @@ struct Example {
 
 struct Arguments {
   std::vector<std::string> operands;
-  std::vector<std::pair<std::string_view, std::string>> options;  ///< Long name and value, in order.
+  /// Each pair is an option's long name and its value, in the order given.
+  std::vector<std::pair<std::string_view, std::string>> options;
 
   [[nodiscard]] bool has(std::string_view name) const { return value(name).has_value(); }
   [[nodiscard]] std::optional<std::string> value(std::string_view name) const;
@@ -45,18 +46,18 @@ inline constexpr std::size_t kAnyNumber = std::numeric_limits<std::size_t>::max(
 struct Command {
   std::string_view name;
   std::string_view summary;
-  std::string_view usage;  ///< What follows the name.
+  std::string_view usage;  ///< This follows the command's name in the usage line.
   std::string_view details;
-  std::vector<std::string_view> required;  ///< The names of the operands that must be given.
-  std::size_t most_operands;
+  std::vector<std::string_view> required;  ///< These name the operands that must be given.
+  std::size_t max_operands;
   std::vector<Option> options;
   std::vector<Example> examples;
-  /// An Error that it throws is printed. ErrorKind::argument means wrong usage.
+  /// Runs the command. An Error that it throws is printed, and ErrorKind::argument means wrong usage.
   Exit (*run)(const Arguments&);
   Exit on_error = Exit::failed;
 };
 
-// One file each.
+// Each command is defined in a file of its own.
 [[nodiscard]] Command ls_command();
 [[nodiscard]] Command devices_command();
 [[nodiscard]] Command edit_command();
@@ -67,7 +68,8 @@ struct Command {
 
 [[nodiscard]] std::vector<Command> all_commands();
 
-/// Throws ErrorKind::argument for wrong usage. With `--help` among the words, that is all that it returns.
+/// Throws ErrorKind::argument for wrong usage. If `--help` is among the words, the result holds only that
+/// option.
 [[nodiscard]] Arguments parse_arguments(const Command& command, std::span<const std::string_view> words);
 
 /// Throws ErrorKind::argument, and points to the command's help.

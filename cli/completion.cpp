@@ -1,4 +1,4 @@
-// ferry completion: scripts made from the table of commands.
+// Implements `ferry completion`, which makes its scripts from the table of commands.
 #include "base/text.h"
 #include "command.h"
 #include "terminal.h"
@@ -9,7 +9,7 @@ namespace {
 using detail::shell_quoted;
 using detail::text;
 
-/// The words that a value of this name is likely to be. Anything else completes as a file.
+/// Returns the likely values for a placeholder such as "DEV". Anything else completes as a file name.
 std::string_view usual_values(std::string_view name) {
   if (name == "DEV") return "cpu cuda cuda:0 mps meta";
   if (name == "DTYPE") return "float64 float32 float16 bfloat16";
@@ -91,7 +91,7 @@ Command completion_command() {
       .usage = "SHELL",
       .details = "SHELL is bash, zsh or fish. Add the line below to its start-up file.",
       .required = {"SHELL"},
-      .most_operands = 1,
+      .max_operands = 1,
       .options = {},
       .examples = {{"In ~/.bashrc, and likewise in ~/.zshrc", "source <(ferry completion bash)"},
                    {"In config.fish", "ferry completion fish | source"}},

@@ -1,4 +1,4 @@
-// ferry convert
+// Implements `ferry convert`.
 #include "base/fail.h"
 #include "base/index_name.h"
 #include "command.h"
@@ -51,7 +51,7 @@ Command convert_command() {
           "torch.distributed.checkpoint. With --max-shard-size, OUT is a folder, and gets\n"
           "shards and an index that transformers loads. The edits are those of `edit`.",
       .required = {"FILE", "OUT"},
-      .most_operands = 2,
+      .max_operands = 2,
       .options = with_edit_options({
           {"--format", "FORMAT", "torch or safetensors. By default, by OUT's name."},
           {"--max-shard-size", "SIZE", "Write shards of at most this, such as 2GB."},

@@ -1,4 +1,4 @@
-// ferry devices
+// Implements `ferry devices`.
 #include "command.h"
 #include "input.h"
 #include "terminal.h"
@@ -24,7 +24,7 @@ Command devices_command() {
           "away from the weights they belong with), stored devices, and small views that\n"
           "drag a large storage along. Ends with `ferry edit` commands to choose from.",
       .required = {"FILE"},
-      .most_operands = 1,
+      .max_operands = 1,
       .options = {kJsonOption},
       .examples = {{"What is where, and what is odd?", "ferry devices model.ckpt"},
                    {"Every stray, for a script", "ferry devices model.ckpt --json | jq -r '.strays[].path'"}},

@@ -1,4 +1,4 @@
-// ferry diff
+// Implements `ferry diff`.
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -53,7 +53,7 @@ Command diff_command() {
           "do not count. Exit status: 0 if nothing differs, 1 if anything does, 2 for any\n"
           "trouble.",
       .required = {"A", "B"},
-      .most_operands = kAnyNumber,
+      .max_operands = kAnyNumber,
       .options = {{"--atol", "X", "Absolute tolerance. By default 0."},
                   {"--rtol", "X", "Relative tolerance. By default 0."},
                   kJsonOption},

@@ -1,4 +1,4 @@
-// ferry edit
+// Implements `ferry edit`.
 #include "base/fail.h"
 #include "command.h"
 #include "input.h"
@@ -59,7 +59,7 @@ Command edit_command() {
           "paths as `ferry ls` prints them. Bare `cuda` as FROM means every index. Values,\n"
           "ties and views are kept. The write is atomic: if it fails, nothing has changed.",
       .required = {"FILE"},
-      .most_operands = 1,
+      .max_operands = 1,
       .options = with_edit_options({
           {"--output", "OUT", "Write a torch zip file, or *.safetensors.", false, "-o"},
           {"--in-place", "", "Replace FILE."},

@@ -1,4 +1,4 @@
-// Help pages, made from the table of commands.
+// Makes the help pages from the table of commands.
 #include "base/table.h"
 #include "base/text.h"
 #include "command.h"

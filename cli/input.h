@@ -1,4 +1,4 @@
-// Opening a command's input.
+// Opens a command's input.
 #pragma once
 
 #include <filesystem>

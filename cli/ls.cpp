@@ -1,4 +1,4 @@
-// ferry ls
+// Implements `ferry ls`.
 #include <charconv>
 #include <set>
 
@@ -65,7 +65,7 @@ Command ls_command() {
           "printed here, with * for any text within a segment and ** for any depth. It\n"
           "selects all that is below it, also after a dot.",
       .required = {"FILE"},
-      .most_operands = kAnyNumber,
+      .max_operands = kAnyNumber,
       .options = {{"--device", "DEV", "Only tensors on DEV. Bare `cuda` means every index."},
                   {"--depth", "N", "Sum up by subtree, N levels deep."},
                   kJsonOption},

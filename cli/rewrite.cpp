@@ -18,7 +18,7 @@ using detail::human_size;
 using detail::shell_quoted;
 using detail::text;
 
-constexpr std::size_t kMostReported = 10;
+constexpr std::size_t kMaxReported = 10;
 
 /// Returns the two sides of each LEFT=RIGHT that was given to `option`.
 std::vector<std::pair<std::string, std::string>> assignments(const Arguments& arguments,
@@ -68,9 +68,9 @@ Edits read_edits(const Arguments& arguments, std::span<const Device> present) {
 template <typename Item, typename Describe>
 std::string some_lines(const std::vector<Item>& items, Describe describe) {
   std::string out;
-  for (std::size_t i = 0; i < std::min(items.size(), kMostReported); ++i)
+  for (std::size_t i = 0; i < std::min(items.size(), kMaxReported); ++i)
     out += text("  {}\n", describe(items[i]));
-  if (items.size() > kMostReported) out += text("  and {}\n", counted(items.size() - kMostReported, "other"));
+  if (items.size() > kMaxReported) out += text("  and {}\n", counted(items.size() - kMaxReported, "other"));
   return out;
 }
 

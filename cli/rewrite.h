@@ -1,4 +1,4 @@
-// The steps that `edit` and `convert` share: they read the edits, apply them, save and report.
+// `edit` and `convert` share these steps: they read the edits, apply them, save and report.
 #pragma once
 
 #include <filesystem>

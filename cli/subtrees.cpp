@@ -16,11 +16,12 @@ constexpr std::uint64_t kBarColumns = 24;
 struct Subtree {
   std::string_view path;
   std::size_t tensors = 0;
-  std::uint64_t nbytes = 0;  ///< Of the storages, each counted once.
+  std::uint64_t nbytes = 0;  ///< This is the size of the storages, each counted once.
   std::vector<std::size_t> children{};
 };
 
-/// Where each of a printed path's first levels ends. A quoted key is one level.
+/// Returns the position at which each of a printed path's first `depth` levels ends. A quoted key is one
+/// level.
 std::vector<std::size_t> level_ends(std::string_view path, std::size_t depth) {
   std::vector<std::size_t> ends;
   bool quoted = false;
@@ -37,7 +38,7 @@ std::vector<std::size_t> level_ends(std::string_view path, std::size_t depth) {
   return ends;
 }
 
-/// The first is the whole.
+/// Returns the totals of each subtree. The first element covers the whole inventory.
 std::vector<Subtree> tally(const Inventory& inventory, std::size_t depth) {
   std::vector<Subtree> subtrees(1);
   std::unordered_map<std::string_view, std::size_t> by_path;

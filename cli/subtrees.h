@@ -1,4 +1,4 @@
-// `ferry ls --depth`: where the bytes are.
+// Implements `ferry ls --depth`, which adds up the sizes by subtree.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace ferry::cli {
 
-/// The subtrees down to `depth`, in which both a slash and a dot end a level.
+/// Renders the totals of each subtree down to `depth`. Both a slash and a dot end a level.
 [[nodiscard]] std::string describe_subtrees(const Inventory& inventory, std::size_t depth, bool as_json);
 
 }  // namespace ferry::cli

@@ -1,4 +1,4 @@
-// ferry verify
+// Implements `ferry verify`.
 #include "base/table.h"
 #include "base/text.h"
 #include "command.h"
@@ -32,7 +32,7 @@ std::string verdict(const std::string& name, const VerifyReport& report) {
   return text("{}: {}\n{}", name, styled("damaged", Style::bad, use_colour()), table.render(use_colour(), 2));
 }
 
-/// Prints the verdict or the error, and returns true for a sound file.
+/// Prints the verdict or the error, and returns true if no damage was found.
 bool verify_file(const std::string& file) {
   std::string name;
   VerifyReport report;
@@ -54,9 +54,9 @@ bool verify_file(const std::string& file) {
 }
 
 Exit run_verify(const Arguments& arguments) {
-  bool all_sound = true;
-  for (const std::string& file : arguments.operands) all_sound = verify_file(file) && all_sound;
-  return all_sound ? Exit::done : Exit::failed;
+  bool all_intact = true;
+  for (const std::string& file : arguments.operands) all_intact = verify_file(file) && all_intact;
+  return all_intact ? Exit::done : Exit::failed;
 }
 
 }  // namespace
@@ -71,7 +71,7 @@ Command verify_command() {
           "only the structure and the sizes can be checked. The exit status is 1 if any\n"
           "file is damaged.",
       .required = {"FILE"},
-      .most_operands = kAnyNumber,
+      .max_operands = kAnyNumber,
       .options = {},
       .examples = {{"Check a run's checkpoints after copying them", "ferry verify checkpoints/*.ckpt"}},
       .run = run_verify,

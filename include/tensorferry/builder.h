@@ -11,16 +11,17 @@
 
 namespace ferry {
 
-/// A dense tensor in the caller's host memory, which is borrowed and not copied.
+/// Describes a dense tensor in the caller's host memory, which is borrowed and not copied.
 struct TensorData {
-  DType dtype = DType::float32;
-  std::vector<std::int64_t> shape{};
-  /// Its whole storage. Tensors that are given the same span and device share one storage in the file.
+  DType dtype = DType::float32;       ///< This is the type of its elements.
+  std::vector<std::int64_t> shape{};  ///< This is empty for a scalar.
+  /// This is the tensor's whole storage. Tensors that are given the same span and device share one storage in
+  /// the file.
   std::span<const std::byte> bytes{};
-  /// The steps in elements. Without them the tensor is row-major and has to fill `bytes` exactly.
+  /// The strides count elements. Without them the tensor is row-major and has to fill `bytes` exactly.
   std::vector<std::int64_t> strides{};
-  std::int64_t offset = 0;  ///< The position of its first element in `bytes`, in elements.
-  Device device{};          ///< The device that the file records.
+  std::int64_t offset = 0;  ///< The first element lies this many elements into `bytes`.
+  Device device{};          ///< The file records this device for the tensor.
   /// The checkpoint keeps this alive. Without an owner, `bytes` must outlive the checkpoint and its items.
   std::shared_ptr<const void> owner{};
 };
@@ -42,13 +43,21 @@ class CheckpointBuilder {
   CheckpointBuilder& operator=(CheckpointBuilder&&) noexcept;
   ~CheckpointBuilder();
 
+  /// Adds a tensor at `path`. Its bytes are not copied.
   void add_tensor(std::string_view path, const TensorData& tensor);
+  /// Adds Python's None.
   void add_none(std::string_view path);
+  /// Adds a Python bool.
   void add_boolean(std::string_view path, bool value);
+  /// Adds a Python int.
   void add_integer(std::string_view path, std::int64_t value);
+  /// Adds a Python float.
   void add_real(std::string_view path, double value);
+  /// Adds a Python str.
   void add_string(std::string_view path, std::string_view utf8);
+  /// Adds an empty list, which later calls may fill.
   void add_list(std::string_view path);
+  /// Adds an empty dict, which later calls may fill.
   void add_dict(std::string_view path);
 
   /// Returns the checkpoint, and leaves the builder empty.

@@ -21,46 +21,52 @@
 
 namespace ferry {
 
-/// Later releases may add formats.
+/// Names a format that can be written. Later releases may add formats.
 enum class OutputFormat : std::uint8_t { torch, safetensors };
 
 /// Returns "torch" or "safetensors".
 [[nodiscard]] std::string_view to_string(OutputFormat format);
 
+/// Controls Checkpoint::save() and Checkpoint::save_to().
 struct SaveOptions {
   /// By default a name that ends in `.safetensors` gives safetensors, and any other a torch zip file.
   std::optional<OutputFormat> format{};
-  /// Wait until the file would survive a power cut. The write is atomic either way.
+  /// If true, save() waits until the file would survive a power cut. The write is atomic either way.
   bool durable = true;
-  Progress progress{};
-  /// Write shards with at most this many bytes of tensor data each, and an index that `transformers` loads.
-  /// The path is then a folder, which is made if need be, or a name such as `out/model.safetensors` from
-  /// which the files' names are made. The checkpoint has to be a flat dict of tensors.
+  Progress progress{};  ///< This is called as the data is written.
+  /// If this is set, save() writes shards with at most this many bytes of tensor data each, and an index that
+  /// `transformers` loads. The path is then a folder, which is made if need be, or a name such as
+  /// `out/model.safetensors` from which the files' names are made. The checkpoint has to be a flat dict of
+  /// tensors.
   std::optional<std::uint64_t> max_shard_size{};
-  /// Plan the output, check that it could be written and report on it, but read and write no data.
+  /// A dry run plans the output, checks that it could be written and reports on it, but reads and writes no
+  /// data.
   bool dry_run = false;
 };
 
+/// Says what a save wrote, or what a dry run would write.
 struct SaveReport {
-  std::uint64_t nbytes = 0;           ///< The size of the file, or of all the shards.
-  std::vector<std::string> warnings;  ///< Whole sentences, such as on what the format cannot record.
-  OutputFormat format = OutputFormat::torch;
-  std::filesystem::path path{};  ///< The file, or the index of the shards. It is empty for a Writer.
+  std::uint64_t nbytes = 0;           ///< This is the size of the file, or of all the shards.
+  std::vector<std::string> warnings;  ///< Each is a sentence, such as on what the format cannot record.
+  OutputFormat format = OutputFormat::torch;  ///< This is the format that was chosen.
+  std::filesystem::path path{};  ///< This names the file, or the shards' index. It is empty for a Writer.
   std::size_t shards = 0;        ///< This is 0 for a single file.
 };
 
+/// Says what Checkpoint::verify() found.
 struct VerifyReport {
+  /// Describes one damaged storage, or another damaged record of the file.
   struct Damage {
-    std::vector<std::string> paths;  ///< The tensors whose values it affects, if any.
-    std::string cause;
+    std::vector<std::string> paths;  ///< These are the tensors whose values it affects, if any.
+    std::string cause;               ///< This says what is wrong with the data.
   };
 
-  bool has_checksums = false;  ///< If not, only the structure and the sizes could be checked.
-  std::uint64_t nbytes = 0;    ///< The tensor data that was read.
-  std::vector<Damage> damage;
+  bool has_checksums = false;  ///< If false, only the structure and the sizes could be checked.
+  std::uint64_t nbytes = 0;    ///< This many bytes of tensor data were read.
+  std::vector<Damage> damage;  ///< This is empty if no damage was found.
 };
 
-/// A checkpoint, opened lazily: its structure is in memory, and its tensor data is read only when it is
+/// A checkpoint is opened lazily: its structure is in memory, and its tensor data is read only when it is
 /// needed. Nothing that the file names is ever run. Every failure of its own is a ferry::Error.
 ///
 ///     auto checkpoint = ferry::Checkpoint::open("model.ckpt");
@@ -89,7 +95,7 @@ class Checkpoint {
   Checkpoint& operator=(Checkpoint&&) noexcept;
   ~Checkpoint();
 
-  /// Returns what messages call it, with control characters escaped.
+  /// Returns the name that messages use for the checkpoint, with control characters escaped.
   [[nodiscard]] const std::string& name() const;
 
   /// Returns the input's format as `ferry ls --json` prints it, or "in-memory" for a checkpoint that was
@@ -99,14 +105,16 @@ class Checkpoint {
   /// Returns true if the input is an index or a folder, with its data in other files.
   [[nodiscard]] bool is_sharded() const;
 
-  /// Returns whole sentences on what the other members pass over: bytes after the checkpoint's end, and
-  /// values that a cast has turned into infinities in the data that was read so far.
+  /// Returns a sentence on each problem that is not an error: bytes after the checkpoint's end, and values
+  /// that a cast has turned into infinities in the data that was read so far.
   [[nodiscard]] std::vector<std::string> warnings() const;
 
+  /// Returns the top-level value, which is usually a dict.
   [[nodiscard]] Item root() const;
 
   /// Returns the item at a path such as "state_dict/fc.weight". Throws ErrorKind::no_match.
   [[nodiscard]] Item operator[](std::string_view path) const { return root()[path]; }
+  /// Returns true if there is an item at `path`.
   [[nodiscard]] bool contains(std::string_view path) const { return root().contains(path); }
 
   /// Lists the tensors that `selectors` select, or all of them. It reads no tensor data.

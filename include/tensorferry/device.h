@@ -10,30 +10,37 @@
 
 namespace ferry {
 
-/// A device as PyTorch spells it: `cpu`, `cuda`, `cuda:3`, `mps:0`.
+/// Names a device as PyTorch does: `cpu`, `cuda`, `cuda:3`, `mps:0`.
 class Device {
  public:
-  /// The CPU.
+  /// The default device is the CPU.
   Device() = default;
 
-  /// Reads what a person typed, in either case. Throws ErrorKind::argument, with the likely spelling,
-  /// unless the type is one that PyTorch or a well-known backend defines.
+  /// Parses a name that a person typed, in upper or lower case. Throws ErrorKind::argument, with the likely
+  /// spelling, unless the type is one that PyTorch or a well-known backend defines.
   explicit Device(std::string_view text);
 
   /// Takes a tag as it stands in a file or comes from PyTorch. Any backend may define one, so none is
   /// refused.
   [[nodiscard]] static Device from_tag(std::string_view tag);
 
+  /// Returns the whole name, such as "cuda:3".
   [[nodiscard]] const std::string& str() const { return tag_; }
+  /// Returns the name without its index, such as "cuda".
   [[nodiscard]] std::string_view type() const;
+  /// Returns the number after the colon, or nullopt if there is none.
   [[nodiscard]] std::optional<int> index() const;
+  /// Returns true if the type is `cpu`.
   [[nodiscard]] bool is_cpu() const { return type() == "cpu"; }
+  /// Returns true for the `meta` device, whose tensors have no data.
   [[nodiscard]] bool is_meta() const { return type() == "meta"; }
+  /// Returns true for every type but `cpu` and `meta`.
   [[nodiscard]] bool is_accelerator() const { return !is_cpu() && !is_meta(); }
 
+  /// Compares the whole names, so `cuda` differs from `cuda:0`.
   bool operator==(const Device&) const = default;
 
-  /// By type, then by index as a number.
+  /// Orders devices by type, and then by index as a number.
   std::strong_ordering operator<=>(const Device& other) const;
 
  private:
@@ -52,20 +59,22 @@ class DeviceMap {
   /// Sends every storage to `device`.
   DeviceMap(Device device);  // NOLINT(google-explicit-constructor)
 
-  /// One hop from FROM to TO. A FROM with no index matches every index, an exact FROM wins, and the rest
-  /// stay. Throws ErrorKind::argument if one FROM is given two targets.
+  /// Moves the storages on each pair's first device (FROM) to its second (TO). Pairs do not chain. A FROM
+  /// with no index matches every index, an exact FROM wins over it, and all other storages stay. Throws
+  /// ErrorKind::argument if one FROM is given two targets.
   DeviceMap(Pairs pairs);  // NOLINT(google-explicit-constructor)
 
-  /// Asked once per storage. No answer leaves the saved device.
+  /// Calls `function` once per storage. If it returns nullopt, the storage stays on its saved device.
   explicit DeviceMap(Function function);
 
-  /// Where a storage that was saved on `saved` goes.
+  /// Returns the device for a storage that was saved on `saved`.
   [[nodiscard]] Device operator()(const Device& saved) const;
 
-  /// The pairs of a map that was made from pairs, otherwise none.
+  /// Returns the pairs that the map was made from. They are empty for any other kind of map.
   [[nodiscard]] const Pairs& pairs() const { return pairs_; }
+  /// Returns true if the map was made from a function.
   [[nodiscard]] bool is_function() const { return static_cast<bool>(function_); }
-  /// True if the map was given nothing, and so moves nothing.
+  /// Returns true if the map has no device, pairs or function, and so moves nothing.
   [[nodiscard]] bool is_identity() const { return !all_ && pairs_.empty() && !function_; }
 
  private:

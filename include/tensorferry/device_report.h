@@ -13,41 +13,42 @@ namespace ferry {
 /// Says what is on which device, what is odd, and how to fix it. `ferry devices` prints it.
 /// Every `nbytes` of a group of tensors counts each of their storages once.
 struct DeviceReport {
-  /// The tensors of one device within one top-level container.
+  /// Counts the tensors of one device within one top-level container.
   struct Section {
     std::string path;  ///< This is "<root>" for the tensors that are in no container.
     std::size_t tensors = 0;
     std::uint64_t nbytes = 0;
   };
+  /// Counts the tensors of one device.
   struct Usage {
     Device device;
     std::size_t tensors = 0;
     std::uint64_t nbytes = 0;
     std::vector<Section> sections{};  ///< The largest comes first.
   };
-  /// A tensor that is away from the weights that it belongs with.
+  /// Describes a tensor that is on another device than the weights that it belongs with.
   struct Stray {
     std::string path;
     Device device;
-    Device belongs_on;
+    Device belongs_on;  ///< The weights are on this device.
   };
-  /// A value other than a tensor that names a device.
+  /// Describes a value, other than a tensor, that names a device.
   struct Mention {
     std::string path;
     Device device;
   };
-  /// A storage of which its views use only a small part.
+  /// Describes a storage whose views use only a small part of it.
   struct SmallView {
-    std::string path;          ///< The path of the first view.
-    std::uint64_t nbytes = 0;  ///< What all its views use.
-    std::uint64_t storage_nbytes = 0;
+    std::string path;                  ///< This is the path of the first view.
+    std::uint64_t nbytes = 0;          ///< Its views need this many bytes in all.
+    std::uint64_t storage_nbytes = 0;  ///< This is the size of the whole storage.
   };
-  /// Edits that leave no stray and no small view.
+  /// Suggests edits that leave no stray and no small view.
   struct Fix {
-    std::string purpose;  ///< For example, "For a host with no GPU".
+    std::string purpose;  ///< This is a heading, such as "For a host with no GPU".
     Edits edits;          ///< Pass these to Checkpoint::edit().
-    /// The same as a shell command that overwrites no file. It says FILE and OUT in place of the names if the
-    /// checkpoint was not opened by its path, or has been edited since.
+    /// This shell command makes the same edits, and overwrites no file. It says FILE and OUT in place of the
+    /// names if the checkpoint was not opened by its path, or has been edited since.
     std::string command;
   };
 
@@ -55,10 +56,10 @@ struct DeviceReport {
   std::string format;  ///< This is Checkpoint::format().
   std::size_t tensors = 0;
   std::uint64_t nbytes = 0;
-  std::vector<Usage> devices;  ///< The fullest comes first.
+  std::vector<Usage> devices;  ///< The device that holds the most bytes comes first.
   std::vector<Stray> strays;
-  std::vector<Mention> device_values;   ///< Stored `torch.device` values.
-  std::vector<Mention> device_strings;  ///< Strings that spell a device.
+  std::vector<Mention> device_values;   ///< These are the stored `torch.device` values.
+  std::vector<Mention> device_strings;  ///< These are the strings that name a device.
   std::vector<SmallView> small_views;   ///< The most wasteful comes first.
   std::vector<Fix> fixes;               ///< These are alternatives.
   std::string obstacle;  ///< If fixes are needed but the checkpoint cannot be rewritten, this says why.

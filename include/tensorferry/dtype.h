@@ -6,7 +6,8 @@
 
 namespace ferry {
 
-/// PyTorch's element types, under PyTorch's names (`boolean` is `torch.bool`). Later releases may add more.
+/// These are PyTorch's element types, under PyTorch's names (`boolean` is `torch.bool`). Later releases may
+/// add more.
 // clang-format off
 enum class DType : std::uint8_t {
   float64, float32, float16, bfloat16,
@@ -20,10 +21,10 @@ enum class DType : std::uint8_t {
 };
 // clang-format on
 
-/// PyTorch's name without the `torch.` prefix.
+/// Returns PyTorch's name for `dtype`, without the `torch.` prefix.
 [[nodiscard]] std::string_view to_string(DType dtype);
 
-/// Bytes per element, as `torch.dtype.itemsize`.
+/// Returns the number of bytes per element, as `torch.dtype.itemsize` does.
 [[nodiscard]] std::size_t item_size(DType dtype);
 
 }  // namespace ferry

@@ -12,47 +12,51 @@
 
 namespace ferry {
 
-/// Changes to a checkpoint. They apply in the order of the fields, and every selector and path names
-/// the input's paths.
+/// Lists changes to a checkpoint. They apply in the order of the fields, and every selector and path refers
+/// to the checkpoint as it was before any of them.
 struct Edits {
-  std::vector<std::string> keep{};  ///< If any, only what these selectors select remains.
-  std::vector<std::string> drop{};  ///< What these select is removed. An item of a list leaves None.
-  std::vector<std::pair<std::string, Device>> place{};  ///< Selector to device. Wins over `map`.
-  DeviceMap map{};
-  /// The new dtype of floats: float64, float32, float16 or bfloat16. Step counters, an optimizer's scalars
-  /// and settings, and a scheduler's learning rates keep theirs.
+  std::vector<std::string> keep{};  ///< If there are any, only what these selectors select remains.
+  std::vector<std::string> drop{};  ///< What these select is removed. A list item becomes None.
+  /// Each pair moves what its selector selects to its device. These rules win over `map`.
+  std::vector<std::pair<std::string, Device>> place{};
+  DeviceMap map{};  ///< This moves storages according to the device that they are on.
+  /// Floating-point tensors are cast to this dtype: float64, float32, float16 or bfloat16. Step counters, an
+  /// optimizer's scalars and settings, and a scheduler's learning rates keep theirs.
   std::optional<DType> cast{};
-  bool compact = false;  ///< Cuts storages down to what their views use.
-  std::vector<std::pair<std::string, std::string>>
-      rename{};                               ///< Selector to the new name of its last segment.
-  std::optional<std::string> strip_prefix{};  ///< Cut from the keys of tensors, such as "module.".
-  std::optional<std::string> root{};          ///< The path that becomes the whole checkpoint.
+  bool compact = false;  ///< If true, storages are cut down to what their views use.
+  /// Each pair holds a selector and the new name for its last segment.
+  std::vector<std::pair<std::string, std::string>> rename{};
+  /// This prefix, such as "module.", is cut from the keys of tensors.
+  std::optional<std::string> strip_prefix{};
+  std::optional<std::string> root{};  ///< The value at this path becomes the whole checkpoint.
 };
 
-/// What a set of edits changed.
+/// Says what a set of edits changed.
 struct EditReport {
+  /// Counts the tensors that moved from one device to another.
   struct Move {
     Device from;
     Device to;
     std::size_t tensors = 0;
-    std::uint64_t nbytes = 0;  ///< Of their storages, each counted once.
+    std::uint64_t nbytes = 0;  ///< This is the size of their storages, each counted once.
   };
+  /// Describes a stored `torch.device` value that the map changed.
   struct DeviceValue {
     std::string path;
     Device from;
     Device to;
   };
 
-  std::vector<std::string> removed;  ///< The topmost paths that `keep` and `drop` removed.
-  std::size_t removed_tensors = 0;   ///< Tensors that `keep`, `drop` and `root` left out.
-  std::uint64_t removed_nbytes = 0;  ///< Bytes of the storages that nothing uses any more.
-  std::vector<Move> moves;
-  std::vector<DeviceValue> device_values;  ///< Stored `torch.device` values that followed the map.
-  std::size_t cast_tensors = 0;
-  std::size_t renamed_keys = 0;
-  std::size_t compacted_storages = 0;
-  std::uint64_t compacted_nbytes = 0;  ///< Bytes that `compact` saved.
-  std::vector<std::string> warnings;   ///< Whole sentences, such as for a FROM that matched nothing.
+  std::vector<std::string> removed;  ///< These are the topmost paths that `keep` and `drop` removed.
+  std::size_t removed_tensors = 0;   ///< This counts the tensors that `keep`, `drop` and `root` left out.
+  std::uint64_t removed_nbytes = 0;  ///< This is the size of the storages that nothing uses any more.
+  std::vector<Move> moves;           ///< There is one for each pair of devices.
+  std::vector<DeviceValue> device_values;  ///< These stored `torch.device` values followed the map.
+  std::size_t cast_tensors = 0;            ///< This counts the tensors that `cast` changed.
+  std::size_t renamed_keys = 0;            ///< This counts the keys that `rename` and `strip_prefix` changed.
+  std::size_t compacted_storages = 0;      ///< This counts the storages that `compact` cut down.
+  std::uint64_t compacted_nbytes = 0;      ///< `compact` saved this many bytes.
+  std::vector<std::string> warnings;       ///< Each is a sentence, such as on a FROM that matched nothing.
 };
 
 }  // namespace ferry

@@ -6,7 +6,7 @@
 
 namespace ferry {
 
-/// Why an operation failed. Later releases may add kinds.
+/// Says why an operation failed. Later releases may add kinds.
 enum class ErrorKind {
   io,           ///< The operating system refused a read or write: see Error::system_code().
   format,       ///< The input is not a checkpoint, or is one in a form that is not supported.
@@ -20,10 +20,11 @@ enum class ErrorKind {
   mismatch,     ///< The input's keys or shapes are not those of the module that it is loaded into.
 };
 
-/// The one exception that the library throws. what() is the cause, followed by the remedy on indented lines.
-/// Control characters from the input are already escaped in both.
+/// This is the one exception that the library throws. what() is the cause, followed by the remedy on indented
+/// lines. Control characters from the input are already escaped in both.
 class Error : public std::runtime_error {
  public:
+  /// Makes an error from its cause and its remedy.
   Error(ErrorKind kind, const std::string& cause, const std::string& remedy, int system_code = 0)
       : std::runtime_error(join(cause, remedy)),
         kind_(kind),
@@ -34,6 +35,7 @@ class Error : public std::runtime_error {
   Error(ErrorKind kind, const std::string& message, int system_code = 0)
       : Error(kind, message, std::string(), system_code) {}
 
+  /// Returns the category of the failure.
   [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
 
   /// Says what went wrong, and in which file.

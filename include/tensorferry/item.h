@@ -28,13 +28,14 @@ enum class ItemKind : std::uint8_t {
   real,
   string,
   bytes,
-  device,  ///< A stored `torch.device`.
-  list,    ///< A list, a tuple or a set.
-  dict,    ///< A dict or an OrderedDict.
-  tensor,  ///< A tensor or a bare storage.
-  object,  ///< Anything else. Its class is never imported, and its children are its attributes and contents.
+  device,  ///< It is a stored `torch.device`.
+  list,    ///< It is a list, a tuple or a set.
+  dict,    ///< It is a dict or an OrderedDict.
+  tensor,  ///< It is a tensor or a bare storage.
+  object,  ///< No other kind fits. Its class is never imported. Its children are its attributes and contents.
 };
 
+/// Returns the enumerator's name, such as "tensor".
 [[nodiscard]] std::string_view to_string(ItemKind kind);
 
 /// Describes a tensor without its data.
@@ -42,20 +43,22 @@ struct TensorInfo {
   TensorKind kind = TensorKind::dense;
   DType dtype = DType::float32;
   std::vector<std::int64_t> shape{};       ///< -1 marks a ragged dimension of a nested tensor.
-  std::vector<std::int64_t> strides{};     ///< The steps through its storage, in elements.
-  std::int64_t offset = 0;                 ///< The position of its first element in its storage.
-  Device device{};                         ///< The device that the checkpoint records.
-  std::uint64_t nbytes = 0;                ///< The size of its own values, which Item::read() gives.
+  std::vector<std::int64_t> strides{};     ///< The strides count elements, not bytes.
+  std::int64_t offset = 0;                 ///< The first element lies this many elements into the storage.
+  Device device{};                         ///< The checkpoint records this device for the tensor.
+  std::uint64_t nbytes = 0;                ///< Item::read() gives this many bytes.
   std::optional<std::uint32_t> storage{};  ///< This is equal for tensors that share memory.
-  std::uint64_t storage_nbytes = 0;        ///< The size of what Item::read_storage() gives.
+  std::uint64_t storage_nbytes = 0;        ///< Item::read_storage() gives this many bytes.
 };
 
-/// The value at one path of a checkpoint. It is cheap to copy, and keeps the checkpoint's input open.
+/// An Item is the value at one path of a checkpoint. It is cheap to copy, and keeps the checkpoint's input
+/// open.
 ///
 /// An accessor that does not suit kind() throws ErrorKind::mismatch. Once the checkpoint has been edited,
 /// every call throws ErrorKind::argument: look the item up again.
 class Item {
  public:
+  /// Returns the kind of the value, which says which accessors apply.
   [[nodiscard]] ItemKind kind() const;
 
   /// Returns its Python type, such as "int", "tuple" or "argparse.Namespace". For a value that is itself a
@@ -70,6 +73,7 @@ class Item {
 
   /// Returns the item at `path` below this one. Throws ErrorKind::no_match with the nearest paths.
   [[nodiscard]] Item operator[](std::string_view path) const;
+  /// Returns true if there is an item at `path` below this one.
   [[nodiscard]] bool contains(std::string_view path) const;
 
   /// Returns what it holds, in the file's order. A state dict's `_metadata` is reached only by its path.
@@ -79,20 +83,24 @@ class Item {
   /// has to stop here, because containers can form a cycle.
   [[nodiscard]] std::optional<std::string> same_as() const;
 
+  /// Returns the value of a bool.
   [[nodiscard]] bool boolean() const;
-  /// Throws ErrorKind::unsupported for an integer beyond 64 bits, which only string() can give.
+  /// Returns the value of an int. Throws ErrorKind::unsupported for one beyond 64 bits, which only string()
+  /// can give.
   [[nodiscard]] std::int64_t integer() const;
-  /// Takes an integer too.
+  /// Returns the value of a float, or of an int.
   [[nodiscard]] double real() const;
   /// Returns a string in UTF-8, the content of a bytes value, or an integer in decimal.
   [[nodiscard]] std::string string() const;
   /// Returns a stored `torch.device`.
   [[nodiscard]] Device device() const;
+  /// Describes a tensor or a bare storage, and reads none of its data.
   [[nodiscard]] TensorInfo tensor() const;
 
   /// Reads the values of a dense tensor in row-major order, little-endian, whatever its strides. `out` must
   /// have TensorInfo::nbytes bytes. Checksums are verified, and damage throws ErrorKind::damaged.
   void read(std::span<std::byte> out) const;
+  /// Reads the same values into a new buffer.
   [[nodiscard]] std::vector<std::byte> read() const;
 
   /// Reads the whole storage that a dense tensor views through its strides and offset, for a caller that

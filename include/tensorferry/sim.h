@@ -5,28 +5,31 @@
 
 #include "tensorferry/error.h"
 
-/// Simulated accelerators for LibTorch: `sim:0`, `sim:1`... hold real values and compute with the CPU's
-/// kernels, but refuse to mix as GPUs do. Link `tensorferry::sim`.
+/// This header gives LibTorch simulated accelerators. `sim:0`, `sim:1`... hold real values and compute with
+/// the CPU's kernels, but refuse to mix as GPUs do. Link `tensorferry::sim`.
 ///
 ///     ferry::sim::enable({.devices = 4});
 ///     model->to(torch::Device("sim:3"));
 namespace ferry::sim {
 
+/// Says which devices enable() simulates.
 struct Options {
-  int devices = 4;
-  /// Bytes per device. An allocation beyond them throws c10::OutOfMemoryError.
+  int devices = 4;  ///< This is the number of devices.
+  /// If this is set, each device has this many bytes. An allocation beyond them throws c10::OutOfMemoryError.
   std::optional<std::uint64_t> memory{};
 };
 
-/// Call it before the process's first backward pass. A later call can change `memory` but not `devices`.
-/// Throws ferry::Error, and changes nothing, if it is too late or another PrivateUse1 backend is present.
+/// Registers the devices. Call it before the process's first backward pass. A later call can change `memory`
+/// but not `devices`. Throws ferry::Error, and changes nothing, if it is too late or another PrivateUse1
+/// backend is present.
 void enable(const Options& options = {});
 
-/// The bytes that tensors now hold on `sim:device`.
+/// Returns the number of bytes that tensors now hold on `sim:device`.
 [[nodiscard]] std::uint64_t memory_allocated(int device);
 
-/// The most that they have held since the start or the last reset.
+/// Returns the peak of memory_allocated() since the start or the last reset.
 [[nodiscard]] std::uint64_t max_memory_allocated(int device);
+/// Resets the peak to the amount that is allocated now.
 void reset_peak_memory_stats(int device);
 
 }  // namespace ferry::sim

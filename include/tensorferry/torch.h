@@ -1,6 +1,7 @@
 #pragma once
 
-/// tensorferry for LibTorch programs. Link `tensorferry::torch`. Every failure of its own is a ferry::Error.
+/// This header is tensorferry's API for LibTorch programs. Link `tensorferry::torch`. Every failure of its
+/// own is a ferry::Error.
 
 #include "tensorferry/torch/audit.h"
 #include "tensorferry/torch/checkpoint.h"

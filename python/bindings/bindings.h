@@ -1,5 +1,5 @@
-// Declarations that the files of the extension share. The extension links no PyTorch, so one build serves
-// every version.
+// Declares what the files of the extension share. The extension links no PyTorch, so one build serves every
+// version.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -29,22 +29,24 @@ using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 /// Runs a binding without the GIL.
 using Released = nb::call_guard<nb::gil_scoped_release>;
 
-/// The Python class `_core.Document`: a checkpoint, and the Python objects whose memory it borrows.
-struct Held {
-  explicit Held(Checkpoint opened)
+/// This is the Python class `_core.Document`. It holds a checkpoint, and the Python objects whose memory that
+/// borrows.
+struct PythonDocument {
+  explicit PythonDocument(Checkpoint opened)
       : checkpoint(std::move(opened)), document(CheckpointState::document_of(checkpoint)) {}
-  Held(Held&&) = default;
-  Held(const Held&) = delete;
-  Held& operator=(const Held&) = delete;
-  Held& operator=(Held&&) = delete;
-  ~Held() = default;
+  PythonDocument(PythonDocument&&) = default;
+  PythonDocument(const PythonDocument&) = delete;
+  PythonDocument& operator=(const PythonDocument&) = delete;
+  PythonDocument& operator=(PythonDocument&&) = delete;
+  ~PythonDocument() = default;
 
-  std::vector<nb::object> owners;  ///< For an object that is being saved, the owner of each storage.
+  std::vector<nb::object> owners;  ///< While an object is saved, these own its storages, by storage id.
   Checkpoint checkpoint;
   Document& document;  ///< Loading and saving live objects work on the checkpoint's document directly.
 };
 
-/// Raises a pending KeyboardInterrupt, or whatever else a signal handler raises. Needs no GIL.
+/// Raises a pending KeyboardInterrupt, or whatever else a signal handler raises. The caller need not hold the
+/// GIL.
 void check_signals(std::uint64_t done, std::uint64_t total);
 
 template <typename Work>
@@ -67,8 +69,8 @@ inline std::byte* to_pointer(std::uintptr_t address) {
 
 void bind_capture(nb::module_& module);
 void bind_devices(nb::module_& module);
-void bind_checkpoint(nb::class_<Held>& type);
-void bind_document(nb::module_& module, nb::class_<Held>& type);
+void bind_checkpoint(nb::class_<PythonDocument>& type);
+void bind_document(nb::module_& module, nb::class_<PythonDocument>& type);
 void bind_item(nb::module_& module);
 void bind_open(nb::module_& module);
 void bind_reports(nb::module_& module);

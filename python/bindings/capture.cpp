@@ -26,7 +26,7 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-/// An interned attribute name. Looking up a dozen attributes is most of the cost of a small tensor.
+/// Holds an interned attribute name. Looking up a dozen attributes is most of the cost of a small tensor.
 class Name {
  public:
   explicit Name(const char* text) : name_(checked(PyUnicode_InternFromString(text))) {}
@@ -55,7 +55,7 @@ class Capture {
         locate_(torch.attr("locate")),
         cpu_is_cpu_(is_true(torch.attr("cpu_is_cpu"))),
         cdata_(nb::cast<const char*>(torch.attr("storage_identity"))) {
-    held_.document.name = kSubject;
+    wrapper_.document.name = kSubject;
     for (const nb::handle object : omitted) {
       const NodeId stub = graph().add_object(
           {.callable = graph().add_global("builtins", "object"), .args = Graph::kEmptyTuple});
@@ -87,9 +87,9 @@ class Capture {
   [[nodiscard]] nb::object latest() const { return latest_; }
 
   /// Reads the pickle into the document, and hands that over. It may be called only once.
-  Held finish(const nb::bytes& pickle) {
+  PythonDocument finish(const nb::bytes& pickle) {
     const std::span bytes(static_cast<const std::byte*>(pickle.data()), pickle.size());
-    Document& document = held_.document;
+    Document& document = wrapper_.document;
     without_gil([&] {
       const auto first = static_cast<NodeId>(graph().size());
       const SourcePtr source = memory_source(document.name, bytes, nullptr);
@@ -99,14 +99,14 @@ class Capture {
       lift_embedded_storages(document, first, nullptr);
       lift_live_tensors(document, first);
     });
-    return std::move(held_);
+    return std::move(wrapper_);
   }
 
   /// Returns the omitted objects that the document still needs, because some other path leads to them.
-  [[nodiscard]] Objects still_needed(const Held& held) const {
+  [[nodiscard]] Objects still_needed(const PythonDocument& wrapper) const {
     nb::list needed;
     if (stubs_.empty()) return needed;
-    const std::vector<NodeId> nodes = reachable_nodes(held.document);
+    const std::vector<NodeId> nodes = reachable_nodes(wrapper.document);
     const std::unordered_set<NodeId> reachable(nodes.begin(), nodes.end());
     for (const auto& [stub, object] : stubs_) {
       if (reachable.contains(stub)) needed.append(object);
@@ -115,7 +115,7 @@ class Capture {
   }
 
  private:
-  Graph& graph() { return held_.document.graph; }
+  Graph& graph() { return wrapper_.document.graph; }
 
   static void lift_live_tensors(Document& document, NodeId first) {
     try {
@@ -168,9 +168,10 @@ class Capture {
         .offset = nb::cast<std::int64_t>(storage_offset_.call(object)),
         .storage = storage_id(untyped_storage_.call(object), true)};
     const Extent viewed = viewed_bytes(tensor);
-    const bool sound = viewed.offset + viewed.size <= held_.document.storages[tensor.storage].blob.size();
-    return sound && tensor.shape.size() <= kMaxDimensions ? std::optional(graph().add_tensor(tensor))
-                                                          : std::nullopt;
+    const bool in_bounds =
+        viewed.offset + viewed.size <= wrapper_.document.storages[tensor.storage].blob.size();
+    return in_bounds && tensor.shape.size() <= kMaxDimensions ? std::optional(graph().add_tensor(tensor))
+                                                              : std::nullopt;
   }
 
   NodeId any_storage(nb::handle object) {
@@ -201,11 +202,11 @@ class Capture {
     } else {
       storage.blob.source = callback_source(std::string(kSubject), size, read);
     }
-    held_.owners.push_back(untyped);
-    return *found = held_.document.add_storage(std::move(storage));
+    wrapper_.owners.push_back(untyped);
+    return *found = wrapper_.document.add_storage(std::move(storage));
   }
 
-  Held held_{CheckpointState::wrap({})};
+  PythonDocument wrapper_{CheckpointState::wrap({})};
   nb::object tensor_type_;
   nb::object parameter_type_;
   nb::tuple storage_types_;

@@ -19,53 +19,59 @@ Progress interruptible(const OptionalProgress& progress) {
   };
 }
 
-EditReport edit(Held& held, Texts keep, Texts drop, std::vector<std::pair<std::string, Device>> place,
-                const DeviceMap* map, std::optional<DType> cast, bool compact,
+EditReport edit(PythonDocument& wrapper, Texts keep, Texts drop,
+                std::vector<std::pair<std::string, Device>> place, const DeviceMap* map,
+                std::optional<DType> cast, bool compact,
                 std::vector<std::pair<std::string, std::string>> rename,
                 std::optional<std::string> strip_prefix, std::optional<std::string> root) {
-  return held.checkpoint.edit({std::move(keep), std::move(drop), std::move(place),
-                               map != nullptr ? *map : DeviceMap(), cast, compact, std::move(rename),
-                               std::move(strip_prefix), std::move(root)});
+  return wrapper.checkpoint.edit({std::move(keep), std::move(drop), std::move(place),
+                                  map != nullptr ? *map : DeviceMap(), cast, compact, std::move(rename),
+                                  std::move(strip_prefix), std::move(root)});
 }
 
 /// Writes to the file `name`. With `write`, it writes through that, and `name` only implies the format.
-SaveReport save(const Held& held, const nb::bytes& name, const std::optional<WriteCallback>& write,
-                std::optional<OutputFormat> format, bool durable, std::optional<std::uint64_t> max_shard_size,
-                bool dry_run, const OptionalProgress& progress) {
+SaveReport save(const PythonDocument& wrapper, const nb::bytes& name,
+                const std::optional<WriteCallback>& write, std::optional<OutputFormat> format, bool durable,
+                std::optional<std::uint64_t> max_shard_size, bool dry_run, const OptionalProgress& progress) {
   SaveOptions options{format, durable, interruptible(progress), max_shard_size, dry_run};
   const std::filesystem::path path = as_view(name);
   const nb::gil_scoped_release released;
-  if (!write) return held.checkpoint.save(path, options);
+  if (!write) return wrapper.checkpoint.save(path, options);
   options.format = format.value_or(format_for_name(path));
-  return held.checkpoint.save_to(callback_writer(*write), options);
+  return wrapper.checkpoint.save_to(callback_writer(*write), options);
 }
 
-VerifyReport verify(const Held& held, const OptionalProgress& progress) {
-  return held.checkpoint.verify(interruptible(progress));
+VerifyReport verify(const PythonDocument& wrapper, const OptionalProgress& progress) {
+  return wrapper.checkpoint.verify(interruptible(progress));
 }
 
-Diff diff(const Held& held, const Held& other, Texts selectors, double atol, double rtol,
-          const OptionalProgress& progress) {
-  return held.checkpoint.diff(other.checkpoint, {std::move(selectors), atol, rtol, interruptible(progress)});
+Diff diff(const PythonDocument& wrapper, const PythonDocument& other, Texts selectors, double atol,
+          double rtol, const OptionalProgress& progress) {
+  return wrapper.checkpoint.diff(other.checkpoint,
+                                 {std::move(selectors), atol, rtol, interruptible(progress)});
 }
 
 }  // namespace
 
-void bind_checkpoint(nb::class_<Held>& type) {
+void bind_checkpoint(nb::class_<PythonDocument>& type) {
   const nb::tuple nothing;
-  type.def_prop_ro("name", [](const Held& held) { return held.checkpoint.name(); })
-      .def_prop_ro("format", [](const Held& held) { return held.checkpoint.format(); })
-      .def_prop_ro("is_sharded", [](const Held& held) { return held.checkpoint.is_sharded(); })
-      .def("warnings", [](const Held& held) { return held.checkpoint.warnings(); })
-      .def("root", [](const Held& held) { return held.checkpoint.root(); })
+  type.def_prop_ro("name", [](const PythonDocument& wrapper) { return wrapper.checkpoint.name(); })
+      .def_prop_ro("format", [](const PythonDocument& wrapper) { return wrapper.checkpoint.format(); })
+      .def_prop_ro("is_sharded",
+                   [](const PythonDocument& wrapper) { return wrapper.checkpoint.is_sharded(); })
+      .def("warnings", [](const PythonDocument& wrapper) { return wrapper.checkpoint.warnings(); })
+      .def("root", [](const PythonDocument& wrapper) { return wrapper.checkpoint.root(); })
       .def(
           "inventory",
-          [](const Held& held, const Texts& selectors) { return held.checkpoint.inventory(selectors); },
+          [](const PythonDocument& wrapper, const Texts& selectors) {
+            return wrapper.checkpoint.inventory(selectors);
+          },
           "selectors"_a = nothing, Released())
       .def(
-          "devices", [](const Held& held) { return held.checkpoint.devices(); }, Released())
+          "devices", [](const PythonDocument& wrapper) { return wrapper.checkpoint.devices(); }, Released())
       .def(
-          "device_report", [](const Held& held) { return held.checkpoint.device_report(); }, Released())
+          "device_report", [](const PythonDocument& wrapper) { return wrapper.checkpoint.device_report(); },
+          Released())
       .def("edit", edit, nb::kw_only(), "keep"_a = nothing, "drop"_a = nothing, "place"_a = nothing,
            "map"_a = nb::none(), "cast"_a = nb::none(), "compact"_a = false, "rename"_a = nothing,
            "strip_prefix"_a = nb::none(), "root"_a = nb::none(), Released())

@@ -1,4 +1,4 @@
-// Binds the spelling of devices, device maps and the host's devices.
+// Binds the parsing of device names, device maps and the host's devices.
 #include "base/devices.h"
 
 #include "load/host_devices.h"

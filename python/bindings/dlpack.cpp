@@ -8,7 +8,7 @@
 namespace ferry::python {
 namespace {
 
-// The layouts that the DLPack standard defines.
+// The DLPack standard defines the layouts of these structs.
 struct Version {
   std::uint32_t major;
   std::uint32_t minor;
@@ -62,7 +62,8 @@ std::uint8_t type_code(DType dtype) {
   }
 }
 
-/// Lives as long as the tensor's storage, and may die on any thread without the GIL.
+/// Owns the memory of an exported tensor. It lives as long as the tensor's storage, and may be destroyed on
+/// any thread without the GIL.
 template <typename Managed>
 struct Exported {
   Managed managed{};
@@ -90,7 +91,7 @@ struct Exported {
   ~Exported() { bytes.release(bytes.context); }
 };
 
-/// A consumer renames the capsule, and then owns the tensor.
+/// Frees the tensor unless a consumer has taken it over, which it shows by renaming the capsule.
 void free_unconsumed(PyObject* capsule) {
   if (PyCapsule_IsValid(capsule, "dltensor") == 0) return;
   auto* managed = static_cast<Unversioned*>(PyCapsule_GetPointer(capsule, "dltensor"));

@@ -12,7 +12,7 @@ class TensorMaker {
   /// the slower way that every version has.
   TensorMaker(nb::handle exchange, nb::object from_capsule);
 
-  /// The tensor owns `bytes`. `dtype` is one of the classic ones.
+  /// Returns a CPU tensor that owns `bytes`. `dtype` must be one that every version of DLPack has.
   [[nodiscard]] nb::object make(HostBytes bytes, DType dtype, Dims shape, Dims strides) const;
 
  private:

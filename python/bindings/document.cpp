@@ -8,42 +8,44 @@
 namespace ferry::python {
 namespace {
 
-/// Returns the device of each used storage that a `map_location` function may move, or else of each other
-/// one, in the order of their first use.
-nb::typed<nb::dict, StorageId, Device> devices_by_storage(const Held& held, bool movable) {
+/// Returns the devices of the used storages that a `map_location` function may move or, if `movable` is
+/// false, of those that it may not. They come in the order of their first use.
+nb::typed<nb::dict, StorageId, Device> devices_by_storage(const PythonDocument& wrapper, bool movable) {
   nb::dict devices;
-  for (const StorageId id : used_storages(held.document)) {
-    const Storage& storage = held.document.storages[id];
+  for (const StorageId id : used_storages(wrapper.document)) {
+    const Storage& storage = wrapper.document.storages[id];
     if (movable == (!storage.placed && !storage.host_only)) devices[nb::int_(id)] = storage.device;
   }
   return devices;
 }
 
-void set_devices(Held& held, const std::map<StorageId, Device>& devices) {
-  assign_devices(held.document, std::vector<std::pair<StorageId, Device>>(devices.begin(), devices.end()));
+void set_devices(PythonDocument& wrapper, const std::map<StorageId, Device>& devices) {
+  assign_devices(wrapper.document, std::vector<std::pair<StorageId, Device>>(devices.begin(), devices.end()));
 }
 
-void take_snapshot(SnapshotBuffer& buffer, Held& held) {
-  without_gil([&] { buffer.take(held.document, check_signals); });
-  held.owners.clear();
+void take_snapshot(SnapshotBuffer& buffer, PythonDocument& wrapper) {
+  without_gil([&] { buffer.take(wrapper.document, check_signals); });
+  wrapper.owners.clear();
 }
 
 }  // namespace
 
-void bind_document(nb::module_& module, nb::class_<Held>& type) {
+void bind_document(nb::module_& module, nb::class_<PythonDocument>& type) {
   type.def_prop_ro("end",
-                   [](const Held& held) { return held.document.file_size - held.document.trailing_bytes; })
+                   [](const PythonDocument& wrapper) {
+                     return wrapper.document.file_size - wrapper.document.trailing_bytes;
+                   })
       .def(
           "matches",
-          [](const Held& held, std::string_view selector) {
-            return selects_anything(Outline(held.document), Selector(selector));
+          [](const PythonDocument& wrapper, std::string_view selector) {
+            return selects_anything(Outline(wrapper.document), Selector(selector));
           },
           "selector"_a)
       .def("storage_devices", devices_by_storage, nb::kw_only(), "movable"_a)
       .def(
           "owner",
-          [](const Held& held, StorageId id) -> nb::any {
-            return nb::borrow<nb::any>(id < held.owners.size() ? held.owners[id].ptr() : Py_None);
+          [](const PythonDocument& wrapper, StorageId id) -> nb::any {
+            return nb::borrow<nb::any>(id < wrapper.owners.size() ? wrapper.owners[id].ptr() : Py_None);
           },
           "storage"_a)
       .def("set_devices", set_devices, "devices"_a);

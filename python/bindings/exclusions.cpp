@@ -40,12 +40,12 @@ LeftOut check_entry(const Fingerprints& recorded, const nb::str& prefix, const K
                             on_bytes(differs), "The checkpoint");
 }
 
-LeftOut left_out_of(const Held& held, const std::vector<ExclusionRow>& exclusions, const Keys& tensors,
-                    const Keys& parameters, const KeyDiffers& differs, bool strict) {
+LeftOut left_out_of(const PythonDocument& wrapper, const std::vector<ExclusionRow>& exclusions,
+                    const Keys& tensors, const Keys& parameters, const KeyDiffers& differs, bool strict) {
   ExcludingModule module{{}, from_keys(tensors), from_keys(parameters), on_bytes(differs)};
   for (const ExclusionRow& row : exclusions)
     module.exclusions.push_back({to_bytes(row.prefix), row.selectors});
-  return find_left_out(held.document, module, strict, ApiLanguage::python);
+  return find_left_out(wrapper.document, module, strict, ApiLanguage::python);
 }
 
 void bind_fingerprints(nb::module_& module) {

@@ -1,4 +1,4 @@
-// The inventory's rows and its renderings.
+// Binds the inventory's rows and its renderings.
 #include "tensorferry/inventory.h"
 
 #include "records.h"

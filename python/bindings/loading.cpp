@@ -19,15 +19,15 @@ struct Loader {
   Ids storages;
 };
 
-Loader make_loader(const Held& held, std::string_view unknown, const std::vector<std::string>& trusted,
-                   bool whole_tensors) {
+Loader make_loader(const PythonDocument& wrapper, std::string_view unknown,
+                   const std::vector<std::string>& trusted, bool whole_tensors) {
   using Unknown = SanitizeOptions::Unknown;
   const SanitizeOptions options{unknown == "import"        ? Unknown::import
                                 : unknown == "placeholder" ? Unknown::placeholder
                                                            : Unknown::error,
                                 {trusted.begin(), trusted.end()},
                                 whole_tensors};
-  return {&held.document, sanitize_pickle(held.document, options), used_storages(held.document)};
+  return {&wrapper.document, sanitize_pickle(wrapper.document, options), used_storages(wrapper.document)};
 }
 
 std::map<Device, Ids> by_device(const Loader& loader) {

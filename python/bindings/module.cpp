@@ -82,7 +82,7 @@ NB_MODULE(_core, module) {
   bind_selectors(module);
   bind_item(module);
   bind_reports(module);
-  nb::class_<Held> document(module, "Document");
+  nb::class_<PythonDocument> document(module, "Document");
   bind_checkpoint(document);
   bind_document(module, document);
   bind_open(module);

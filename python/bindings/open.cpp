@@ -9,29 +9,30 @@
 namespace ferry::python {
 namespace {
 
-Held open_path(const nb::bytes& path) {
-  return Held(without_gil([name = as_view(path)] { return Checkpoint::open(name); }));
+PythonDocument open_path(const nb::bytes& path) {
+  return PythonDocument(without_gil([name = as_view(path)] { return Checkpoint::open(name); }));
 }
 
-Held open_source(const SourcePtr& source) {
-  return Held(without_gil([&] { return CheckpointState::wrap(open_document(source)); }));
+PythonDocument open_source(const SourcePtr& source) {
+  return PythonDocument(without_gil([&] { return CheckpointState::wrap(open_document(source)); }));
 }
 
 /// Opens the part of an open file from `start` on. It neither uses nor changes the file's position.
-Held open_descriptor(int descriptor, std::uint64_t start, std::uint64_t end, const nb::bytes& name) {
+PythonDocument open_descriptor(int descriptor, std::uint64_t start, std::uint64_t end,
+                               const nb::bytes& name) {
   const std::string file = escaped(as_view(name));
   const SourcePtr whole = file_source(file, os::duplicate(descriptor, file), end);
   return open_source(start == 0 ? whole : slice_source(whole, start, end - start));
 }
 
-Held open_bytes(const nb::bytes& data, std::uint64_t start, const nb::bytes& name) {
+PythonDocument open_bytes(const nb::bytes& data, std::uint64_t start, const nb::bytes& name) {
   const std::span bytes(static_cast<const std::byte*>(data.data()), data.size());
-  return Held(without_gil([&, file = as_view(name), owner = keep_alive(data)] {
+  return PythonDocument(without_gil([&, file = as_view(name), owner = keep_alive(data)] {
     return Checkpoint::from_memory(bytes.subspan(std::min<std::uint64_t>(start, bytes.size())), file, owner);
   }));
 }
 
-Held open_callback(const ReadCallback& read, std::uint64_t size, const nb::bytes& name) {
+PythonDocument open_callback(const ReadCallback& read, std::uint64_t size, const nb::bytes& name) {
   return open_source(callback_source(escaped(as_view(name)), size, read));
 }
 

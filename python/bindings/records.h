@@ -20,7 +20,8 @@
 
 namespace ferry::python {
 
-/// `get` is a pointer to a member, or else a function of the struct. Such a field only leaves C++.
+/// `get` is a pointer to a member, or a function of the struct. A field with a function is converted only
+/// from C++ to Python.
 template <typename Get>
 struct Field {
   const char* name;
@@ -151,7 +152,8 @@ struct type_caster<Struct, enable_if_t<(ferry::python::Record<Struct>::kClass.ty
  private:
   template <typename... Fields>
   static object construct(const Struct& source, const Fields&... fields) {
-    // Both are kept for the life of the process. Importing can release the GIL, so no C++ guard is held.
+    // Both are kept for the life of the process. Importing can release the GIL, so a static initializer's
+    // lock could deadlock here.
     static PyObject* type = nullptr;
     static PyObject* names = nullptr;
     if (type == nullptr) {

@@ -1,4 +1,4 @@
-// The reports of a Checkpoint, as the dataclasses of tensorferry/_reports.py.
+// Converts the reports of a Checkpoint to and from the dataclasses of tensorferry/_reports.py.
 #pragma once
 
 #include "records.h"

@@ -7,14 +7,14 @@
 namespace ferry::python {
 namespace {
 
-/// `spelling` receives the text that the segment points to.
-Segment to_segment(nb::handle step, std::string& spelling) {
-  if (nb::isinstance<nb::tuple>(step)) return Segment::special(spelling = to_bytes(step[0]));
-  spelling = to_bytes(nb::str(step));
-  return {spelling, -1, nb::isinstance<nb::str>(step) ? Segment::Type::name : Segment::Type::index};
+/// `buffer` receives the text that the segment points to.
+Segment to_segment(nb::handle step, std::string& buffer) {
+  if (nb::isinstance<nb::tuple>(step)) return Segment::special(buffer = to_bytes(step[0]));
+  buffer = to_bytes(nb::str(step));
+  return {buffer, -1, nb::isinstance<nb::str>(step) ? Segment::Type::name : Segment::Type::index};
 }
 
-/// The state of one selector at one point of a walk.
+/// Holds the state of one selector at one point of a walk.
 struct Match {
   std::shared_ptr<const Selector> selector;
   Selector::State state;
@@ -36,8 +36,8 @@ void bind_selectors(nb::module_& module) {
       .def(
           "step",
           [](const Match& match, nb::handle step) -> std::optional<Match> {
-            std::string spelling;
-            Selector::State state = match.selector->step(match.state, to_segment(step, spelling));
+            std::string buffer;
+            Selector::State state = match.selector->step(match.state, to_segment(step, buffer));
             if (state.empty()) return std::nullopt;
             return Match{match.selector, std::move(state)};
           },
@@ -56,9 +56,9 @@ void bind_selectors(nb::module_& module) {
       "path_text",
       [](const nb::typed<nb::sequence, nb::object>& steps) {
         std::string path;
-        std::string spelling;
+        std::string buffer;
         for (const nb::handle step : steps)
-          append_segment(path += path.empty() ? "" : "/", to_segment(step, spelling));
+          append_segment(path += path.empty() ? "" : "/", to_segment(step, buffer));
         return path.empty() ? std::string(kRootPath) : path;
       },
       "steps"_a);

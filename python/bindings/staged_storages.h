@@ -1,4 +1,4 @@
-// Blobs on their way to a device, one staging buffer at a time.
+// Reads storages on their way to a device, one staging buffer at a time.
 #pragma once
 
 #include "bindings.h"
@@ -9,7 +9,8 @@ namespace ferry::python {
 /// The document must outlive it.
 struct StagedStorages {
   const Document* document;
-  std::vector<StorageId> storages;  ///< Of each blob, to name what is damaged.
+  /// This gives each blob's storage, so that an error can name the tensors.
+  std::vector<StorageId> storages;
   StagedReader blobs;
 };
 

@@ -27,13 +27,13 @@ namespace {
 
 using Indices = std::vector<std::size_t>;
 
-void make_state_reader(StateReader* reader, Held& held, const std::vector<SlotRow>& rows, bool strict,
-                       std::string path_prefix) {
+void make_state_reader(StateReader* reader, PythonDocument& wrapper, const std::vector<SlotRow>& rows,
+                       bool strict, std::string path_prefix) {
   std::vector<StateSlot> slots;
   slots.reserve(rows.size());
   for (const SlotRow& row : rows) slots.push_back({to_bytes(row.key), row.shape, row.tie, row.optional});
   new (reader)
-      StateReader(held.document, std::move(slots), strict, {std::move(path_prefix)}, ApiLanguage::python);
+      StateReader(wrapper.document, std::move(slots), strict, {std::move(path_prefix)}, ApiLanguage::python);
 }
 
 std::optional<DType> streamed_dtype(const StateReader& reader, std::size_t index) {
@@ -65,8 +65,8 @@ void bind_state(nb::module_& module) {
       "is_batch_counter", [](const nb::str& key) { return is_batch_counter(to_bytes(key)); }, nb::arg("key"));
   module.def(
       "root_path_prefix",
-      [](const Held& held, const std::optional<std::string>& root) {
-        return root_path_prefix(held.document, root);
+      [](const PythonDocument& wrapper, const std::optional<std::string>& root) {
+        return root_path_prefix(wrapper.document, root);
       },
       nb::arg("document"), nb::arg("root").none(), Released());
   nb::class_<StateReader>(module, "StateReader")

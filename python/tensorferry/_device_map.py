@@ -1,4 +1,4 @@
-"""Every form of `map_location`, turned into the engine's device map or into a function of storages."""
+"""Turns every form of `map_location` into the engine's device map or into a function of storages."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -14,7 +14,10 @@ MapLocation: TypeAlias = Device | Mapping[Any, Device | None] | Callable[[Any, s
 
 
 def device_tag(device: object, present: Sequence[str] = ()) -> str:
-    """PyTorch's spelling of a device. `present` are a file's tags, which may be of backends unknown here."""
+    """Returns PyTorch's name for a device.
+
+    `present` are the devices that a file names. They are accepted even if their backend is unknown here.
+    """
     if isinstance(device, torch.device):
         return _core.parse_device(str(device), [device.type])
     if isinstance(device, int) and not isinstance(device, bool):
@@ -64,7 +67,7 @@ class DeviceMap:
         return callable(self._spec)
 
     def _answer(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | str:
-        """What the function wants: a storage that it has moved itself, or a device."""
+        """Calls the user's function, and returns a device or a storage that the function has moved itself."""
         answer = self._spec(storage, location)
         if torch.is_storage(answer):
             return compat.untyped_storage(answer)
@@ -76,7 +79,7 @@ class DeviceMap:
         return location if answer is None else device_tag(answer, [location])
 
     def _native(self, present: list[str]) -> _core.Map:
-        """The map for a checkpoint with these devices. A function is asked separately."""
+        """Returns the engine's map for a checkpoint with these devices. For a function it moves nothing."""
         spec = self._spec
         if spec is None or self._is_function:
             return _core.Map()
@@ -93,10 +96,10 @@ def _pairs(spec: dict[Any, Any], present: list[str]) -> list[tuple[str, str]]:
     pairs = []
     for key, value in spec.items():
         sources = [device_tag(key, present)]
-        if isinstance(key, int):  # That index of whichever accelerator the file was saved on.
+        if isinstance(key, int):  # It means that index of whichever accelerator the file was saved on.
             sources = [tag for tag in present if tag.endswith(f":{key}")] or sources
         if value is not None:
             pairs += [(source, device_tag(value, present)) for source in sources]
-        else:  # Stay, even where a bare type would otherwise match.
+        else:  # None keeps the saved device, even where a key with no index would match it.
             pairs += [(source, source) for source in sources if ":" in source]
     return pairs

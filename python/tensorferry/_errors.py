@@ -1,4 +1,4 @@
-"""The exceptions. Their bases are what PyTorch raises in the same case, so existing handlers keep working."""
+"""Defines the exceptions. They derive from what PyTorch raises, so existing handlers keep working."""
 
 import pickle
 import sys
@@ -17,9 +17,9 @@ class Error(RuntimeError):
     __module__ = "tensorferry"
 
     cause: str
-    """What went wrong, and in which file."""
+    """This says what went wrong, and in which file."""
     remedy: str
-    """What to do about it. It may have several lines, or be empty."""
+    """This says what to do about it. It may have several lines, or be empty."""
 
     def __init__(self, *args: object, remedy: str = "") -> None:
         super().__init__(*args)

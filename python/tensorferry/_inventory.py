@@ -1,4 +1,4 @@
-"""The list of tensors and their devices. The engine makes the rows and renders them."""
+"""Lists tensors and their devices. The engine makes the rows and renders them."""
 
 import html
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from tensorferry._io.files import File, opened
 
 @dataclass(frozen=True, slots=True)
 class TensorRow:
-    """One tensor at one path. A tensor that several keys hold has a row for each."""
+    """Describes one tensor at one path. A tensor that several keys hold has a row for each."""
 
     path: str
     kind: str
@@ -19,29 +19,29 @@ class TensorRow:
     role: str
     """This is parameter, buffer, unregistered, optimizer_state, gradient or bookkeeping."""
     dtype: str
-    """PyTorch's name without `torch.`."""
+    """This is PyTorch's name for the dtype, without `torch.`."""
     shape: tuple[int | None, ...]
     """None marks a ragged dimension."""
     device: str
     nbytes: int
-    """The size of its own values, however large its storage is."""
+    """This is the size of its own values, however large its storage is."""
     storage: int | None
     """This is equal for rows that share memory."""
     belongs_on: str | None
-    """For a stray, the device of the weights that it belongs with."""
+    """This is set only for a stray, to the device of the weights that it belongs with."""
     saved: bool
-    """False for a live tensor that no `state_dict()` includes."""
+    """This is False for a live tensor that no `state_dict()` includes."""
 
 
 class Inventory:
-    """Every tensor with its device. Print it for a table, or iterate over its rows."""
+    """Lists every tensor with its device. Print it for a table, or iterate over its rows."""
 
     def __init__(self, native: _core.Inventory) -> None:
         self._native = native
 
     @property
     def format(self) -> str:
-        """The file's format as `ferry ls --json` prints it. It is empty for live objects."""
+        """Returns the file's format as `ferry ls --json` prints it. It is empty for live objects."""
         return self._native.format
 
     @cached_property
@@ -50,11 +50,11 @@ class Inventory:
 
     @property
     def strays(self) -> list[TensorRow]:
-        """The tensors that are away from the device of the weights they belong with."""
+        """Returns the tensors that are on another device than the weights that they belong with."""
         return [row for row in self.tensors if row.belongs_on is not None]
 
     def to_json(self) -> str:
-        """The document that `ferry ls --json` prints."""
+        """Returns the document that `ferry ls --json` prints."""
         return self._native.to_json()
 
     def __iter__(self) -> Iterator[TensorRow]:

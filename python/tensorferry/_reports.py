@@ -149,7 +149,7 @@ class DeviceReport:
     device_values: list[Mention]
     """Stored `torch.device` values."""
     device_strings: list[Mention]
-    """Strings that spell a device."""
+    """These are the strings that name a device."""
     small_views: list[SmallView]
     fixes: list[Fix]
     """These are alternatives."""

@@ -1,4 +1,4 @@
-// Errors in the project's one shape: what was found and where, then what to do next.
+// Throws errors in the project's standard form: what was found and where, then what to do next.
 #pragma once
 
 #include <string_view>
@@ -11,7 +11,7 @@ namespace ferry::detail {
 /// `cause` and `remedy` are whole sentences. Lines of the remedy are indented under the cause.
 [[noreturn]] void fail(ErrorKind kind, std::string_view cause, std::string_view remedy = {});
 
-/// "cannot ACTION FILE: REASON.", with a remedy that suits the errno value `code`.
+/// Throws "cannot ACTION FILE: REASON.", with a remedy that suits the errno value `code`.
 [[noreturn]] void fail_system(int code, std::string_view action, std::string_view file);
 
 /// Reads "FILE is damaged: DETAIL.", and keeps the detail for a caller that reports it in other words.
@@ -28,10 +28,10 @@ class DamageError : public Error {
 /// Throws a DamageError.
 [[noreturn]] void fail_damaged(std::string_view file, std::string_view detail);
 
-/// "FILE is truncated: DETAIL."
+/// Throws "FILE is truncated: DETAIL."
 [[noreturn]] void fail_truncated(std::string_view file, std::string_view detail);
 
-/// "FILE is beyond a limit: DETAIL."
+/// Throws "FILE is beyond a limit: DETAIL."
 [[noreturn]] void fail_limit(std::string_view file, std::string_view detail);
 
 }  // namespace ferry::detail

@@ -72,8 +72,8 @@ std::string shape_text(std::span<const std::int64_t> shape) {
   return out + "]";
 }
 
-std::string listed(std::span<const std::string> items, std::size_t most) {
-  const std::size_t shown = std::min(items.size(), most);
+std::string listed(std::span<const std::string> items, std::size_t limit) {
+  const std::size_t shown = std::min(items.size(), limit);
   std::string out;
   for (std::size_t i = 0; i < shown; ++i) {
     if (i > 0) out += i + 1 == items.size() ? " and " : ", ";

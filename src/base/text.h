@@ -1,4 +1,4 @@
-// Text for people: formatting, sizes, escaping and spelling suggestions.
+// Formats, escapes and parses the text that people read and type, and suggests corrections for typos.
 #pragma once
 
 #include <fmt/format.h>
@@ -12,7 +12,7 @@
 
 namespace ferry::detail {
 
-/// Out of line, so that header-only fmt is instantiated in one translation unit.
+/// This is out of line, so that header-only fmt is instantiated in only one translation unit.
 [[nodiscard]] std::string render(fmt::string_view pattern, fmt::format_args args);
 
 template <typename... Args>
@@ -24,22 +24,23 @@ template <typename... Args>
 #endif
 }
 
-/// "133 B", "1.5 KiB", "19.3 MiB".
+/// Formats a size, as in "133 B", "1.5 KiB" or "19.3 MiB".
 [[nodiscard]] std::string human_size(std::uint64_t bytes);
 
-/// The bytes of "2GiB", "1.5 GB" or "4096". Throws ErrorKind::argument.
+/// Parses a size such as "2GiB", "1.5 GB" or "4096" into bytes. Throws ErrorKind::argument.
 [[nodiscard]] std::uint64_t parse_size(std::string_view typed);
 
-/// "1 tensor", "50,000 tensors".
+/// Formats a count with its noun, as in "1 tensor" or "50,000 tensors".
 [[nodiscard]] std::string counted(std::uint64_t count, std::string_view noun);
 
-/// "[3, 64, 64]". A negative size prints as "*".
+/// Formats a shape, as in "[3, 64, 64]". A negative size prints as "*".
 [[nodiscard]] std::string shape_text(std::span<const std::int64_t> shape);
 
-/// "a", "a and b", "a, b and 7 more".
-[[nodiscard]] std::string listed(std::span<const std::string> items, std::size_t most = 5);
+/// Joins the first `limit` items and counts the rest, as in "a and b" or "a, b and 7 more".
+[[nodiscard]] std::string listed(std::span<const std::string> items, std::size_t limit = 5);
 
-/// Takes the next code point off the front of `rest`. For invalid UTF-8 takes one byte and gives nothing.
+/// Takes the next code point off the front of `rest`. For invalid UTF-8 it takes one byte and returns
+/// nullopt.
 [[nodiscard]] std::optional<char32_t> take_code_point(std::string_view& rest);
 void append_code_point(std::string& out, char32_t code);
 [[nodiscard]] bool is_utf8(std::string_view bytes);
@@ -48,7 +49,7 @@ void append_code_point(std::string& out, char32_t code);
 /// invalid UTF-8 become \n, \xNN or \uNNNN.
 [[nodiscard]] std::string escaped(std::string_view raw);
 
-/// True if escaped() would change `raw`.
+/// Returns true if escaped() would change `raw`.
 [[nodiscard]] bool needs_escaping(std::string_view raw);
 
 /// Returns a word that a shell reads back as `raw`, and that is safe to print.
@@ -59,10 +60,10 @@ void append_code_point(std::string& out, char32_t code);
 
 [[nodiscard]] std::string lowercase(std::string_view raw);
 
-/// Insertions, deletions, substitutions and swaps of neighbours that turn `a` into `b`.
+/// Returns the fewest insertions, deletions, substitutions and swaps of neighbours that turn `a` into `b`.
 [[nodiscard]] std::size_t edit_distance(std::string_view a, std::string_view b);
 
-/// The candidate that `typed` is most likely a misspelling of, if any is close.
+/// Returns the candidate that `typed` is most likely a misspelling of, if any is close.
 [[nodiscard]] std::optional<std::string_view> closest(std::string_view typed,
                                                       std::span<const std::string_view> candidates);
 

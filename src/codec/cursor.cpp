@@ -17,8 +17,8 @@ constexpr std::uint64_t kLargestRead = 1U << 20U;
 Cursor::Cursor(const Source& source, std::string file)
     : source_(source), file_(std::move(file)), read_ahead_(kFirstRead) {
   if (source.memory() == nullptr) return;
-  window_ = {reinterpret_cast<const char*>(source.memory()), source.size()};
-  window_end_ = source.size();
+  unread_ = {reinterpret_cast<const char*>(source.memory()), source.size()};
+  unread_end_ = source.size();
 }
 
 void Cursor::require(std::uint64_t count) const {
@@ -30,35 +30,35 @@ void Cursor::require(std::uint64_t count) const {
 void Cursor::refill(std::uint64_t count) {
   require(count);
   const std::uint64_t start = position();
-  const std::size_t kept = window_.size();
-  std::string next(window_);
+  const std::size_t kept = unread_.size();
+  std::string next(unread_);
   next.resize(std::min(std::max(count, read_ahead_), remaining()));
-  source_.read(window_end_, std::as_writable_bytes(std::span(next)).subspan(kept));
+  source_.read(unread_end_, std::as_writable_bytes(std::span(next)).subspan(kept));
   buffer_ = std::move(next);
-  window_ = buffer_;
-  window_end_ = start + buffer_.size();
+  unread_ = buffer_;
+  unread_end_ = start + buffer_.size();
   read_ahead_ = std::min(read_ahead_ * 4, kLargestRead);
 }
 
 std::string_view Cursor::take_line(std::uint64_t longest) {
   for (;;) {
-    const std::size_t length = window_.substr(0, longest + 1).find('\n');
+    const std::size_t length = unread_.substr(0, longest + 1).find('\n');
     if (length != std::string_view::npos) return take(length + 1).substr(0, length);
-    if (window_.size() > longest) fail_damaged(file_, text("the line at byte {} does not end", position()));
-    refill(std::max<std::uint64_t>(std::min<std::uint64_t>(window_.size() * 2, remaining()),
-                                   window_.size() + 1));
+    if (unread_.size() > longest) fail_damaged(file_, text("the line at byte {} does not end", position()));
+    refill(std::max<std::uint64_t>(std::min<std::uint64_t>(unread_.size() * 2, remaining()),
+                                   unread_.size() + 1));
   }
 }
 
 void Cursor::skip(std::uint64_t count) {
   require(count);
-  if (count <= window_.size()) {
-    window_.remove_prefix(count);
+  if (count <= unread_.size()) {
+    unread_.remove_prefix(count);
     return;
   }
   if (count > read_ahead_) read_ahead_ = kFirstRead;
-  window_end_ = position() + count;
-  window_ = {};
+  unread_end_ = position() + count;
+  unread_ = {};
 }
 
 }  // namespace ferry::detail

@@ -17,13 +17,13 @@ class Cursor {
 
   [[nodiscard]] const Source& source() const { return source_; }
   [[nodiscard]] const std::string& file() const { return file_; }
-  [[nodiscard]] std::uint64_t position() const { return window_end_ - window_.size(); }
+  [[nodiscard]] std::uint64_t position() const { return unread_end_ - unread_.size(); }
   [[nodiscard]] std::uint64_t remaining() const { return source_.size() - position(); }
 
   std::string_view take(std::uint64_t count) {
-    if (count > window_.size()) refill(count);
-    const std::string_view bytes(window_.data(), count);
-    window_.remove_prefix(count);
+    if (count > unread_.size()) refill(count);
+    const std::string_view bytes(unread_.data(), count);
+    unread_.remove_prefix(count);
     return bytes;
   }
 
@@ -39,8 +39,8 @@ class Cursor {
   const Source& source_;
   std::string file_;
   std::string buffer_;
-  std::string_view window_;  ///< The bytes that are buffered but not yet consumed.
-  std::uint64_t window_end_ = 0;
+  std::string_view unread_;  ///< The bytes that are buffered but not yet consumed.
+  std::uint64_t unread_end_ = 0;
   std::uint64_t read_ahead_;
 };
 

@@ -26,7 +26,7 @@ struct FormatReader {
   void (*read)(const SourcePtr& source, Document& document);
 };
 
-// Safetensors starts with a number, whose bytes can look like any signature, so it is asked first.
+// Safetensors starts with a number, whose bytes can look like any signature, so it is tried first.
 constexpr auto kReaders = std::to_array<FormatReader>({
     {looks_like_safetensors, read_safetensors},
     {looks_like_zip, read_torch_zip},
@@ -51,7 +51,7 @@ void require_rewritable(const Document& document) {
   }
 }
 
-/// Adds the storages behind gathered ones to those that are read in part, and removes repeats.
+/// Extends `plan.read_in_part` with the storages that the output gathers pieces from, and removes duplicates.
 void add_gathered_inputs(const Document& document, OutputPlan& plan) {
   std::vector<StorageId>& inputs = plan.read_in_part;
   for (const StorageId id : plan.blob_storages)
@@ -99,7 +99,7 @@ void keep_first_of_each(std::vector<Item>& items, std::string Item::*name) {
   std::erase_if(items, [&](const Item& item) { return !seen.insert(item.*name).second; });
 }
 
-Document named_after(const Source& source) {
+Document empty_document_for(const Source& source) {
   Document document;
   document.name = source.name();
   document.file_size = source.size();
@@ -112,7 +112,7 @@ Document open_document(const std::filesystem::path& path) {
   std::error_code ignored;
   const std::filesystem::path file = std::filesystem::is_directory(path, ignored) ? listing_in(path) : path;
   const SourcePtr source = open_file(file);
-  Document document = named_after(*source);
+  Document document = empty_document_for(*source);
   if (file.filename() == kDcpMetadata) {
     document.name = escaped(path.string());
     read_dcp(file, *source, document);
@@ -128,14 +128,14 @@ Document open_document(const std::filesystem::path& path) {
 }
 
 Document open_document(const SourcePtr& source) {
-  Document document = named_after(*source);
+  Document document = empty_document_for(*source);
   read_file(source, document);
   return document;
 }
 
 NodeId read_part(const SourcePtr& source, Document& document) {
   // The readers describe a whole file, so the part is read under its own name and then merged.
-  Document part = named_after(*source);
+  Document part = empty_document_for(*source);
   part.graph = std::move(document.graph);
   part.storages = std::move(document.storages);
   read_file(source, part);

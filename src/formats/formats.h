@@ -1,4 +1,4 @@
-// The table of formats: opening by content, and planning an output.
+// Opens a checkpoint in whichever format its content shows, and plans an output in a chosen format.
 #pragma once
 
 #include <filesystem>
@@ -19,12 +19,12 @@ namespace ferry::detail {
 /// Adds the objects of one shard to `document`, and returns their root.
 [[nodiscard]] NodeId read_part(const SourcePtr& source, Document& document);
 
-/// An output file, decided down to its last byte before any tensor data is read.
+/// Describes an output file. Its whole layout is decided before any tensor data is read.
 struct OutputPlan {
   Layout layout;
-  std::vector<StorageId> blob_storages;  ///< For each blob of the layout, its storage or kNoStorage.
-  std::vector<StorageId> read_in_part;   ///< Storages whose checksums the write itself cannot verify.
-  std::set<std::string> keys_left_out;   ///< Those of tied tensors, which safetensors stores once.
+  std::vector<StorageId> blob_storages;  ///< This gives each blob's storage, or kNoStorage.
+  std::vector<StorageId> read_in_part;   ///< The write itself cannot verify these storages' checksums.
+  std::set<std::string> keys_left_out;   ///< These keys are left out, as safetensors stores a tie once.
   std::vector<std::string> warnings;
 };
 

@@ -1,4 +1,5 @@
-// The centre of the library: every operation opens a Document, edits it, then writes or materialises it.
+// A Document is a checkpoint in memory. Every operation opens one, may edit it, and then writes it or builds
+// live objects from it.
 #pragma once
 
 #include <atomic>
@@ -28,43 +29,47 @@ enum class Format : std::uint8_t {
   in_memory
 };
 
-/// As `ferry ls --json` prints it.
+/// Returns the format's name as `ferry ls --json` prints it.
 [[nodiscard]] std::string_view to_string(Format format);
 
 struct Storage {
-  Blob blob{};  ///< Little-endian bytes.
+  Blob blob{};  ///< The bytes are little-endian.
   Device device{};
-  /// The device's backend has no storages (XLA), so PyTorch saves a CPU tensor and a call that moves it.
+  /// If true, the device's backend has no storages (XLA), so PyTorch saves a CPU tensor and a call that moves
+  /// it.
   bool saved_as_host_copy = false;
-  /// PyTorch needs it on the CPU wherever its tensor is, as with the sizes of a nested tensor.
+  /// If true, PyTorch needs it on the CPU wherever its tensor is, as with the sizes of a nested tensor.
   bool host_only = false;
-  /// A `place` rule chose its device, so no function is asked about it.
+  /// If true, a `place` rule chose its device, so a `map_location` function is not called for it.
   bool placed = false;
-  /// The storage that `blob` collects pieces of. Its checksum has to be verified in a pass of its own.
+  /// If `blob` gathers pieces of another storage, this is that storage. Its checksum has to be verified in a
+  /// separate pass.
   StorageId gathered_from = kNoStorage;
-  /// For a storage that is cast: set once reading it has turned a finite value into an infinity.
+  /// A storage that is cast has this flag, which is set once a read turns a finite value into an infinity.
   std::shared_ptr<std::atomic<bool>> overflowed{};
 };
 
-/// A record of a zip file that is neither the pickle nor a storage.
+/// Holds a record of a zip file that is neither the pickle nor a storage.
 struct Attachment {
   std::string name;
   Blob blob;
 };
 
 struct Document {
-  std::string name;  ///< The file as messages name it, already escaped.
+  std::string name;  ///< Messages use this name for the file. It is already escaped.
   Format format = Format::torch_zip;
   Graph graph;
   NodeId root = Graph::kNone;
-  NodeId constants = kNoNode;     ///< TorchScript's second root, listed under `<constants>`.
-  std::vector<Storage> storages;  ///< May include some that nothing uses any more.
+  NodeId constants = kNoNode;     ///< TorchScript's second root is listed under `<constants>`.
+  std::vector<Storage> storages;  ///< Some of these may no longer be used.
   std::vector<Attachment> attachments;
-  std::vector<std::pair<std::string, std::string>> metadata;  ///< Safetensors' `__metadata__`.
-  std::vector<std::filesystem::path> parts;  ///< If sharded: the file that lists the shards, then those.
+  std::vector<std::pair<std::string, std::string>> metadata;  ///< This is safetensors' `__metadata__`.
+  /// A sharded checkpoint has the file that lists its shards here, followed by the shards.
+  std::vector<std::filesystem::path> parts;
   bool has_checksums = false;
   std::uint64_t file_size = 0;
-  std::uint64_t trailing_bytes = 0;  ///< After the checkpoint's end, such as a second save to the same file.
+  /// This many bytes follow the checkpoint's end, perhaps from a second save to the same file.
+  std::uint64_t trailing_bytes = 0;
 
   [[nodiscard]] bool is_sharded() const { return !parts.empty(); }
 

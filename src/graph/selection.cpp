@@ -26,7 +26,8 @@ void walk(const Outline& outline, const Selector& selector, Visit visit) {
   }
 }
 
-/// Up to three of `paths` that look most like `typed`, shortlisted by shared pairs of letters.
+/// Returns up to three of `paths` that look most like `typed`. Shared pairs of letters give a shortlist,
+/// which is then ranked by edit distance.
 std::vector<std::string> nearest(std::string_view typed, std::span<const std::string> paths) {
   constexpr std::size_t kShortlist = 200;
   constexpr std::size_t kCompared = 300;
@@ -60,7 +61,8 @@ std::vector<std::string> nearest(std::string_view typed, std::span<const std::st
   return best;
 }
 
-[[noreturn]] void fail_nothing(std::string_view subject, const Selector& selector, std::string_view remedy) {
+[[noreturn]] void fail_with_remedy(std::string_view subject, const Selector& selector,
+                                   std::string_view remedy) {
   fail(ErrorKind::no_match, text("'{}' matches nothing in {}.", escaped(selector.text()), subject), remedy);
 }
 
@@ -112,9 +114,10 @@ void fail_no_match(const Outline& outline, const Selector& selector) {
   if (!selector.text().starts_with('*')) {
     walk(outline, selector, [&](EntryId id, const Selector::State& /*state*/) {
       if (outline[id].same_as == kNoEntry) return;
-      fail_nothing(file, selector,
-                   text("{0} is the same object as {1}. Its contents are listed, and selected, under {1}.",
-                        outline.path(id), outline.path(outline[id].same_as)));
+      fail_with_remedy(
+          file, selector,
+          text("{0} is the same object as {1}. Its contents are listed, and selected, under {1}.",
+               outline.path(id), outline.path(outline[id].same_as)));
     });
   }
   std::vector<std::string> paths;
@@ -128,7 +131,7 @@ void fail_no_match(const Outline& outline, const Selector& selector) {
 void fail_no_match(std::string_view subject, const Selector& selector, std::span<const std::string> paths) {
   std::string remedy = paths.empty() ? "It holds no keys or attributes." : "The nearest paths are:";
   for (const std::string& path : nearest(selector.text(), paths)) remedy += "\n  " + path;
-  fail_nothing(subject, selector, remedy);
+  fail_with_remedy(subject, selector, remedy);
 }
 
 }  // namespace ferry::detail

@@ -1,4 +1,4 @@
-// Selectors applied to an outline.
+// Applies selectors to an outline.
 #pragma once
 
 #include <span>
@@ -10,14 +10,14 @@
 
 namespace ferry::detail {
 
-/// The topmost entries that `selector` selects. If there are none, throws ErrorKind::no_match with the
-/// nearest paths.
+/// Returns the topmost entries that `selector` selects. If there are none, it throws ErrorKind::no_match with
+/// the nearest paths.
 [[nodiscard]] std::vector<EntryId> select_tops(const Outline& outline, const Selector& selector);
 
 [[nodiscard]] bool selects_anything(const Outline& outline, const Selector& selector);
 
-/// A flag per entry: true for all that the selectors select. Selecting the second path to a container
-/// selects its contents, which are listed under the first.
+/// Returns a flag for each entry, which is true if a selector selects it. Selecting the second path to a
+/// container selects its contents, which are listed under the first.
 [[nodiscard]] std::vector<bool> select_subtrees(const Outline& outline,
                                                 std::span<const std::string> selectors);
 

@@ -51,8 +51,8 @@ void take_quoted(std::string_view selector, std::string_view& rest, std::string&
   fail_syntax(selector, "a quote is not closed");
 }
 
-/// True if `name`, or with `up_to_a_dot` a part of it that a dot follows, is the literals with anything
-/// between.
+/// Returns true if `name` consists of the literals with any text between them. With `up_to_a_dot`, a leading
+/// part of `name` that ends before a dot may match instead.
 bool matches_glob(const std::vector<std::string>& literals, std::string_view name, bool up_to_a_dot) {
   if (!name.starts_with(literals.front())) return false;
   name.remove_prefix(literals.front().size());

@@ -1,4 +1,4 @@
-// Selectors: paths with wildcards. docs/selectors.md defines them.
+// A selector is a path with wildcards. docs/selectors.md defines the syntax.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +14,8 @@ namespace ferry::detail {
 /// Matches a path one segment at a time, so that any walk can use it, over a file or over live objects.
 class Selector {
  public:
-  /// The positions in the selector that the path so far may have reached, ascending. If it is empty, nothing
-  /// below can match. A string, because the usual few positions then need no allocation.
+  /// Holds the positions in the selector that the path so far may have reached, in ascending order. If it is
+  /// empty, nothing below can match. It is a string so that the usual few positions need no allocation.
   using State = std::u32string;
 
   /// Throws ErrorKind::argument for bad syntax.
@@ -23,37 +23,37 @@ class Selector {
 
   [[nodiscard]] const std::string& text() const { return text_; }
 
-  /// The state at the root.
+  /// Returns the state at the root.
   [[nodiscard]] State start() const;
   [[nodiscard]] State step(const State& state, const Segment& segment) const;
 
-  /// True if the path so far, and so everything below it, is selected.
+  /// Returns true if the path so far, and so everything below it, is selected.
   [[nodiscard]] bool selects(const State& state) const {
     return !state.empty() && state.back() == patterns_.size();
   }
 
-  // For using a selector as the path of one thing.
+  // The members below serve callers that use a selector as the path of one value.
   [[nodiscard]] std::size_t size() const { return patterns_.size(); }
   [[nodiscard]] bool has_wildcards() const;
   [[nodiscard]] bool ends_with_wildcard() const {
     return !patterns_.empty() && patterns_.back().literals.size() > 1;
   }
-  /// True if pattern `position` names the whole of `segment`.
+  /// Returns true if pattern `position` matches the whole of `segment`.
   [[nodiscard]] bool names(std::size_t position, const Segment& segment) const;
   /// Returns the text of pattern `position` without its quotes or brackets, as Segment::plain() would.
   [[nodiscard]] const std::string& plain(std::size_t position) const {
     return patterns_[position].literals.front();
   }
-  /// The text of pattern `position`, if that could be a string key.
+  /// Returns the text of pattern `position`, if that could be a string key.
   [[nodiscard]] std::optional<std::string_view> literal(std::size_t position) const;
-  /// The text of the last pattern, if it could be the leading part of dotted keys.
+  /// Returns the text of the last pattern, if it could be the leading part of dotted keys.
   [[nodiscard]] std::optional<std::string_view> dotted_prefix() const;
 
  private:
   struct Pattern {
     enum class Accepts : std::uint8_t { any, name, index, special, any_depth };
     Accepts accepts = Accepts::any;
-    std::vector<std::string> literals;  ///< The text around each `*`.
+    std::vector<std::string> literals;  ///< These are the pieces of text around each `*`.
   };
 
   [[nodiscard]] Pattern parse_pattern(std::string_view& rest) const;

@@ -1,4 +1,4 @@
-// The two renderings of an inventory.
+// Renders an inventory as text and as JSON.
 #include <array>
 #include <set>
 #include <unordered_map>
@@ -12,9 +12,9 @@ namespace ferry {
 namespace detail {
 namespace {
 
-constexpr std::size_t kLongestNotedPath = 80;
+constexpr std::size_t kMaxNotedPathLength = 80;
 
-/// For each row, the first row with the same storage, which may be itself.
+/// Returns, for each row, the first row with the same storage. That may be the row itself.
 std::vector<const TensorRow*> first_users(const std::vector<TensorRow>& rows) {
   std::unordered_map<std::uint32_t, const TensorRow*> first(rows.size());
   std::vector<const TensorRow*> users;
@@ -34,7 +34,7 @@ std::string notes_on(const TensorRow& row, const TensorRow& first_user) {
   if (&first_user != &row) {
     const bool tied =
         row.nbytes == row.storage_nbytes && row.shape == first_user.shape && row.dtype == first_user.dtype;
-    add((tied ? "tied to " : "shares storage with ") + shortened(first_user.path, kLongestNotedPath));
+    add((tied ? "tied to " : "shares storage with ") + shortened(first_user.path, kMaxNotedPathLength));
   } else if (row.kind == TensorKind::dense && row.nbytes < row.storage_nbytes) {
     add("view of " + human_size(row.storage_nbytes));
   }

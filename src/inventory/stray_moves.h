@@ -17,8 +17,9 @@ struct StrayMoves {
   [[nodiscard]] bool empty() const { return map.empty() && place.empty(); }
 };
 
-/// Gives nothing if no short list of edits will do, as when a stray shares its storage with a tensor that
-/// has to stay. Every selector is tried on the outline, since one can select more than the path it spells.
+/// The result is empty if no short list of edits will do, as when a stray shares its storage with a tensor
+/// that has to stay. Every selector is tried on the outline, since a path used as a selector can select more
+/// than itself.
 [[nodiscard]] StrayMoves plan_stray_moves(const Outline& outline, const Listing& listing);
 
 }  // namespace ferry::detail

@@ -50,7 +50,7 @@ class Blocks {
     std::memcpy(floats_.data(), bytes.data(), bytes.size());
   }
 
-  /// A long double holds any int64.
+  /// Returns the real part of element `i` as a long double, which on x86-64 holds any int64 exactly.
   [[nodiscard]] long double real(std::size_t i) const {
     if (!floats_.empty()) return floats_[is_complex_ ? 2 * i : i];
     const std::size_t size = item_size(dtype_);
@@ -122,7 +122,7 @@ std::optional<ValueDifference> compare_values(const Document& a, const Tensor& i
                                               const std::function<void(std::uint64_t)>& advance) {
   if (!has_plain_values(in_a) && in_a.dtype == in_b.dtype && in_a.conjugate == in_b.conjugate &&
       in_a.negative == in_b.negative) {
-    // The same signs are pending on both, so the stored values tell as much.
+    // Both tensors have the same conj and neg bits, so comparing their stored values gives the same answer.
     Tensor stored_a = in_a;
     Tensor stored_b = in_b;
     stored_a.conjugate = stored_a.negative = stored_b.conjugate = stored_b.negative = false;

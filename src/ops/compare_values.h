@@ -9,7 +9,7 @@
 
 namespace ferry::detail {
 
-/// As in torch.isclose: a value differs if |a - b| > absolute + relative * |b|.
+/// As in torch.isclose, a value differs if |a - b| > absolute + relative * |b|.
 struct Tolerance {
   double absolute = 0;
   double relative = 0;

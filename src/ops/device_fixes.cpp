@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string file_word(const fs::path& path) {
+std::string file_argument(const fs::path& path) {
   return shell_quoted(path.string().starts_with('-') ? "./" + path.string() : path.string());
 }
 
@@ -33,23 +33,24 @@ fs::path unused_name(const fs::path& input, std::string_view label) {
   }
 }
 
-std::string assignment_words(std::string_view option, std::string_view left, const Device& right) {
+std::string assignment_option(std::string_view option, std::string_view left, const Device& right) {
   return text(" {}{}{}", option, left.starts_with('-') ? "=" : " ",
               shell_quoted(text("{}={}", left, right.str())));
 }
 
 /// Returns the options of `ferry edit` for the kinds of edit that a fix has.
-std::string edit_words(const Edits& edits) {
+std::string edit_options(const Edits& edits) {
   std::string words;
   if (!edits.map.is_identity() && edits.map.pairs().empty()) words += " --to " + edits.map(Device()).str();
-  for (const auto& [from, to] : edits.map.pairs()) words += assignment_words("--map", from.str(), to);
-  for (const auto& [selector, to] : edits.place) words += assignment_words("--place", selector, to);
+  for (const auto& [from, to] : edits.map.pairs()) words += assignment_option("--map", from.str(), to);
+  for (const auto& [selector, to] : edits.place) words += assignment_option("--place", selector, to);
   return edits.compact ? words + " --compact" : words;
 }
 
 Edits as_edits(const StrayMoves& moves) { return {.place = moves.place, .map = moves.map}; }
 
-/// Returns the accelerators that a host needs once the strays are with their weights, with the fullest first.
+/// Returns the accelerators that a host needs once the strays are with their weights. The one that holds the
+/// most bytes comes first.
 std::vector<Device> needed_accelerators(const DeviceReport& report, const StrayMoves& stray_moves) {
   std::map<Device, std::size_t> strays_on;
   for (const DeviceReport::Stray& stray : report.strays) ++strays_on[stray.device];
@@ -65,8 +66,8 @@ std::vector<Device> needed_accelerators(const DeviceReport& report, const StrayM
   return needed;
 }
 
-/// Returns the moves of the strays, with every accelerator folded onto the first device of the main one's
-/// type. The result is empty if they are all there already.
+/// Extends the strays' moves so that everything on an accelerator goes to index 0 of the main accelerator's
+/// type. The result is empty if it is all there already.
 StrayMoves onto_one_gpu(const StrayMoves& stray_moves, const std::vector<Device>& needed) {
   const Device first = Device::from_tag(text("{}:0", needed.front().type()));
   const auto is_first = [&first](const Device& device) { return matches(device, first); };
@@ -94,8 +95,8 @@ std::vector<DeviceReport::Fix> suggest_fixes(const DeviceReport& report, const S
   std::vector<DeviceReport::Fix> fixes;
   const auto offer = [&](std::string purpose, Edits edits, std::string_view label) {
     edits.compact = !report.small_views.empty();
-    std::string command = text("ferry edit {}{} -o {}", file ? file_word(*file) : "FILE", edit_words(edits),
-                               file ? file_word(unused_name(*file, label)) : "OUT");
+    std::string command = text("ferry edit {}{} -o {}", file ? file_argument(*file) : "FILE",
+                               edit_options(edits), file ? file_argument(unused_name(*file, label)) : "OUT");
     fixes.push_back({std::move(purpose), std::move(edits), std::move(command)});
   };
   const bool strays_can_move = report.strays.empty() || !stray_moves.empty();

@@ -16,8 +16,8 @@
 namespace ferry::detail {
 namespace {
 
-/// Less waste than this is not worth a mention.
-constexpr std::uint64_t kLeastWaste = 1024;
+/// A small view is reported only if it wastes at least this many bytes.
+constexpr std::uint64_t kMinWastedBytes = 1024;
 
 /// Returns, for each entry, the top-level container that holds it, or the root.
 std::vector<EntryId> sections_of(const Outline& outline) {
@@ -65,8 +65,8 @@ void tally_devices(const Outline& outline, const Listing& listing, DeviceReport&
   sort_largest_first(report.devices);
 }
 
-std::optional<Device> spelled_device(std::string_view content, std::span<const Device> present) {
-  // As bare words these mostly mean something else.
+std::optional<Device> device_named_by(std::string_view content, std::span<const Device> present) {
+  // Without an index, these two words usually mean something other than a device.
   if (content == "meta" || content == "sim") return std::nullopt;
   if (std::optional<Device> known = known_device(content)) return known;
   const auto found = std::ranges::lower_bound(present, Device::from_tag(content.substr(0, 64)));
@@ -82,8 +82,8 @@ void find_mentions(const Outline& outline, DeviceReport& report) {
       report.device_values.push_back({outline.path(id), *value});
       id = std::max(id, entry.end - 1);  // Its arguments are not the user's strings.
     } else if (graph.is(entry.node, Kind::string)) {
-      const std::optional<Device> spelled = spelled_device(graph.bytes(entry.node), present);
-      if (spelled) report.device_strings.push_back({outline.path(id), *spelled});
+      const std::optional<Device> named = device_named_by(graph.bytes(entry.node), present);
+      if (named) report.device_strings.push_back({outline.path(id), *named});
     }
   }
   const auto on_accelerator = [](const DeviceReport::Mention& m) { return m.device.is_accelerator(); };
@@ -99,7 +99,8 @@ std::vector<DeviceReport::SmallView> find_small_views(const Document& document, 
     if (found == unreported.end()) continue;
     const std::uint64_t size = document.storages[found->first].blob.size();
     const std::uint64_t needed = found->second;
-    if (needed <= size / 2 && size - needed >= kLeastWaste) small_views.push_back({row.path, needed, size});
+    if (needed <= size / 2 && size - needed >= kMinWastedBytes)
+      small_views.push_back({row.path, needed, size});
     unreported.erase(found);
   }
   std::ranges::stable_sort(small_views, std::greater<>(), [](const DeviceReport::SmallView& view) {

@@ -19,11 +19,11 @@ constexpr Table::Align kRight = Table::Align::right;
 
 /// The text fits this many lines whatever the file holds: lists get shorter until it does.
 constexpr std::ptrdiff_t kScreenLines = 40;
-constexpr std::size_t kLongestList = 12;
-constexpr std::size_t kLongestPath = 80;
+constexpr std::size_t kMaxListLines = 12;
+constexpr std::size_t kMaxPathLength = 80;
 
 std::string device_name(const Device& device) { return shortened(escaped(device.str()), 24); }
-std::string short_path(std::string_view path) { return shortened(path, kLongestPath); }
+std::string short_path(std::string_view path) { return shortened(path, kMaxPathLength); }
 
 /// Returns a number with its thousands separated, such as "1,234".
 std::string grouped(std::size_t number) {
@@ -31,10 +31,10 @@ std::string grouped(std::size_t number) {
   return words.substr(0, words.find(' '));
 }
 
-/// Renders the findings with at most `most` lines in each list.
+/// Renders the findings with at most `max_lines` lines in each list.
 class ReportRenderer {
  public:
-  ReportRenderer(std::size_t most, bool colour) : most_(most), colour_(colour) {}
+  ReportRenderer(std::size_t max_lines, bool colour) : max_lines_(max_lines), colour_(colour) {}
 
   std::string render(const DeviceReport& report) {
     out_ = text("{}: {}, {}, {}\n", styled(report.name, Style::bold, colour_), report.format,
@@ -52,15 +52,17 @@ class ReportRenderer {
 
  private:
   /// Returns how many of `count` items get a line, if a line that counts the rest must fit too.
-  [[nodiscard]] std::size_t shown(std::size_t count) const { return count <= most_ ? count : most_ - 1; }
+  [[nodiscard]] std::size_t shown(std::size_t count) const {
+    return count <= max_lines_ ? count : max_lines_ - 1;
+  }
 
   void add_usage(const std::vector<DeviceReport::Usage>& devices) {
     if (devices.empty()) return;
     Table table({kLeft, kLeft, kRight, kRight});
     for (const char* heading : {"DEVICE", "SECTION", "TENSORS", "SIZE"}) table.add(heading, Style::bold);
     // Many devices leave no room for their sections.
-    const std::size_t room = std::max<std::size_t>(1, 2 * most_ / devices.size());
-    const std::size_t count = devices.size() <= 2 * most_ ? devices.size() : 2 * most_ - 1;
+    const std::size_t room = std::max<std::size_t>(1, 2 * max_lines_ / devices.size());
+    const std::size_t count = devices.size() <= 2 * max_lines_ ? devices.size() : 2 * max_lines_ - 1;
     for (const DeviceReport::Usage& usage : std::span(devices).first(count)) add_device(table, usage, room);
     if (count < devices.size()) {
       add_tally(table.add(counted(devices.size() - count, "other")).add(""),
@@ -74,7 +76,7 @@ class ReportRenderer {
     table.add(device_name(usage.device), usage.device.is_accelerator() ? Style::accent : Style::plain);
     add_tally(table.add(sections.size() == 1 ? section_name(sections[0]) : "(all)"), usage);
     if (sections.size() == 1 || room < 3) return;
-    const std::size_t lines = std::min(room - 1, most_);
+    const std::size_t lines = std::min(room - 1, max_lines_);
     const std::size_t count = sections.size() <= lines ? sections.size() : lines - 1;
     for (const auto& section : sections.first(count))
       add_tally(table.add("").add(section_name(section)), section);
@@ -143,7 +145,7 @@ class ReportRenderer {
     }
   }
 
-  std::size_t most_;
+  std::size_t max_lines_;
   bool colour_;
   std::string out_;
 };
@@ -164,9 +166,9 @@ void write_list(JsonWriter& json, std::string_view name, const std::vector<Row>&
 }  // namespace detail
 
 std::string to_text(const DeviceReport& report, bool colour) {
-  for (std::size_t most = detail::kLongestList;; --most) {
-    std::string out = detail::ReportRenderer(most, colour).render(report);
-    if (most == 2 || std::ranges::count(out, '\n') <= detail::kScreenLines) return out;
+  for (std::size_t max_lines = detail::kMaxListLines;; --max_lines) {
+    std::string out = detail::ReportRenderer(max_lines, colour).render(report);
+    if (max_lines == 2 || std::ranges::count(out, '\n') <= detail::kScreenLines) return out;
   }
 }
 

@@ -34,7 +34,8 @@ std::optional<std::string> imported_name(const Graph& graph, NodeId node) {
   return graph.is(node, Kind::global) ? std::optional(class_name(graph, node) + attributes) : std::nullopt;
 }
 
-/// A dict is a dict whether or not it is ordered, since formats differ in that.
+/// Returns the type name that is compared. An OrderedDict counts as a dict, since not every format records
+/// the difference.
 std::string kind_of(const Graph& graph, NodeId node) {
   if (graph.is_call(node, "collections", "OrderedDict")) return "dict";
   std::optional<std::string> name = imported_name(graph, node);
@@ -79,14 +80,14 @@ std::string pairing_key(const Graph& graph, const Entry& entry) {
     if (graph.is(entry.node, Kind::string)) return text("=s{}", graph.bytes(entry.node));
     if (graph.is(entry.node, Kind::integer)) return text("=i{}", graph.integer(entry.node));
   }
-  std::string spelling;
-  append_segment(spelling, entry.segment);
-  if (entry.slot != Entry::Slot::value || entry.segment.type != Segment::Type::special) return spelling;
-  // A float, bytes or a class as a key has no spelling but its position.
+  std::string printed;
+  append_segment(printed, entry.segment);
+  if (entry.slot != Entry::Slot::value || entry.segment.type != Segment::Type::special) return printed;
+  // A key that is a float, bytes or a class prints only as its position, so its value is added.
   const NodeId key = graph.items(entry.container)[entry.position - 1];
-  if (graph.is(key, Kind::real)) return text("{}={}", spelling, graph.real(key));
-  if (graph.is(key, Kind::bytes)) return text("{}={}", spelling, graph.bytes(key));
-  return spelling + imported_name(graph, key).value_or("");
+  if (graph.is(key, Kind::real)) return text("{}={}", printed, graph.real(key));
+  if (graph.is(key, Kind::bytes)) return text("{}={}", printed, graph.bytes(key));
+  return printed + imported_name(graph, key).value_or("");
 }
 
 /// Verifies each storage only once, however many views it has.
@@ -132,13 +133,13 @@ class Differ {
  private:
   static constexpr std::size_t kNoStep = std::numeric_limits<std::size_t>::max();
 
-  /// Paths share their leading steps, and are spelled only for a change.
+  /// Paths share their leading steps. The text of a path is built only when it has a change.
   struct Step {
     std::size_t parent;
     const Segment* segment;
   };
 
-  /// A path to compare, with its entry in each checkpoint that has it.
+  /// Holds a path to compare, with its entry in each checkpoint that has it.
   struct Visit {
     EntryId a;
     EntryId b;
@@ -185,7 +186,8 @@ class Differ {
     for (const EntryId child : id == kNoEntry ? std::vector<EntryId>() : outline.children(id)) {
       const Entry& entry = outline[child];
       if (entry.is_state_dict_metadata()) continue;
-      // As a key or a callable, a nested class has a path in one of its two pickled forms only.
+      // Only one of a nested class's two pickled forms gets an entry as a key or a callable, so that entry is
+      // skipped.
       const bool is_part = entry.slot == Entry::Slot::key ||
                            (entry.slot == Entry::Slot::field && entry.segment.text != "state");
       if (!is_part || !imported_name(graph, entry.node)) found.emplace_back(pairing_key(graph, entry), child);
@@ -281,7 +283,8 @@ class Differ {
     });
   }
 
-  /// `count` keeps the shape of a part that is a whole storage.
+  /// Returns the dense tensors that hold the data of `node`. `count` backs the shape of a part that is a
+  /// whole storage, and must outlive the result.
   static std::vector<Tensor> dense_parts(const Document& document, NodeId node, std::int64_t& count) {
     const Graph& graph = document.graph;
     if (graph.is(node, Kind::storage))

@@ -8,8 +8,8 @@
 namespace ferry::detail {
 namespace {
 
-/// The items of `dict` whose keys start with `prefix`, without it. `_metadata` is keyed by module, so there
-/// the prefix without its dot becomes the empty key.
+/// Returns a dict of the items of `dict` whose keys start with `prefix`, with the prefix cut off. `_metadata`
+/// is keyed by module, so there the prefix without its dot becomes the empty key.
 NodeId items_under(Graph& graph, NodeId dict, std::string_view prefix, bool keyed_by_module) {
   std::vector<NodeId> kept;
   const std::span<const NodeId> pairs = graph.items(dict);

@@ -1,4 +1,4 @@
-// The edit that makes one path the whole checkpoint.
+// Implements the edit that makes one path the whole checkpoint.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace ferry::detail {
 
-/// What a root path names: one entry, or those keys of a dict that start with `prefix`, such as "encoder.".
+/// A root path names one entry, or those keys of a dict that start with `prefix`, such as "encoder.".
 struct RootChoice {
   EntryId entry = 0;
   std::string prefix{};
@@ -18,7 +18,8 @@ struct RootChoice {
 [[nodiscard]] RootChoice choose_root(const Outline& outline, const std::string& path,
                                      const std::vector<bool>& removals);
 
-/// The node of the new root, as the document is now. For a prefix it is a new dict, with the prefix cut off.
+/// Returns the node of the new root, with the edits made so far. For a prefix it is a new dict, whose keys
+/// have the prefix cut off.
 [[nodiscard]] NodeId make_root(Document& document, const Outline& outline, const RootChoice& choice);
 
 }  // namespace ferry::detail

@@ -101,7 +101,8 @@ void remove_old_shard(const fs::path& path, std::vector<std::string>& warnings) 
                           escaped(path.string()), error.message()));
 }
 
-/// Writing through the link would give another folder an index of shards that it does not have.
+/// Refuses an index that is a symlink. Writing through it would give another folder an index of shards that
+/// it does not have.
 void refuse_linked_index(const fs::path& index) {
   if (std::error_code ignored; !fs::is_symlink(index, ignored)) return;
   fail(ErrorKind::argument,
@@ -111,16 +112,16 @@ void refuse_linked_index(const fs::path& index) {
 }
 
 /// Warns of the file that transformers would pick from the folder in place of `index`.
-std::vector<std::string> warn_of_rivals(const fs::path& index, const fs::path& unsharded) {
-  std::vector<fs::path> rivals{unsharded};
+std::vector<std::string> shadowing_warnings(const fs::path& index, const fs::path& unsharded) {
+  std::vector<fs::path> preferred{unsharded};
   if (unsharded.filename() == "pytorch_model.bin") {
-    rivals.insert(rivals.begin(), {index.parent_path() / "model.safetensors",
-                                   index.parent_path() / "model.safetensors.index.json"});
+    preferred.insert(preferred.begin(), {index.parent_path() / "model.safetensors",
+                                         index.parent_path() / "model.safetensors.index.json"});
   }
-  const auto rival = std::ranges::find_if(rivals, is_taken);
-  if (rival == rivals.end()) return {};
+  const auto found = std::ranges::find_if(preferred, is_taken);
+  if (found == preferred.end()) return {};
   return {text("{} is still there, and what opens the folder may load it rather than the new shards.",
-               escaped(rival->string()))};
+               escaped(found->string()))};
 }
 
 fs::path shard_index_path(const fs::path& out, OutputFormat format) {
@@ -177,7 +178,8 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
   const fs::path unsharded = unsharded_name(index);
   std::uint64_t total = 0;
   for (const ShardPlan& shard : shards) total += shard.output.layout.size();
-  os::File lock;  // It outlives the created, whose names another writer could take.
+  // The lock must outlive `created`, or another writer could take those names before they are removed.
+  os::File lock;
   RemoveOnFailure created;
   make_folder(folder, created);
   lock = os::lock_folder(folder, [&] {
@@ -210,7 +212,8 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
   try {
     index_sink->commit();
   } catch (const Error&) {
-    // It may have been renamed all the same, so the shards go only if it plainly does not list them.
+    // The index may have been replaced despite the error, so the new shards are removed only if it certainly
+    // does not list them.
     const auto listed = own_shards(index, unsharded);
     if (!listed || listed->contains(names.front())) created.paths.clear();
     throw;
@@ -243,7 +246,7 @@ SaveReport save_shards(const Document& document, const fs::path& out, const Save
     report.nbytes += shard.output.layout.size();
     add_new(shard.output.warnings);
   }
-  add_new(warn_of_rivals(index, unsharded_name(index)));
+  add_new(shadowing_warnings(index, unsharded_name(index)));
   options.dry_run ? check_shards_writable(shards, index)
                   : add_new(write_shards(document, shards, index, options));
   return report;

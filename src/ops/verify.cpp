@@ -7,7 +7,7 @@
 namespace ferry::detail {
 namespace {
 
-/// The file that holds a storage: one of the document's shards, or the document itself.
+/// Returns the name of the file that holds a storage: one of the document's shards, or the document itself.
 std::string file_holding(const Document& document, StorageId storage) {
   const SourcePtr source = storage == kNoStorage ? nullptr : document.storages[storage].blob.source;
   return document.is_sharded() && source ? source->name() : document.name;
@@ -16,7 +16,8 @@ std::string file_holding(const Document& document, StorageId storage) {
 }  // namespace
 
 VerifyReport verify_document(const Document& document, const Progress& progress) {
-  const Outline outline(document);  // What passes must be within the limits that other operations meet.
+  // Building the outline checks the limits, so a file that passes is within them for every operation.
+  const Outline outline(document);
   VerifyReport report{.has_checksums = document.has_checksums, .nbytes = 0, .damage = {}};
   std::vector<Blob> blobs;
   for (const Storage& storage : document.storages) {

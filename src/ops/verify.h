@@ -13,11 +13,11 @@ namespace ferry::detail {
 [[nodiscard]] VerifyReport verify_document(const Document& document, const Progress& progress = {});
 
 /// Reads `blobs[i]`, which holds bytes of `storages[i]`, as read_blobs() does. Throws as
-/// fail_damaged_storage().
+/// fail_damaged_storage() does.
 void read_storages(const Document& document, std::span<const StorageId> storages, std::span<const Blob> blobs,
                    std::span<std::byte* const> destinations, const ReadOptions& options);
 
-/// Throws as fail_damaged_storage() unless each of `storages` matches its checksum, where it has one.
+/// Calls fail_damaged_storage() unless each of `storages` matches its checksum, where it has one.
 void require_intact(const Document& document, std::span<const StorageId> storages,
                     const Progress& progress = {});
 

@@ -14,7 +14,7 @@ import tensorferry.sim
 from support import assert_same, load_tags, save, tensors_in
 from support.archives import flip_bit
 from support.processes import run_python
-from tensorferry._torch.staging import CHUNK_BYTES, WINDOW_BYTES
+from tensorferry._torch.staging import CHUNK_BYTES, STAGING_BYTES
 
 CPU = torch.device("cpu")
 MIB = 2**20
@@ -40,7 +40,7 @@ def devices_of(state):
 
 def large(dtype=torch.int32):
     """Larger than both staging buffers, and no multiple of either."""
-    return torch.arange((2 * WINDOW_BYTES + CHUNK_BYTES) // 4 + 3, dtype=dtype)
+    return torch.arange((2 * STAGING_BYTES + CHUNK_BYTES) // 4 + 3, dtype=dtype)
 
 
 def save_in_background(*args, **options):
@@ -238,7 +238,7 @@ def test_load_into_casts_across_the_buffers_edges(device):
 
 def test_damage_is_named_on_the_way_to_a_device(device):
     torch.save({"small": torch.ones(2), "large": large()}, "a.pt")
-    flip_bit("a.pt", "data/1", WINDOW_BYTES + 5)
+    flip_bit("a.pt", "data/1", STAGING_BYTES + 5)
     with pytest.raises(ferry.DamagedFileError, match=r"(?s)a\.pt.*large"):
         ferry.load("a.pt", device)
     assert (ferry.load("a.pt", device, verify=False)["large"].cpu() != large()).sum() == 1

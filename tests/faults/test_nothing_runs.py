@@ -43,7 +43,7 @@ def in_bytes(body):
 
 SPRING = b"ctrap\nspring\n"
 TENSOR = pickle.dumps(torch.ones(1), 2)[2:-1]
-DRESS = b"ctorch._tensor\n_rebuild_from_type_v2\n"
+REBUILD_SUBCLASS = b"ctorch._tensor\n_rebuild_from_type_v2\n"
 CALLS = {
     "global": SPRING,
     "stack global": b"Vtrap\nVspring\n\x93",
@@ -62,7 +62,7 @@ CALLS = {
     "shell": b"cos\nsystem\nVtouch imported\n\x85R",
     "nested file": b"ctorch.storage\n_load_from_bytes\n" + in_bytes(SPRING + b")R") + b"\x85R",
     "nested pickle": b"cpickle\nloads\n" + in_bytes(SPRING + b")R") + b"\x85R",
-    "maker of a subclass": DRESS + b"(" + SPRING + b"ctorch\nTensor\n)}tR",
+    "maker of a subclass": REBUILD_SUBCLASS + b"(" + SPRING + b"ctorch\nTensor\n)}tR",
     "hook": b"ctorch._utils\n_rebuild_parameter\n" + TENSOR + b"\x88}K\0" + SPRING + b"s\x87R",
 }
 OWN_NAMES = {

@@ -42,11 +42,11 @@ def load_bytes(content, **options):
     return ferry.load(io.BytesIO(content), **options)
 
 
-# Harmless values
+# Allowlisted values
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_harmless_classes(protocol):
+def test_allowlisted_classes(protocol):
     namespace = argparse.Namespace(lr=0.1, out=Path("a/b"), weight=torch.ones(1))
     namespace.me = namespace
     state = {
@@ -247,12 +247,15 @@ def test_nothing_that_exists_is_altered(target, change, unknown):
 
 @pytest.mark.parametrize("name", ["__class__", "__dict__", "__setstate__", "__reduce_ex__"])
 def test_special_attributes_are_not_set(name):
-    for value in (Call(argparse.Namespace, (), (None, {name: dict})), dressed(torch.ones(1), {name: dict})):
+    for value in (
+        Call(argparse.Namespace, (), (None, {name: dict})),
+        with_attributes(torch.ones(1), {name: dict}),
+    ):
         with pytest.raises(ferry.UnsafeFileError):
             ferry.load(save(value, "in.pt"))
 
 
-def dressed(tensor, attributes):
+def with_attributes(tensor, attributes):
     function, args = tensor.__reduce_ex__(2)
     return Call(torch._tensor._rebuild_from_type_v2, (function, torch.Tensor, args, attributes))
 
@@ -271,7 +274,7 @@ def test_sparse_indices_are_checked():
 def test_checked_indices_cannot_be_overwritten_through_an_attribute():
     indices = torch.tensor([[0]])
     with pytest.raises(ferry.UnsafeFileError):
-        ferry.load(save([sparse(indices), dressed(indices, {"real": 99})], "in.pt"))
+        ferry.load(save([sparse(indices), with_attributes(indices, {"real": 99})], "in.pt"))
 
 
 @pytest.mark.parametrize(
@@ -282,7 +285,7 @@ def test_checked_indices_cannot_be_overwritten_through_an_attribute():
         {"offsets": torch.tensor([0])},
         {"offsets": torch.tensor([0]).expand(2)},
         {"values": torch.ones(1).expand(4)},
-        {"sizes": dressed(torch.tensor([[2], [2]]), {"dim": int}), "offsets": torch.tensor([0, 99])},
+        {"sizes": with_attributes(torch.tensor([[2], [2]]), {"dim": int}), "offsets": torch.tensor([0, 99])},
     ],
 )
 def test_nested_tensors_are_checked(changed):

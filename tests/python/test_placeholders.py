@@ -195,7 +195,7 @@ def test_tensor_subclass_holds_its_data():
     assert_same([subclass[0], subclass.weight, wrapper.b], [torch.ones(2), torch.arange(3.0), torch.zeros(2)])
 
 
-def test_trusted_and_harmless_classes_are_still_built():
+def test_trusted_and_allowlisted_classes_are_still_built():
     with torch.serialization.safe_globals([Plain]):
         loaded = stand_in(Plain(colour=Colour.RED, size=torch.Size([1])))
     assert (type(loaded), type(loaded.colour), type(loaded.size)) == (Plain, ferry.Placeholder, torch.Size)

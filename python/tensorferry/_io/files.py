@@ -1,4 +1,4 @@
-"""Paths, URLs and file objects, as the engine reads and writes them."""
+"""Lets the engine read and write paths, URLs and file objects."""
 
 import contextlib
 import errno
@@ -25,7 +25,7 @@ def is_path(f: Resolved) -> TypeGuard[Path]:
 
 
 def resolved(f: Resolved) -> Resolved:
-    """A URL becomes a `RemoteFile`, except `file://`, which is better served as the path that it is."""
+    """Turns a URL into a `RemoteFile`, but a `file://` URL into its local path."""
     if (url := url_text(f)) is None:
         return f
     if url.startswith("file://"):
@@ -46,21 +46,21 @@ def display_name(f: Resolved) -> bytes:
 
 @contextlib.contextmanager
 def opened(file: File, *, lasting: bool = False) -> Iterator[_core.Document]:
-    """A file object is read from its position on, and left at the end of the checkpoint.
+    """Opens a checkpoint. A file object is read from its position on, and left at the checkpoint's end.
 
     A `lasting` document may go on being read after the block.
     """
     f = resolved(file)
     if isinstance(f, RemoteFile):
         with f.opened(lasting=lasting) as document:
-            yield _warn_of_the_rest(document)
+            yield _emit_warnings(document)
         return
     if is_path(f):
-        yield _warn_of_the_rest(_core.open_path(_encoded(f)))
+        yield _emit_warnings(_core.open_path(_encoded(f)))
         return
     stream: Any = _binary(f, "read")
     if not _is_seekable(stream):
-        yield _warn_of_the_rest(_core.open_bytes(stream.read(), 0, _name(stream)))
+        yield _emit_warnings(_core.open_bytes(stream.read(), 0, _name(stream)))
         return
     start = end = stream.tell()
     try:
@@ -77,7 +77,7 @@ def opened(file: File, *, lasting: bool = False) -> Iterator[_core.Document]:
         stream.seek(end)
 
 
-def _warn_of_the_rest(document: _core.Document) -> _core.Document:
+def _emit_warnings(document: _core.Document) -> _core.Document:
     warn(document.warnings())
     return document
 
@@ -186,7 +186,7 @@ def _open_seekable(stream: IO[bytes], start: int) -> _core.Document:
 
 
 class _RangeReader:
-    """Serves the engine's threads from one file position."""
+    """Lets the engine's threads read ranges of a stream. They take turns, since it has one position."""
 
     def __init__(self, stream: IO[bytes], start: int) -> None:
         self._stream, self._start, self._lock = stream, start, threading.Lock()

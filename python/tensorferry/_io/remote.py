@@ -1,4 +1,4 @@
-"""Files behind fsspec URLs. Reads fetch ranges, and an upload lands whole or not at all."""
+"""Reads and writes fsspec URLs. Reads fetch ranges, and an upload appears whole or not at all."""
 
 import contextlib
 import errno
@@ -20,18 +20,18 @@ _SECRETS = re.compile(r"(?<=://)[^/?]*@|\?[^\s'\"]*")
 # These have no folders, and show an object only once its upload is complete.
 _OBJECT_STORES = {"s3", "gs", "abfs"}
 
-# What the various file systems call the facts that change when a file is replaced.
+# These fields of `info()` change when a file is replaced. Each file system has only some of them.
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "mtime", "created", "Last-Modified")
 
 
 def url_text(f: object) -> str | None:
-    """Returns None for a local path or a file object. A URL's path class, such as UPath, prints it."""
+    """Returns the URL of a string or of a path object such as UPath, or None if `f` is not a URL."""
     text = str(f) if isinstance(f, str | os.PathLike) or hasattr(f, "storage_options") else ""
     return text if _URL.match(text) else None
 
 
 class RemoteFile:
-    """A URL with its file system. Failures name the URL, but never its password or signature."""
+    """Pairs a URL with its file system. Failures name the URL, but never its password or signature."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.name = _SECRETS.sub("", url)
@@ -43,7 +43,7 @@ class RemoteFile:
                 f"{self.name} is a URL, which needs fsspec.",
                 remedy="pip install fsspec, and for S3 also s3fs.",
             ) from error
-        with self._failures("reach"):
+        with self._as_os_errors("reach"):
             try:
                 self._system, self._path = fsspec.core.url_to_fs(url, **options)
             except (ImportError, ValueError) as error:
@@ -62,7 +62,10 @@ class RemoteFile:
 
     @contextlib.contextmanager
     def opened(self, *, lasting: bool = False) -> Iterator[_core.Document]:
-        """Checks that the file was not replaced, when the block ends and, if `lasting`, at each read."""
+        """Opens the checkpoint, and raises if the file is replaced while it is read.
+
+        That is checked when the block ends and, if `lasting` is true, after each read.
+        """
         before = self._info()
         if before.get("type") == "directory":
             raise IsADirectoryError(errno.EISDIR, "Is a folder. Name a checkpoint file in it", self.name)
@@ -77,7 +80,7 @@ class RemoteFile:
                 self._require_version(before)
             return data
 
-        reader = _Ranges(fetch, before["size"], self.name, concurrent)
+        reader = _RemoteRangeReader(fetch, before["size"], self.name, concurrent)
         try:
             yield _core.open_callback(reader, before["size"], os.fsencode(self.name))
         except (Error, OSError):
@@ -88,17 +91,17 @@ class RemoteFile:
 
     @contextlib.contextmanager
     def uploading(self) -> Iterator[Callable[[memoryview], None]]:
-        with self._failures("write"):
+        with self._as_os_errors("write"):
             suffix = "" if self._is_object else f".ferry-{uuid.uuid4().hex[:12]}.tmp"
             stream = self._system.open(self._path + suffix, "wb", autocommit=True)
 
         def write(block: memoryview) -> None:
-            with self._failures("write"):
+            with self._as_os_errors("write"):
                 stream.write(bytes(block))  # A writer may keep what it is given, and the block is reused.
 
         try:
             yield write
-            with self._failures("write"):
+            with self._as_os_errors("write"):
                 stream.close()
                 if suffix:
                     self._rename(self._path + suffix)
@@ -107,45 +110,49 @@ class RemoteFile:
             raise
 
     def make_folder(self) -> None:
-        """Does nothing on an object store, where it would create a bucket with a misspelled name."""
+        """Makes the parent folder, except on an object store, where a typo would create a bucket."""
         if not self._is_object:
-            with self._failures("make the folder of"):
+            with self._as_os_errors("make the folder of"):
                 self._system.makedirs(posixpath.dirname(self._path), exist_ok=True)
 
     def remove(self) -> None:
         """Removes the file, or the folder of a sharded checkpoint, if it exists."""
         with contextlib.suppress(FileNotFoundError):
             is_folder = self._info().get("type") == "directory"
-            with self._failures("remove"):
+            with self._as_os_errors("remove"):
                 if is_folder:
                     self._system.rm(self._path, recursive=True)
                 else:
                     self._system.rm_file(self._path)  # `rm` would take "a[1].pt" for a pattern.
 
     def _info(self) -> dict[str, Any]:
-        with self._failures("read"):
+        with self._as_os_errors("read"):
             self._system.invalidate_cache(self._path)  # Another process may have replaced it since.
             return dict(self._system.info(self._path))
 
     def _fetch(self, start: int | None, end: int | None) -> bytes:
-        with self._failures("read"):
+        with self._as_os_errors("read"):
             return bytes(self._system.cat_file(self._path, start=start, end=end))
 
     def _require_version(self, before: dict[str, Any]) -> None:
-        """Each range is a request of its own, and not every format has checksums to expose a mixture."""
+        """Raises if the file has been replaced since `before` was fetched.
+
+        Each range is a separate request, and not every format has checksums that would expose a mix of two
+        versions.
+        """
         after = self._info()
         if any(before.get(field) != after.get(field) for field in _VERSION_FIELDS):
             raise Error(f"{self.name} was replaced while it was read.", remedy="Load it again.")
 
     def _rename(self, temporary: str) -> None:
-        if self._mv_copies:  # The same as fsspec's fallback, which would take "a[1].pt" for a pattern.
+        if self._mv_copies:  # fsspec's own `mv` does the same, but takes "a[1].pt" for a pattern.
             self._system.cp_file(temporary, self._path)
             self._system.rm_file(temporary)
         else:
             self._system.mv(temporary, self._path)
 
     def _abandon(self, stream: Any, path: str) -> None:
-        """Raises nothing: the failure that led here is the one to report."""
+        """Cleans up a failed upload. It raises nothing, so that the original failure is reported."""
         with contextlib.suppress(Exception):
             if self._is_object:
                 stream.closed = True  # Closing, which its destructor does too, would complete the upload.
@@ -157,8 +164,8 @@ class RemoteFile:
                 self._system.rm_file(path)
 
     @contextlib.contextmanager
-    def _failures(self, action: str) -> Iterator[None]:
-        """Each file system has exceptions of its own, and few of them say which file is meant."""
+    def _as_os_errors(self, action: str) -> Iterator[None]:
+        """Turns a file system's own exceptions, which seldom name the file, into an OSError that does."""
         try:
             yield
         except (Error, MemoryError):
@@ -183,8 +190,8 @@ def _as_os_error(error: Exception, action: str, name: str) -> OSError:
     return OSError(code, f"Cannot {action} {name} ({detail}).\n  {remedy}")
 
 
-class _Ranges:
-    """Serves the engine's threads. A server that ignores ranges sends the whole file, which is then kept."""
+class _RemoteRangeReader:
+    """Fetches ranges for the engine's threads. If a server sends the whole file instead, that is kept."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, name: str, concurrent: bool) -> None:
         self._fetch, self._size, self._name = fetch, size, name

@@ -1,4 +1,4 @@
-"""`load`: open, edit, then materialise."""
+"""Implements `load`, which opens a checkpoint, edits it and then builds its objects."""
 
 import codecs
 import os
@@ -37,12 +37,12 @@ def load(
         keep: Selectors. If any are given, only what they select is loaded.
         drop: Selectors of what to leave out.
         root: The path to return in place of the whole checkpoint.
-        place: Selector to device. It wins over `map_location`.
+        place: A dict from selectors to devices. It wins over `map_location`.
         unknown: With "placeholder", an untrusted class gives a `Placeholder` and not an error.
         mmap: Map CPU tensors from the file. With `verify=False`, their data is then read on first use.
         verify: Check the checksums of all data that is loaded.
         weights_only: False imports and calls whatever the file names. Use it only on files that you trust.
-        encoding: Of the strings in a file from Python 2.
+        encoding: The encoding of the strings in a file from Python 2.
     """
     if unknown not in ("error", "placeholder"):
         raise ArgumentError(f"unknown={unknown!r} is not an option.", remedy="Pass 'error' or 'placeholder'.")

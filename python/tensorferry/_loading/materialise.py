@@ -28,7 +28,11 @@ class Options:
 def materialise(
     document: _core.Document, saved: list[str], options: Options, function: DeviceMap | None = None
 ) -> Any:
-    """`saved` are the file's devices, for messages. `function` is asked about unplaced storages."""
+    """Reads the storages and returns the root object.
+
+    `saved` are the file's devices, which error messages list. `function` is called for each storage that a
+    `place` rule has not put somewhere and that need not stay on the CPU.
+    """
     trusted = {} if options.unknown == "import" else trusted_globals()
 
     def prepare() -> _core.Loader:
@@ -36,9 +40,9 @@ def materialise(
 
     loader = prepare()
     groups = list(loader.by_device().items())
-    asked = document.storage_devices(movable=True) if function else {}
-    if asked:
-        groups = [(tag, rest) for tag, ids in groups if (rest := [id for id in ids if id not in asked])]
+    movable = document.storage_devices(movable=True) if function else {}
+    if movable:
+        groups = [(tag, rest) for tag, ids in groups if (rest := [id for id in ids if id not in movable])]
     wanted = set(document.storage_devices(movable=False).values()) if function else loader.devices()
     host.require(sorted(wanted), saved, document.name)
 
@@ -47,8 +51,8 @@ def materialise(
         for tag, ids in groups:
             reader.read(tag, ids)
         if function:
-            document.set_devices(dict(_ask(function, asked, reader, saved, document.name)))
-            loader = prepare()  # Wrapper tensors have followed the answers.
+            document.set_devices(dict(_apply_function(function, movable, reader, saved, document.name)))
+            loader = prepare()  # The pickle names the devices of wrapper tensors, which may have changed.
         builders = Builders(document.name, trusted, options.encoding, options.unknown == "import")
         return builders.run(loader.pickle(), reader.slots)
 
@@ -77,16 +81,19 @@ class _Reader:
             self.slots[id] = target.untyped_storage()
 
 
-def _ask(
-    function: DeviceMap, asked: dict[int, str], reader: _Reader, saved: list[str], file: str
+def _apply_function(
+    function: DeviceMap, movable: dict[int, str], reader: _Reader, saved: list[str], file: str
 ) -> Iterator[tuple[int, str]]:
-    """As in torch.load, the function sees each storage on the CPU with its values. Yields their devices."""
+    """Calls a `map_location` function on each storage, and yields the storage's id and new device.
+
+    As in torch.load, the function sees each storage on the CPU with its values.
+    """
     checked = {"cpu"}
-    for batch in _batches(list(asked), reader.loader.sizes(list(asked))):
+    for batch in _batches(list(movable), reader.loader.sizes(list(movable))):
         reader.read("cpu", batch)
         for id in batch:
             storage = reader.slots[id]
-            answer = function._answer(storage, asked[id])
+            answer = function._answer(storage, movable[id])
             if isinstance(answer, str):
                 if answer not in checked:
                     host.require([answer], saved, file)

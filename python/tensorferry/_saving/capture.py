@@ -47,7 +47,7 @@ class TorchFacts:
 
 
 class _Pickler(pickle.Pickler):
-    """A subclass, since some versions of Python let `persistent_id` be set only on one."""
+    """This subclass exists because some versions of Python let `persistent_id` be set only on one."""
 
 
 def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: int = 2) -> _core.Document:
@@ -66,7 +66,7 @@ def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: i
         omitted = [candidate for candidate in omitted if id(candidate) not in needed]
     warn(warnings)
     if device_map._is_function:
-        _ask(device_map, document)
+        _apply_function(device_map, document)
     facts.downloader.synchronize()
     return document
 
@@ -89,7 +89,7 @@ def _pickled(obj: object, captured: _core.Capture, omitted: list[object], protoc
     return stream.getvalue()
 
 
-def _ask(function: DeviceMap, document: _core.Document) -> None:
+def _apply_function(function: DeviceMap, document: _core.Document) -> None:
     answers = {}
     for id, tag in document.storage_devices(movable=True).items():
         if (storage := document.owner(id)) is not None:

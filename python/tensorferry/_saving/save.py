@@ -1,4 +1,4 @@
-"""`save`: capture, edit, then write."""
+"""Implements `save`, which captures a live object as a document, edits that and then writes it."""
 
 from tensorferry._arguments import Selectors
 from tensorferry._device_map import MapLocation
@@ -21,7 +21,7 @@ def save(
     Args:
         obj: Anything that `torch.save` takes. It is not changed.
         f: A path or a binary file object. A name that ends in `.safetensors` gives safetensors.
-        drop: Selectors of what to leave out. That need not be picklable.
+        drop: Selectors of what to leave out. What they select need not be picklable.
         map_location: Changes the devices that the file records. No tensor moves.
         durable: Return only once the file would survive a power cut.
         pickle_protocol: The protocol that objects are asked to pickle for. The file's own is always 2.

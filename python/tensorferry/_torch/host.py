@@ -1,4 +1,4 @@
-"""The devices that this process has, asked of whichever backends PyTorch knows."""
+"""Finds the devices that this process has, by asking each backend that PyTorch knows."""
 
 from collections.abc import Iterable
 from types import ModuleType
@@ -20,13 +20,13 @@ def is_accelerator(tag: str) -> bool:
 
 
 def _backends() -> dict[str, ModuleType]:
-    """The available ones, the preferred first."""
+    """Returns the available backends, with the preferred one first."""
     modules = {name: getattr(torch, name, None) for name in (compat.custom_backend(), *_BUILT_IN, "xla")}
     return {name: module for name, module in modules.items() if module is not None and module.is_available()}
 
 
 def accelerator_type() -> str:
-    """The type that a bare index stands for."""
+    """Returns the device type that a bare index stands for."""
     return next(iter(_backends()), "cuda")
 
 
@@ -44,13 +44,13 @@ def describe() -> _core.Host:
 
 
 def require(wanted: Iterable[str], saved: list[str], file: str) -> None:
-    """Raises DeviceError unless this host has every wanted device. Asks no backend about the CPU."""
+    """Raises DeviceError unless this host has every wanted device. The CPU alone touches no backend."""
     if accelerators := [tag for tag in wanted if is_accelerator(tag)]:
         describe().require(accelerators, saved, file)
 
 
 def synchronize(device: torch.device) -> None:
-    """Waits for all the device's streams. A backend that cannot be asked has none."""
+    """Waits for all the device's streams. A backend with no `synchronize` is taken to have none."""
     wait = getattr(getattr(torch, device.type, None), "synchronize", None)
     if wait is not None and is_accelerator(device.type):
         wait() if device.type == "mps" else wait(device)

@@ -1,4 +1,4 @@
-"""Moves bytes between files and devices through a few small pinned buffers. Nothing here knows a backend."""
+"""Moves bytes between files and devices through a few small pinned buffers, on any backend."""
 
 import ctypes
 from collections.abc import Callable
@@ -8,11 +8,11 @@ import torch
 from tensorferry import _core
 from tensorferry._torch import host
 
-WINDOW_BYTES = 16 * 2**20
-"""The size of each of the two buffers for loading."""
+STAGING_BYTES = 16 * 2**20
+"""This is the size of each of the two buffers for loading."""
 
 CHUNK_BYTES = 4 * 2**20
-"""The size of each I/O thread's buffer for saving."""
+"""This is the size of each I/O thread's buffer for saving."""
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -37,7 +37,7 @@ def upload(staged: _core.StagedStorages, targets: list[torch.Tensor], dtypes: li
     """
     devices = {target.device for target in targets if host.is_accelerator(target.device.type)}
     total = sum(target.numel() * dtype.itemsize + 64 for target, dtype in zip(targets, dtypes, strict=True))
-    size = min(WINDOW_BYTES, total)
+    size = min(STAGING_BYTES, total)
     buffer, other = (_host_buffer(size, pinned=bool(devices)) for _ in range(2))
 
     def wait() -> None:
@@ -69,7 +69,7 @@ class Downloader:
         return lambda offset, out: self._read(source, offset, out)
 
     def synchronize(self) -> None:
-        """The threads copy on streams of their own, so the caller's pending work has to finish first."""
+        """Waits for the caller's pending work, because the engine's threads copy on streams of their own."""
         for device in self._devices:
             host.synchronize(device)
 

@@ -33,10 +33,10 @@ struct Group {
   std::uint64_t nbytes = 0;
 };
 
-std::vector<Group> divide(const Document& document, OutputFormat format, std::uint64_t most_bytes) {
+std::vector<Group> divide(const Document& document, OutputFormat format, std::uint64_t max_bytes) {
   const Graph& graph = document.graph;
   using Sizes = std::vector<std::int64_t>;
-  std::map<std::tuple<StorageId, std::int64_t, Sizes, Sizes>, std::size_t> homes;
+  std::map<std::tuple<StorageId, std::int64_t, Sizes, Sizes>, std::size_t> group_indices;
   std::vector<Group> groups(1);
   const std::span<const NodeId> pairs = graph.items(graph.mapping(document.root));
   for (std::size_t i = 0; i < pairs.size(); i += 2) {
@@ -44,26 +44,26 @@ std::vector<Group> divide(const Document& document, OutputFormat format, std::ui
     const bool whole_storage = format == OutputFormat::torch && tensor.storage != kNoStorage;
     const std::uint64_t nbytes =
         whole_storage ? document.storages[tensor.storage].blob.size() : value_bytes(document, pairs[i + 1]);
-    decltype(homes)::key_type identity{
+    decltype(group_indices)::key_type identity{
         tensor.storage, tensor.storage == kNoStorage ? pairs[i + 1] : 0, {}, {}};
     if (format == OutputFormat::safetensors) {
       identity = {tensor.storage, tensor.offset, Sizes(tensor.shape.begin(), tensor.shape.end()),
                   Sizes(tensor.strides.begin(), tensor.strides.end())};
     }
-    const auto [home, is_new] = homes.try_emplace(std::move(identity));
+    const auto [found, is_new] = group_indices.try_emplace(std::move(identity));
     if (is_new) {
-      if (groups.back().nbytes > 0 && groups.back().nbytes + nbytes > most_bytes) groups.emplace_back();
-      home->second = groups.size() - 1;
+      if (groups.back().nbytes > 0 && groups.back().nbytes + nbytes > max_bytes) groups.emplace_back();
+      found->second = groups.size() - 1;
       groups.back().nbytes += nbytes;
     }
-    groups[home->second].pairs.insert(groups[home->second].pairs.end(), {pairs[i], pairs[i + 1]});
+    groups[found->second].pairs.insert(groups[found->second].pairs.end(), {pairs[i], pairs[i + 1]});
   }
   return groups;
 }
 
 }  // namespace
 
-std::vector<ShardPlan> plan_shards(const Document& document, OutputFormat format, std::uint64_t most_bytes) {
+std::vector<ShardPlan> plan_shards(const Document& document, OutputFormat format, std::uint64_t max_bytes) {
   static_cast<void>(plan_output(document, format));  // This makes a refusal name the whole checkpoint.
   require_flat(document);
   // One copy of the document takes each shard's dict as its root in turn.
@@ -75,7 +75,7 @@ std::vector<ShardPlan> plan_shards(const Document& document, OutputFormat format
                 .parts = {}};
   Graph& graph = part.graph;
   std::vector<ShardPlan> shards;
-  for (const Group& group : divide(document, format, most_bytes)) {
+  for (const Group& group : divide(document, format, max_bytes)) {
     part.root = graph.add_container(Kind::dict, group.pairs);
     ShardPlan& shard = shards.emplace_back(ShardPlan{plan_output(part, format), {}, group.nbytes});
     for (std::size_t i = 0; i < group.pairs.size(); i += 2) {

@@ -11,13 +11,13 @@ namespace ferry::detail {
 
 struct ShardPlan {
   OutputPlan output;
-  std::vector<std::string> keys;  ///< Those that other readers will find in it.
-  std::uint64_t nbytes = 0;       ///< Of tensor data.
+  std::vector<std::string> keys;  ///< Other readers will find these keys in the shard.
+  std::uint64_t nbytes = 0;       ///< This is the size of its tensor data.
 };
 
-/// Keeps the keys' order. A shard holds at most `most_bytes` of data, unless one tensor is larger. Tied
+/// The keys keep their order. A shard holds at most `max_bytes` of data, unless one tensor is larger. Tied
 /// tensors stay in one shard, and in torch files views do too.
 [[nodiscard]] std::vector<ShardPlan> plan_shards(const Document& document, OutputFormat format,
-                                                 std::uint64_t most_bytes);
+                                                 std::uint64_t max_bytes);
 
 }  // namespace ferry::detail

@@ -34,18 +34,18 @@ StagedReader::StagedReader(std::vector<Blob> blobs, bool verify) : blobs_(std::m
   }
 }
 
-std::vector<StagedReader::Slice> StagedReader::fill(std::span<std::byte> window, const Progress& progress) {
+std::vector<StagedReader::Slice> StagedReader::fill(std::span<std::byte> staging, const Progress& progress) {
   std::vector<Slice> slices;
   std::vector<Blob> parts;
   std::vector<std::byte*> destinations;
-  const std::uint64_t room = window.size() / kSliceAlignment * kSliceAlignment;
+  const std::uint64_t room = staging.size() / kSliceAlignment * kSliceAlignment;
   for (std::uint64_t at = 0; at < room && next_blob_ < blobs_.size() && !damage_;) {
     const Blob& blob = blobs_[next_blob_];
     const std::uint64_t size = std::min(blob.size() - next_offset_, room - at);
     if (size > 0) {
       slices.push_back({next_blob_, next_offset_, size, at});
       parts.push_back(part_of(blob, next_offset_, size));
-      destinations.push_back(&window[at]);
+      destinations.push_back(&staging[at]);
     }
     at += round_up(size, kSliceAlignment);
     next_offset_ += size;

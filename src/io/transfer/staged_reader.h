@@ -11,8 +11,8 @@
 
 namespace ferry::detail {
 
-/// The caller supplies a staging buffer (the "window") and has it filled again and again. That happens on the
-/// caller's own thread, so it can copy each window to a device on its own stream.
+/// The caller supplies a staging buffer and has it filled again and again. That happens on the caller's own
+/// thread, so it can copy the buffer to a device on its own stream each time.
 class StagedReader {
  public:
   /// A slice is a part of a blob. Both offsets are multiples of 64, so a slice holds whole, aligned elements.
@@ -20,14 +20,14 @@ class StagedReader {
     std::size_t blob;
     std::uint64_t offset;  ///< Where the slice starts in the blob.
     std::uint64_t size;
-    std::uint64_t at;  ///< Where the slice starts in the window.
+    std::uint64_t at;  ///< Where the slice starts in the staging buffer.
   };
 
   StagedReader(std::vector<Blob> blobs, bool verify);
 
-  /// Fills `window`, which has at least 64 bytes, with the next slices. It returns none at the end, or when
+  /// Fills `staging`, which has at least 64 bytes, with the next slices. It returns none at the end, or when
   /// damage() is set.
-  [[nodiscard]] std::vector<Slice> fill(std::span<std::byte> window, const Progress& progress = {});
+  [[nodiscard]] std::vector<Slice> fill(std::span<std::byte> staging, const Progress& progress = {});
 
   /// A blob's checksum is verified with its last slice, so earlier slices of it may have been handed out.
   [[nodiscard]] const std::optional<BlobDamage>& damage() const { return damage_; }
