@@ -28,8 +28,8 @@ std::unique_ptr<Sink> create_file(const std::filesystem::path& path, bool durabl
   return file_sink(os::create_output(path, escaped(path.string()), {.durable = durable}));
 }
 
-void check_writable(const std::filesystem::path& path, std::uint64_t size) {
-  os::check_output(path, escaped(path.string()), size);
+void check_writable(const std::filesystem::path& path, std::uint64_t size, std::uint64_t others) {
+  os::check_output(path, escaped(path.string()), size, others);
 }
 
 }  // namespace ferry::detail

@@ -43,7 +43,7 @@ class Sink {
 [[nodiscard]] std::unique_ptr<Sink> create_file(const std::filesystem::path& path, bool durable);
 
 /// Throws what create_file() and a write of `size` bytes would throw before any data is written, but creates
-/// nothing. A dry run calls it.
-void check_writable(const std::filesystem::path& path, std::uint64_t size);
+/// nothing. A dry run calls it. `others` is the size of further files that need room beside this one.
+void check_writable(const std::filesystem::path& path, std::uint64_t size, std::uint64_t others = 0);
 
 }  // namespace ferry::detail

@@ -156,17 +156,19 @@ std::pair<fs::path, OutputFormat> choose_index(const Document& document, fs::pat
 }
 
 /// Fails as write_shards() would before it writes any data, but creates nothing.
-void check_shards_writable(const std::vector<ShardPlan>& shards, const fs::path& index) {
+void check_shards_writable(const std::vector<ShardPlan>& shards, const fs::path& index, std::uint64_t total) {
   std::uint64_t largest = 0;
   for (const ShardPlan& shard : shards) largest = std::max(largest, shard.output.layout.size());
   fs::path partial;
   for (const fs::path& part : index.parent_path()) {
     if (std::error_code ignored; fs::is_directory(partial /= part, ignored)) continue;
     if (is_taken(partial)) fail_system(ENOTDIR, "create the folder", escaped(partial.string()));
-    return check_writable(partial, largest);  // Making a folder needs the same rights as making a file.
+    return check_writable(partial, largest,
+                          total - largest);  // Making a folder needs the same rights as making a file.
   }
   check_writable(index, 0);
-  check_writable(index.parent_path() / free_names(unsharded_name(index), shards.size(), {}).front(), largest);
+  check_writable(index.parent_path() / free_names(unsharded_name(index), shards.size(), {}).front(), largest,
+                 total - largest);
 }
 
 /// Makes the folder if need be, and returns warnings.
@@ -247,7 +249,7 @@ SaveReport save_shards(const Document& document, const fs::path& out, const Save
     add_new(shard.output.warnings);
   }
   add_new(shadowing_warnings(index, unsharded_name(index)));
-  options.dry_run ? check_shards_writable(shards, index)
+  options.dry_run ? check_shards_writable(shards, index, report.nbytes)
                   : add_new(write_shards(document, shards, index, options));
   return report;
 }

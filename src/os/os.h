@@ -110,7 +110,9 @@ struct OutputOptions {
                                                         const OutputOptions& options);
 
 /// Throws what create_output() and reserve(size) would throw, but creates nothing and opens no stream.
-void check_output(const std::filesystem::path& path, const std::string& name, std::uint64_t size);
+/// `others` is the size of further files that need room beside it.
+void check_output(const std::filesystem::path& path, const std::string& name, std::uint64_t size,
+                  std::uint64_t others);
 
 // Memory.
 

@@ -294,7 +294,7 @@ std::unique_ptr<OutputFile> create_output(const fs::path& path, std::string name
   return std::make_unique<AtomicOutput>(std::move(*target), std::move(name), options);
 }
 
-void check_output(const fs::path& path, const std::string& name, std::uint64_t size) {
+void check_output(const fs::path& path, const std::string& name, std::uint64_t size, std::uint64_t others) {
   // After the shared checks, this asks whether the steps that change something would be permitted.
   const std::optional<Target> target = preflight(path, name);
   if (!target) {
@@ -309,7 +309,7 @@ void check_output(const fs::path& path, const std::string& name, std::uint64_t s
   const Folder& folder = target->folder;
   check(::faccessat(folder.handle(), folder.entry(".").c_str(), W_OK, AT_EACCESS) == 0, name);
   check_size_limit(size, name);
-  check_free_space(folder, size, name);
+  check_free_space(folder, size + others, name);
 }
 
 }  // namespace ferry::detail::os

@@ -33,6 +33,8 @@ REFUSED = {
     "closed descriptor": ("", "/dev/fd/9", "/dev/fd/9"),
 }
 
+INDEX = "out/pytorch_model.bin.index.json"
+
 ACCEPTED = {
     "new file": ("", "out/a.pt"),
     "old file": ("echo old >out/a.pt", "out/a.pt"),
@@ -51,9 +53,9 @@ def _input_and_folder():
     os.chmod("out", 0o755)
 
 
-def edit(options, restrict=obey_permissions):
+def edit(options, restrict=obey_permissions, command="edit in.pt --to cpu"):
     done = subprocess.run(
-        f"ferry edit in.pt --to cpu {options}",
+        f"ferry {command} {options}",
         shell=True,
         capture_output=True,
         text=True,
@@ -108,3 +110,23 @@ def test_a_dry_run_does_not_wait_for_the_reader_of_a_pipe():
     os.mkfifo("out/pipe")
     assert edit("--dry-run -o out/pipe").returncode == 0
     assert Path("out/pipe").is_fifo()
+
+
+@pytest.mark.parametrize(
+    ("setup", "target", "restrict", "words"),
+    [
+        ("chmod 555 out", "out", obey_permissions, "Permission denied"),
+        ("chmod 555 out", "out/new/folder", obey_permissions, "Permission denied"),
+        (f">{INDEX}; chmod 444 {INDEX}", "out", obey_permissions, "Permission denied"),
+        (f"ln -s elsewhere {INDEX}", "out", obey_permissions, "is a symlink"),
+        (">out/file", "out/file/folder", obey_permissions, "Not a directory"),
+        ("", "out", HARDSHIPS["full disk"], "No space"),  # There is room for any one shard, but not for all.
+    ],
+)
+def test_a_folder_that_cannot_take_the_shards(setup, target, restrict, words):
+    torch.save({key: torch.ones(100_000) for key in "abcdef"}, "in.pt")
+    subprocess.run(setup, shell=True, check=True)
+    for option in ("--dry-run", ""):
+        done = edit(f"{target} --max-shard-size 400KB {option}", restrict, "convert in.pt")
+        assert done.returncode == 1
+        assert words in done.stderr
