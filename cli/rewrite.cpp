@@ -154,7 +154,7 @@ void rewrite(Checkpoint& checkpoint, const Arguments& arguments,
   SaveReport saved;
   run_long_work("Writing", [&](const Progress& progress) {
     options.progress = progress;
-    saved = out ? checkpoint.save(*out, options) : checkpoint.save_to({}, options);
+    saved = out ? checkpoint.save(*out, options) : checkpoint.save_to([](auto /*never called*/) {}, options);
   });
   print_warnings(saved.warnings);
   const std::string summary =

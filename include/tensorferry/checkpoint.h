@@ -49,8 +49,9 @@ struct SaveReport {
   std::uint64_t nbytes = 0;           ///< This is the size of the file, or of all the shards.
   std::vector<std::string> warnings;  ///< Each is a sentence, such as on what the format cannot record.
   OutputFormat format = OutputFormat::torch;  ///< This is the format that was chosen.
-  std::filesystem::path path{};  ///< This names the file, or the shards' index. It is empty for a Writer.
-  std::size_t shards = 0;        ///< This is 0 for a single file.
+  std::filesystem::path
+      path{};              ///< This names the file, or the shards' index. It is empty for a WriteFunction.
+  std::size_t shards = 0;  ///< This is 0 for a single file.
 };
 
 /// Says what Checkpoint::verify() found.
@@ -74,7 +75,8 @@ struct VerifyReport {
 ///     checkpoint.save("deploy.ckpt");
 ///
 /// Its const members and its items may be used from several threads at once. An edit that overlaps with any
-/// other use throws ErrorKind::unsupported in whichever of the two came second.
+/// other use throws ErrorKind::unsupported in whichever of the two came second. A moved-from checkpoint can
+/// only be assigned to.
 class Checkpoint {
  public:
   /// Opens any supported format, which it tells from the content. `path` may be a folder of shards or their
@@ -86,6 +88,10 @@ class Checkpoint {
   [[nodiscard]] static Checkpoint from_memory(std::span<const std::byte> bytes,
                                               std::string_view name = "the buffer",
                                               std::shared_ptr<const void> owner = {});
+
+  /// Opens the bytes of a single file, and owns them.
+  [[nodiscard]] static Checkpoint from_memory(std::vector<std::byte>&& bytes,
+                                              std::string_view name = "the buffer");
 
   /// Opens a single file that `reader` supplies. Messages call it `name`.
   [[nodiscard]] static Checkpoint from_reader(std::shared_ptr<Reader> reader,
@@ -114,6 +120,7 @@ class Checkpoint {
 
   /// Returns the item at a path such as "state_dict/fc.weight". Throws ErrorKind::no_match.
   [[nodiscard]] Item operator[](std::string_view path) const { return root()[path]; }
+  [[nodiscard]] Item operator[](std::integral auto index) const { return root()[index]; }
   /// Returns true if there is an item at `path`.
   [[nodiscard]] bool contains(std::string_view path) const { return root().contains(path); }
 
@@ -135,7 +142,7 @@ class Checkpoint {
 
   /// Gives the bytes of one file to `writer`, by default in the torch format. After a failure, what the
   /// writer has received is incomplete.
-  SaveReport save_to(const Writer& writer, const SaveOptions& options = {}) const;
+  SaveReport save_to(const WriteFunction& writer, const SaveOptions& options = {}) const;
 
   /// Reads all tensor data of the input, and reports every damaged piece.
   [[nodiscard]] VerifyReport verify(const Progress& progress = {}) const;

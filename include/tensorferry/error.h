@@ -17,7 +17,7 @@ enum class ErrorKind {
   unsupported,  ///< The request is well formed, but cannot be carried out on this input.
   device,       ///< This host lacks a device that the result needs.
   unsafe,       ///< Building the objects would run code that the input names.
-  mismatch,     ///< The input's keys or shapes are not those of the module that it is loaded into.
+  mismatch,     ///< The input's keys, shapes or kinds of value are not those that the caller expects.
 };
 
 /// This is the one exception that the library throws. what() is the cause, followed by the remedy on indented

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -55,7 +56,7 @@ struct TensorInfo {
 /// open.
 ///
 /// An accessor that does not suit kind() throws ErrorKind::mismatch. Once the checkpoint has been edited,
-/// every call throws ErrorKind::argument: look the item up again.
+/// every call throws ErrorKind::argument: look the item up again. A moved-from item can only be assigned to.
 class Item {
  public:
   /// Returns the kind of the value, which says which accessors apply.
@@ -71,8 +72,13 @@ class Item {
   /// Returns the key, attribute name or position under which its parent holds it, with no quoting.
   [[nodiscard]] std::string key() const;
 
+  /// Returns the same as a number if it is a position or an integer key, and so tells 3 from "3".
+  [[nodiscard]] std::optional<std::int64_t> index() const;
+
   /// Returns the item at `path` below this one. Throws ErrorKind::no_match with the nearest paths.
   [[nodiscard]] Item operator[](std::string_view path) const;
+  /// Returns the item at a position of a list, or under an integer key.
+  [[nodiscard]] Item operator[](std::integral auto index) const { return (*this)[std::to_string(index)]; }
   /// Returns true if there is an item at `path` below this one.
   [[nodiscard]] bool contains(std::string_view path) const;
 

@@ -8,7 +8,8 @@
 namespace ferry {
 
 /// Supplies the bytes of a checkpoint that is neither a local file nor in memory, such as one in an archive
-/// or an object store. Each read is assumed to be costly, so the library asks for megabytes at a time.
+/// or an object store. Each read is assumed to be costly, so saving and verifying ask for megabytes at a
+/// time.
 class Reader {
  public:
   virtual ~Reader() = default;
@@ -26,6 +27,6 @@ class Reader {
 
 /// Receives the bytes of an output in order, one call at a time, on any thread. The bytes are valid only
 /// during the call. An exception stops the operation and reaches its caller unchanged.
-using Writer = std::function<void(std::span<const std::byte> bytes)>;
+using WriteFunction = std::function<void(std::span<const std::byte> bytes)>;
 
 }  // namespace ferry

@@ -51,7 +51,7 @@ SourcePtr callback_source(std::string name, std::uint64_t size, nb::handle read)
   return std::make_shared<CallbackSource>(std::move(name), size, read);
 }
 
-Writer callback_writer(nb::handle write) {
+WriteFunction callback_writer(nb::handle write) {
   return [write](std::span<const std::byte> block) { call_with_view(write, block, PyBUF_READ); };
 }
 

@@ -22,6 +22,6 @@ using WriteCallback = nb::typed<nb::callable, void(MemoryView)>;
 [[nodiscard]] SourcePtr callback_source(std::string name, std::uint64_t size, nb::handle read);
 
 /// The caller keeps `write` alive.
-[[nodiscard]] Writer callback_writer(nb::handle write);
+[[nodiscard]] WriteFunction callback_writer(nb::handle write);
 
 }  // namespace ferry::python

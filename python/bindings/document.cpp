@@ -2,6 +2,7 @@
 #include "graph/selection.h"
 #include "graph/values.h"
 #include "ops/move_devices.h"
+#include "ops/save.h"
 #include "ops/snapshot.h"
 #include "records.h"
 
@@ -48,6 +49,14 @@ void bind_document(nb::module_& module, nb::class_<PythonDocument>& type) {
             return nb::borrow<nb::any>(id < wrapper.owners.size() ? wrapper.owners[id].ptr() : Py_None);
           },
           "storage"_a)
+      .def(
+          "refuse_own_input",
+          [](const PythonDocument& wrapper, int descriptor) {
+            // Closing the duplicate would release the caller's locks on the file, so `ferry.save` makes none.
+            if (!wrapper.document.inputs.empty())
+              refuse_own_input(wrapper.document, os::duplicate(descriptor, "the output"));
+          },
+          "descriptor"_a)
       .def("set_devices", set_devices, "devices"_a);
 
   nb::class_<SnapshotBuffer>(module, "SnapshotBuffer")

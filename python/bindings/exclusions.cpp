@@ -33,8 +33,20 @@ FingerprintDiffers on_bytes(const KeyDiffers& differs) {
   };
 }
 
-LeftOut check_entry(const Fingerprints& recorded, const nb::str& prefix, const Keys& parameters,
+using DecodedEntry = nb::typed<nb::dict, nb::str, nb::str>;
+
+DecodedEntry decode_entry(const nb::bytes& data) {
+  DecodedEntry entry;
+  for (const auto& [name, fingerprint] :
+       decode_fingerprints(as_view(data), text("The state dict's entry {}", kFingerprintsKey)))
+    entry[to_key(name)] = fingerprint;
+  return entry;
+}
+
+LeftOut check_entry(const DecodedEntry& entry, const nb::str& prefix, const Keys& parameters,
                     const Keys& present, const KeyDiffers& differs) {
+  Fingerprints recorded;
+  for (const auto [name, fingerprint] : entry) recorded.emplace(to_bytes(name), to_bytes(fingerprint));
   const std::vector<std::string> keys = from_keys(present);
   return check_fingerprints(recorded, to_bytes(prefix), from_keys(parameters), {keys.begin(), keys.end()},
                             on_bytes(differs), "The checkpoint");
@@ -63,13 +75,7 @@ void bind_fingerprints(nb::module_& module) {
         return encode_fingerprints(pairs);
       },
       nb::arg("pairs"));
-  module.def(
-      "decode_fingerprints",
-      [](const nb::bytes& data) {
-        return decode_fingerprints({data.c_str(), data.size()},
-                                   text("The state dict's entry {}", kFingerprintsKey));
-      },
-      nb::arg("data"));
+  module.def("decode_fingerprints", decode_entry, nb::arg("data"));
 }
 
 }  // namespace

@@ -22,7 +22,9 @@ PythonDocument open_descriptor(int descriptor, std::uint64_t start, std::uint64_
                                const nb::bytes& name) {
   const std::string file = escaped(as_view(name));
   const SourcePtr whole = file_source(file, os::duplicate(descriptor, file), end);
-  return open_source(start == 0 ? whole : slice_source(whole, start, end - start));
+  PythonDocument opened = open_source(start == 0 ? whole : slice_source(whole, start, end - start));
+  opened.document.inputs = {whole};
+  return opened;
 }
 
 PythonDocument open_bytes(const nb::bytes& data, std::uint64_t start, const nb::bytes& name) {

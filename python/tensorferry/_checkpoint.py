@@ -1,7 +1,7 @@
 """`ferry.open`: the engine's checkpoint, with the verbs of the command. Nothing here imports PyTorch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NoReturn, Self, TypeAlias
 
 from tensorferry import _core
 from tensorferry._arguments import Selectors, byte_size, check_root, selector_list, selector_pairs
@@ -23,7 +23,7 @@ def open(f: File) -> "Checkpoint":
     """
     pending.wait_for(f)
     with opened(f, lasting=True) as document:
-        return Checkpoint(document)
+        return Checkpoint(document, f if hasattr(f, "read") else None)
 
 
 class Checkpoint:
@@ -35,9 +35,11 @@ class Checkpoint:
 
     __module__ = "tensorferry"
 
-    def __init__(self, document: _core.Document) -> None:
+    def __init__(self, document: _core.Document, stream: object = None) -> None:
+        if not isinstance(document, _core.Document):
+            raise TypeError("A Checkpoint is made by ferry.open(f).")
         self._open_document: _core.Document | None = document
-        self._name = document.name
+        self._name, self._stream = document.name, stream
 
     @property
     def name(self) -> str:
@@ -111,6 +113,11 @@ class Checkpoint:
         def tag(device: object) -> str:
             return _core.parse_device(str(device), present)
 
+        if callable(map) or map == "auto":
+            raise ArgumentError(
+                f"map={map!r} needs PyTorch, so only ferry.load takes it.",
+                remedy="Pass a device, or a dict whose keys are among checkpoint.devices().",
+            )
         if isinstance(map, Mapping):
             device_map = _core.Map.pairs([(tag(source), tag(target)) for source, target in map.items()])
         else:
@@ -154,6 +161,11 @@ class Checkpoint:
             raise ArgumentError(
                 f"format={format!r} is not an output format.", remedy="Choose 'torch' or 'safetensors'."
             )
+        if f is self._stream:
+            raise ArgumentError(
+                f"{self._name} is the input, so writing to it would destroy data that is still needed.",
+                remedy="Save to another file.",
+            )
         check_output(f)
         pending.wait_for(f)
         return write_document(
@@ -188,13 +200,16 @@ class Checkpoint:
 
     def close(self) -> None:
         """Lets go of the input. Items that are still alive keep it open until they are gone."""
-        self._open_document = None
+        self._open_document = self._stream = None
 
     @property
     def _document(self) -> _core.Document:
         if self._open_document is None:
             raise ArgumentError(f"{self._name} is closed.", remedy="Open it again.")
         return self._open_document
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("An open Checkpoint cannot be copied or pickled. Open the file again.")
 
     def __enter__(self) -> Self:
         return self

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from tensorferry import _core
 from tensorferry._errors import ArgumentError
@@ -55,9 +55,10 @@ class Item:
         return self._native.path()
 
     @property
-    def key(self) -> str:
+    def key(self) -> str | int:
         """The key, attribute name or position under which its parent holds it, with no quoting."""
-        return self._native.key()
+        index = self._native.index()
+        return self._native.key() if index is None else index
 
     @property
     def same_as(self) -> str | None:
@@ -106,7 +107,16 @@ class Item:
     def __iter__(self) -> Iterator["Item"]:
         return iter(self.children())
 
+    def __bool__(self) -> NoReturn:
+        raise TypeError("An Item is neither true nor false, nor a selector. Use its `value` or its `path`.")
+
     def __repr__(self) -> str:
+        try:
+            return self._description()
+        except ArgumentError:
+            return "<Item from before an edit>"
+
+    def _description(self) -> str:
         if self.kind == "tensor":
             info = self.tensor
             return f"<Item {self.path}: {info.dtype} {list(info.shape)} on {_core.escaped(info.device)}>"

@@ -63,6 +63,8 @@ std::vector<std::int64_t> checked_strides(std::string_view path, const TensorDat
   if (facts(data.dtype).family == Family::quantized)
     fail_to_add(path, "a quantized tensor needs a quantizer",
                 "Add its integers and its scales as plain tensors.");
+  if (data.device.type().empty() || !is_utf8(data.device.str()))
+    fail_to_add(path, "its device has no name", "Give it one such as cpu.");
   if (data.device.is_meta()) fail_to_add(path, "a tensor on meta has no data", "Give it another device.");
   const auto is_negative = [](std::int64_t number) { return number < 0; };
   if (data.shape.size() > kMaxDimensions || std::ranges::any_of(data.shape, is_negative) ||

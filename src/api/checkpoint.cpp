@@ -59,6 +59,11 @@ Checkpoint Checkpoint::from_memory(std::span<const std::byte> bytes, std::string
       detail::open_document(detail::memory_source(detail::escaped(name), bytes, std::move(owner))));
 }
 
+Checkpoint Checkpoint::from_memory(std::vector<std::byte>&& bytes, std::string_view name) {
+  const auto owner = std::make_shared<const std::vector<std::byte>>(std::move(bytes));
+  return from_memory(*owner, name, owner);
+}
+
 Checkpoint Checkpoint::from_reader(std::shared_ptr<Reader> reader, std::string_view name) {
   if (!reader)
     detail::fail(ErrorKind::argument, detail::text("the reader of {} is null.", detail::escaped(name)),
@@ -101,7 +106,7 @@ SaveReport Checkpoint::save(const std::filesystem::path& path, const SaveOptions
   return detail::save_document(Reading(*state_).document(), path, options);
 }
 
-SaveReport Checkpoint::save_to(const Writer& writer, const SaveOptions& options) const {
+SaveReport Checkpoint::save_to(const WriteFunction& writer, const SaveOptions& options) const {
   return detail::save_document(Reading(*state_).document(), writer, options);
 }
 

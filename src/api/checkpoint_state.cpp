@@ -59,14 +59,18 @@ std::optional<EntryId> CheckpointState::find_child(EntryId parent, const Selecto
   return std::nullopt;
 }
 
-void CheckpointState::verify_once(std::vector<StorageId> storages) const {
-  std::unique_lock lock(mutex_);
-  std::erase_if(storages, [&](StorageId id) { return verified_.contains(id); });
-  if (storages.empty()) return;
-  lock.unlock();
-  require_intact(document_, storages);
-  lock.lock();
-  verified_.insert(storages.begin(), storages.end());
+void CheckpointState::verify_once(std::span<const StorageId> storages) const {
+  for (const StorageId id : storages) {
+    const SourcePtr& source = document_.storages[id].blob.source;
+    const os::File* file = source ? source->file() : nullptr;
+    const auto stamp = file != nullptr ? std::optional(os::stamp(*file, source->name())) : std::nullopt;
+    std::unique_lock lock(mutex_);
+    if (const auto found = verified_.find(id); found != verified_.end() && found->second == stamp) continue;
+    lock.unlock();
+    require_intact(document_, {&id, 1});
+    lock.lock();
+    verified_[id] = stamp;
+  }
 }
 
 }  // namespace ferry::detail

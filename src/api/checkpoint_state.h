@@ -5,11 +5,11 @@
 #include <filesystem>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <unordered_map>
 
 #include "graph/outline.h"
 #include "graph/selector.h"
+#include "os/os.h"
 #include "tensorferry/checkpoint.h"
 
 namespace ferry::detail {
@@ -59,8 +59,8 @@ class CheckpointState {
                                                   std::size_t position) const;
 
   /// Verifies those of `storages` that it has not verified before, so that reading each of a thousand views
-  /// of one storage does not read all of it again.
-  void verify_once(std::vector<StorageId> storages) const;
+  /// of one storage does not read all of it again. A write to the storage's file makes it verify anew.
+  void verify_once(std::span<const StorageId> storages) const;
 
  private:
   static constexpr int kEditing = -1;
@@ -73,7 +73,7 @@ class CheckpointState {
   mutable std::mutex mutex_;  // It guards the caches that follow.
   mutable std::optional<Outline> outline_;
   mutable std::unordered_map<EntryId, std::unordered_multimap<std::string, EntryId>> children_by_key_;
-  mutable std::set<StorageId> verified_;
+  mutable std::unordered_map<StorageId, std::optional<os::FileStamp>> verified_;
 };
 
 }  // namespace ferry::detail

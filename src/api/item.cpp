@@ -141,7 +141,7 @@ class Item::Access {
     if (out.empty()) return;
     std::vector<detail::StorageId> read_in_part = detail::gathered_inputs(document(), storage);
     if (values.in_part) read_in_part.push_back(storage);
-    item_.state_->verify_once(std::move(read_in_part));
+    item_.state_->verify_once(read_in_part);
     std::byte* const destination = out.data();
     detail::read_storages(document(), {&storage, 1}, {&values.blob, 1}, {&destination, 1}, {});
   }
@@ -170,6 +170,12 @@ std::string Item::type_name() const {
 
 std::string Item::path() const { return Access(*this).outline().path(entry_); }
 std::string Item::key() const { return Access(*this).entry().segment.plain(); }
+
+std::optional<std::int64_t> Item::index() const {
+  const detail::Segment segment = Access(*this).entry().segment;
+  return segment.type == detail::Segment::Type::index && segment.text.empty() ? std::optional(segment.number)
+                                                                              : std::nullopt;
+}
 
 Item Item::operator[](std::string_view path) const {
   const Access access(*this);

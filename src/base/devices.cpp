@@ -33,6 +33,7 @@ bool is_well_formed(const Device& device, std::span<const std::string_view> type
 
 /// Guesses which device was meant by a mistake such as "gpu0", "cuda_1", "cdua" or "3".
 std::optional<std::string> suggest_device(std::string_view typed, std::span<const std::string_view> types) {
+  if (typed.find('=') != std::string_view::npos) return std::nullopt;  // It is a pair, and no one device.
   const std::string_view letters = typed.substr(0, typed.find_first_not_of("abcdefghijklmnopqrstuvwxyz"));
   const std::string_view digits = typed.substr(typed.find_last_not_of("0123456789") + 1);
   const bool means_cuda =

@@ -47,7 +47,8 @@ void require_rewritable(const Document& document) {
          text("{} holds {} besides this checkpoint, perhaps a second save to the same file. Rewriting would "
               "lose that.",
               document.name, counted(document.trailing_bytes, "byte")),
-         "Load each save in turn from one open file, and save each to a file of its own.");
+         "With ferry.load or torch.load, load each save in turn from one open file, and save each to a file "
+         "of its own.");
   }
 }
 
@@ -99,10 +100,11 @@ void keep_first_of_each(std::vector<Item>& items, std::string Item::*name) {
   std::erase_if(items, [&](const Item& item) { return !seen.insert(item.*name).second; });
 }
 
-Document empty_document_for(const Source& source) {
+Document empty_document_for(const SourcePtr& source) {
   Document document;
-  document.name = source.name();
-  document.file_size = source.size();
+  document.name = source->name();
+  document.file_size = source->size();
+  document.inputs = {source};
   return document;
 }
 
@@ -112,7 +114,7 @@ Document open_document(const std::filesystem::path& path) {
   std::error_code ignored;
   const std::filesystem::path file = std::filesystem::is_directory(path, ignored) ? listing_in(path) : path;
   const SourcePtr source = open_file(file);
-  Document document = empty_document_for(*source);
+  Document document = empty_document_for(source);
   if (file.filename() == kDcpMetadata) {
     document.name = escaped(path.string());
     read_dcp(file, *source, document);
@@ -128,14 +130,14 @@ Document open_document(const std::filesystem::path& path) {
 }
 
 Document open_document(const SourcePtr& source) {
-  Document document = empty_document_for(*source);
+  Document document = empty_document_for(source);
   read_file(source, document);
   return document;
 }
 
 NodeId read_part(const SourcePtr& source, Document& document) {
   // The readers describe a whole file, so the part is read under its own name and then merged.
-  Document part = empty_document_for(*source);
+  Document part = empty_document_for(source);
   part.graph = std::move(document.graph);
   part.storages = std::move(document.storages);
   read_file(source, part);

@@ -66,6 +66,7 @@ struct Document {
   std::vector<std::pair<std::string, std::string>> metadata;  ///< This is safetensors' `__metadata__`.
   /// A sharded checkpoint has the file that lists its shards here, followed by the shards.
   std::vector<std::filesystem::path> parts;
+  std::vector<SourcePtr> inputs{};  ///< The files that its data is read from, whole.
   bool has_checksums = false;
   std::uint64_t file_size = 0;
   /// This many bytes follow the checkpoint's end, perhaps from a second save to the same file.

@@ -1,6 +1,7 @@
 #include "load/fingerprints.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -47,6 +48,40 @@ std::string elements_as_bytes(const Document& document, const Tensor& tensor) {
   return bytes;
 }
 
+// Release 0.1.0 wrote names with lone surrogates as Python's json module does, which the JSON library
+// refuses. They pass through it as the noncharacter U+FFFF followed by their four digits.
+
+std::string hide_lone_surrogates(std::string_view json) {
+  const auto escape_at = [json](std::size_t at) {
+    unsigned code = 0;
+    if (at + 6 <= json.size() && json.substr(at, 2) == "\\u")
+      std::from_chars(&json[at + 2], &json[at + 2] + 4, code, 16);
+    return code;
+  };
+  std::string hidden;
+  for (std::size_t at = 0, size = 0; at < json.size(); at += size) {
+    const unsigned code = escape_at(at);
+    const bool is_pair = code >> 10U == 0xD800 >> 10U && escape_at(at + 6) >> 10U == 0xDC00 >> 10U;
+    size = is_pair ? 12 : json[at] == '\\' ? 2 : 1;
+    const bool hides = !is_pair && (code >> 11U == 0xD800 >> 11U || code == 0xFFFF);
+    hidden += hides ? "\\uffff" : json.substr(at, size);
+  }
+  return hidden;
+}
+
+std::string restore_lone_surrogates(std::string name) {
+  constexpr std::string_view kMark = "\xEF\xBF\xBF";
+  for (std::size_t at = name.find(kMark); at != std::string::npos && at + 7 <= name.size();
+       at = name.find(kMark, at + 1)) {
+    unsigned code = 0;
+    std::from_chars(&name[at + 3], &name[at + 7], code, 16);
+    std::string character;
+    append_code_point(character, code);
+    name.replace(at, 7, character);
+  }
+  return name;
+}
+
 }  // namespace
 
 std::string fingerprint_header(std::string_view dtype, Dims shape) {
@@ -68,7 +103,7 @@ std::string encode_fingerprints(std::span<const std::pair<std::string, std::stri
 }
 
 Fingerprints decode_fingerprints(std::string_view bytes, std::string_view subject) {
-  nlohmann::json entry = nlohmann::json::parse(bytes, nullptr, false);
+  nlohmann::json entry = nlohmann::json::parse(hide_lone_surrogates(bytes), nullptr, false);
   if (!entry.contains("version") || !entry["version"].is_primitive())
     fail_unreadable_entry(subject, "it is not a JSON object with a version");
   if (entry["version"] != kFingerprintsVersion) {
@@ -81,7 +116,10 @@ Fingerprints decode_fingerprints(std::string_view bytes, std::string_view subjec
   if (!table.is_object() ||
       !std::all_of(table.begin(), table.end(), [](const auto& item) { return item.is_string(); }))
     fail_unreadable_entry(subject, "it does not map names to fingerprints");
-  return table.get<Fingerprints>();
+  Fingerprints fingerprints;
+  for (const auto& item : table.items())
+    fingerprints.emplace(restore_lone_surrogates(item.key()), item.value().get<std::string>());
+  return fingerprints;
 }
 
 Fingerprints read_fingerprints(const Document& document, std::string_view key) {

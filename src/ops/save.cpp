@@ -12,14 +12,14 @@ namespace {
 
 class WriterSink final : public Sink {
  public:
-  explicit WriterSink(const Writer& writer) : writer_(writer) {}
+  explicit WriterSink(const WriteFunction& writer) : writer_(writer) {}
 
   [[nodiscard]] bool sequential() const override { return true; }
   void write(std::uint64_t /*offset*/, std::span<const std::byte> block) override { writer_(block); }
   void commit() override {}
 
  private:
-  const Writer& writer_;
+  const WriteFunction& writer_;
 };
 
 /// One whole file cannot stand in for one of the files of a sharded checkpoint.
@@ -28,8 +28,8 @@ void refuse_own_part(const Document& document, const std::filesystem::path& path
     if (std::error_code ignored; !std::filesystem::equivalent(part, path, ignored)) continue;
     fail(ErrorKind::unsupported,
          text("{} is a part of the sharded input, which replacing it would break.", escaped(path.string())),
-         "Choose another name. To replace all the shards, give `ferry convert` their folder and "
-         "--max-shard-size.");
+         "Choose another name. To replace all the shards, save to their folder with a largest shard size "
+         "(--max-shard-size).");
   }
 }
 
@@ -66,7 +66,10 @@ SaveReport save_document(const Document& document, const std::filesystem::path& 
   return with_overflow_warnings(document, std::move(report));
 }
 
-SaveReport save_document(const Document& document, const Writer& writer, const SaveOptions& options) {
+SaveReport save_document(const Document& document, const WriteFunction& writer, const SaveOptions& options) {
+  if (!writer)
+    fail(ErrorKind::argument, text("the function that would write {} is empty.", document.name),
+         "Pass a function.");
   if (options.max_shard_size) {
     fail(ErrorKind::argument, text("the shards of {} cannot be written to one stream.", document.name),
          "Give the path of a local folder, or leave max_shard_size out.");
@@ -77,6 +80,19 @@ SaveReport save_document(const Document& document, const Writer& writer, const S
   return with_overflow_warnings(
       document,
       save_one_file(document, options.format.value_or(OutputFormat::torch), options.progress, open));
+}
+
+void refuse_own_input(const Document& document, const os::File& output) {
+  for (const SourcePtr& input : document.inputs) {
+    if (input->file() == nullptr ||
+        os::stamp(*input->file(), input->name()).identity != os::stamp(output, input->name()).identity)
+      continue;
+    fail(ErrorKind::unsupported,
+         text("{} is the input, so writing to it as an open file would destroy data that is still needed.",
+              input->name()),
+         "Save to another file. A single file can also be saved to its own path, which is replaced "
+         "atomically.");
+  }
 }
 
 }  // namespace ferry::detail

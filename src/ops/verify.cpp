@@ -66,7 +66,7 @@ void fail_damaged_storage(const Document& document, StorageId storage, std::stri
        text("{} is damaged: the data of {} is wrong: {}.", file_holding(document, storage),
             paths.empty() ? "a record" : listed(paths), cause),
        "Copy or download it again, or restore it from a backup. To rescue the rest, drop what `ferry verify` "
-       "lists.");
+       "or verify() lists.");
 }
 
 }  // namespace ferry::detail

@@ -55,6 +55,17 @@ struct InputFile {
 /// Opens a file, a device or a pipe for reading. A folder is refused.
 [[nodiscard]] InputFile open_input(const std::filesystem::path& path, std::string_view name);
 
+/// Tells files apart whatever their names, and tells whether one has been written to.
+struct FileStamp {
+  std::pair<std::uint64_t, std::uint64_t> identity;
+  std::int64_t modified = 0;  ///< The time of the last write, in nanoseconds.
+
+  bool operator==(const FileStamp&) const = default;
+};
+
+/// Returns the file's stamp as it is now.
+[[nodiscard]] FileStamp stamp(const File& file, std::string_view name);
+
 /// Opens a second handle to a file that the caller holds, given the number that Python's fileno() returns.
 [[nodiscard]] File duplicate(int descriptor, std::string_view name);
 

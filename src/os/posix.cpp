@@ -83,6 +83,7 @@ std::string hidden_name() {
 }
 
 InputFile open_input(const std::filesystem::path& path, std::string_view name) {
+  refuse_null_byte(path, name);
   File file = open_at(AT_FDCWD, path.c_str(), O_RDONLY | O_NOCTTY);
   struct stat status {};
   if (!file || ::fstat(file.handle(), &status) != 0) fail_system(errno, "open", name);
@@ -93,6 +94,19 @@ InputFile open_input(const std::filesystem::path& path, std::string_view name) {
   const off_t size = S_ISREG(status.st_mode) ? status.st_size : ::lseek(file.handle(), 0, SEEK_END);
   if (size < 0) return {std::move(file), std::nullopt};
   return {std::move(file), static_cast<std::uint64_t>(size)};
+}
+
+FileStamp stamp(const File& file, std::string_view name) {
+  struct stat status {};
+  if (::fstat(file.handle(), &status) != 0) fail_system(errno, "read", name);
+  return {{status.st_dev, status.st_ino},
+          status.st_mtim.tv_sec * std::int64_t{1'000'000'000} + status.st_mtim.tv_nsec};
+}
+
+void refuse_null_byte(const std::filesystem::path& path, std::string_view name) {
+  if (path.native().find('\0') == std::string::npos) return;
+  fail(ErrorKind::argument, text("{} is not a file name, since it holds a null byte.", name),
+       "Give a path without one.");
 }
 
 File duplicate(int descriptor, std::string_view name) {

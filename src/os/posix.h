@@ -29,6 +29,9 @@ auto retry_interrupted(const Call& call) {
 /// long as a name can be.
 [[nodiscard]] std::string hidden_name();
 
+/// The system would take a null byte for the end of the path, and so name another file.
+void refuse_null_byte(const std::filesystem::path& path, std::string_view name);
+
 [[nodiscard]] int descriptor_of(Stream stream) noexcept;
 
 // linux.cpp and portable.cpp each define these, as well as implementation(), advise(), usable_cores() and

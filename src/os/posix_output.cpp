@@ -94,6 +94,7 @@ std::optional<fs::path> follow_links(fs::path path, std::string_view name) {
 /// Makes the checks that a write and a dry run share, and changes nothing. Returns the file to replace, or
 /// nothing if `path` is to be written as a stream.
 std::optional<Target> preflight(const fs::path& path, std::string_view name) {
+  refuse_null_byte(path, name);
   // Asking the kernel first also applies its rules on whose symlinks may be followed.
   struct stat status {};
   const bool exists = ::stat(path.c_str(), &status) == 0;

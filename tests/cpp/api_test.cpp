@@ -42,9 +42,8 @@ std::string saved(const Checkpoint& checkpoint, const SaveOptions& options = {})
   return bytes;
 }
 
-Checkpoint reopened(std::string bytes) {
-  const auto owner = std::make_shared<const std::string>(std::move(bytes));
-  return Checkpoint::from_memory(raw(*owner), "copy.pt", owner);
+Checkpoint reopened(const std::string& bytes) {
+  return Checkpoint::from_memory(std::vector(raw(bytes).begin(), raw(bytes).end()), "copy.pt");
 }
 
 Error error_of(const std::function<void()>& step) {
@@ -103,6 +102,8 @@ TEST_F(Api, WhatWasBuiltIsSavedAndBrowsed) {
   EXPECT_TRUE(checkpoint["done"].boolean());
   EXPECT_EQ(to_string(checkpoint["best"].kind()), "none");
   EXPECT_EQ(checkpoint["sizes"]["1/deep"].path(), "sizes/1/deep");
+  EXPECT_EQ(checkpoint["sizes"][0].index(), 0);
+  EXPECT_EQ(checkpoint["state/\"7\""].index(), std::nullopt);
   EXPECT_EQ(checkpoint["sizes"].type_name(), "list");
   EXPECT_EQ(checkpoint["sizes"].same_as(), std::nullopt);
   EXPECT_EQ(checkpoint["state/7"].string(), "seven");
@@ -237,6 +238,10 @@ TEST_F(Api, MisuseIsNamed) {
   EXPECT_THAT(missing.cause(), HasSubstr("'state_dict/encoder.0.wieght' matches nothing"));
   EXPECT_THAT(missing.remedy(), HasSubstr("are:\n  state_dict/encoder.0.weight"));
   EXPECT_THAT(missing.what(), HasSubstr(missing.cause() + "\n  The nearest"));
+
+  EXPECT_EQ(error_of([&] { checkpoint.save_to({}); }).kind(), ErrorKind::argument);
+  EXPECT_EQ(error_of([&] { checkpoint.save(folder / std::string("a\0b", 3)); }).kind(), ErrorKind::argument);
+  EXPECT_TRUE(fs::is_empty(folder));
 
   const Item epoch = checkpoint["epoch"];
   EXPECT_EQ(error_of([&] { static_cast<void>(epoch.device()); }).kind(), ErrorKind::mismatch);

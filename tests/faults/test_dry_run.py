@@ -128,5 +128,5 @@ def test_a_folder_that_cannot_take_the_shards(setup, target, restrict, words):
     subprocess.run(setup, shell=True, check=True)
     for option in ("--dry-run", ""):
         done = edit(f"{target} --max-shard-size 400KB {option}", restrict, "convert in.pt")
-        assert done.returncode == 1
+        assert done.returncode == (2 if words == "is a symlink" else 1)
         assert words in done.stderr

@@ -375,6 +375,21 @@ def test_names_that_are_not_valid_unicode_load(load):
     assert_same(values(target), values(source))
 
 
+@pytest.mark.parametrize("name", ["\udc80", "\ud800x\U0001f600", "\uffffd800", "\\udc80"])
+def test_any_name_that_the_first_release_fingerprinted_is_still_checked(load, name):
+    def make(key, value):
+        module = nn.ParameterDict({key: nn.Parameter(torch.full((1,), value), requires_grad=False)})
+        ferry.exclude_frozen(module)
+        return module
+
+    entry = json.loads(bytes(make("plain", 1.0).state_dict()["_frozen_fingerprints"].tolist()))
+    entry["sha256"] = {name: entry["sha256"]["plain"]}
+    state = {"_frozen_fingerprints": torch.tensor(list(json.dumps(entry).encode()), dtype=torch.uint8)}
+    assert load(make(name, 1.0), state) == ([], [])
+    with pytest.raises(ferry.Error, match="frozen"):
+        load(make(name, 2.0), state)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.int16])
 def test_an_entry_that_was_cast_is_still_checked(dtype, load):
     state = Net().state_dict()

@@ -70,7 +70,7 @@ def test_plain_values_are_what_was_saved(protocol):
     }  # fmt: skip
     checkpoint = opened(values, pickle_protocol=protocol)
     assert_same([item.value for item in checkpoint], list(values.values()))
-    assert [item.key for item in checkpoint] == list(map(str, values))
+    assert [item.key for item in checkpoint] == list(values)
     assert [checkpoint[item.path].value for item in checkpoint] == list(values.values())
     assert checkpoint[7].value == "int key"
     assert "seed" in checkpoint
@@ -111,7 +111,7 @@ def test_a_buffer_of_the_callers_is_filled():
     with pytest.raises(ferry.Error, match="does not hold its values"):
         checkpoint["z"].read_storage()
     with pytest.raises(ferry.ArgumentError, match="needs a buffer of 24 bytes, not of 48"):
-        checkpoint["t"].read(np.empty((3, 2)))
+        checkpoint["t"].read(np.empty(12, np.float32))
     with pytest.raises(BufferError):
         checkpoint["t"].read(bytes(24))
 
@@ -318,6 +318,8 @@ def test_closing_releases_the_file():
         (lambda c: c["state_dict/*"], "wildcard"),
         (lambda c: c[1.5], "is not a path"),
         (lambda c: c.edit(map="gpu0"), "Did you mean cuda:0"),
+        (lambda c: c.edit(map="cuda:3=cuda:0"), "Write a type"),
+        (lambda c: c.edit(map="auto"), "only ferry.load"),
         (lambda c: c.edit(cast="int8"), "Choose float64"),
         (lambda c: c.edit(rename=["a", "b"]), "is not a dict"),
         (lambda c: c.save("out", max_shard_size=-1), "is not a size"),
@@ -340,3 +342,85 @@ def test_a_failure_of_the_system_has_them_too():
         ferry.open("absent.pt")
     assert raised.value.cause == "cannot open absent.pt: No such file or directory."
     assert raised.value.remedy.startswith("Check the spelling")
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int64, torch.bool, torch.complex64],
+)
+def test_a_buffer_of_another_type_is_refused(dtype):
+    tensor = torch.ones(8, dtype=dtype)
+    item = opened({"t": tensor})["t"]
+    for name in (
+        "float16",
+        "float32",
+        ">f4",
+        "float64",
+        "int32",
+        "int64",
+        "int8",
+        "bool",
+        "complex64",
+        "object",
+    ):
+        out = np.empty(tensor.nbytes // np.dtype(name).itemsize, name)
+        if name == item.tensor.dtype:
+            assert item.read(out).tolist() == tensor.tolist()
+        else:
+            with pytest.raises(ferry.ArgumentError, match="cannot hold"):
+                item.read(out)
+
+
+def test_an_item_is_not_taken_for_its_value_or_its_path():
+    checkpoint = ferry.open("model.ckpt")
+    item = checkpoint["epoch"]
+    for use in (bool, lambda item: checkpoint.edit(drop=item), lambda item: checkpoint.edit(keep=item)):
+        with pytest.raises(TypeError, match="Use its `value` or its `path`"):
+            use(item)
+    checkpoint.edit(drop=item.path)
+    assert "epoch" not in checkpoint
+    assert repr(item) == "<Item from before an edit>"
+
+
+@pytest.mark.parametrize("opened_by", ["path", "the same object", "another object", "folder"])
+def test_the_input_is_not_overwritten_as_an_open_file(opened_by):
+    opened({"a": torch.ones(99), "b": torch.ones(99)}).save("out", max_shard_size=400)
+    shard = Path("out/pytorch_model-00001-of-00002.bin")
+    before = shard.read_bytes()
+    with shard.open("r+b") as file, shard.open("rb") as other:
+        checkpoint = ferry.open(
+            {"path": shard, "the same object": file, "another object": other, "folder": "out"}[opened_by]
+        )
+        file.seek(0)
+        with pytest.raises(ferry.Error, match="is the input"):
+            checkpoint.save(file)
+    assert shard.read_bytes() == before
+
+
+def test_a_part_of_the_input_is_known_from_another_folder():
+    opened({"a": torch.ones(99), "b": torch.ones(99)}).save("out", max_shard_size=400)
+    checkpoint = ferry.open("out")
+    os.chdir("out")
+    with pytest.raises(ferry.Error, match="save to their folder with a largest shard size"):
+        checkpoint.save("pytorch_model-00001-of-00002.bin")
+    assert checkpoint.save(".", max_shard_size="1MB").shards == 1
+    assert ferry.open(".").diff("../file.pt").equal
+
+
+def test_a_view_is_verified_again_once_its_file_has_been_written_to():
+    values = torch.arange(100.0)
+    checkpoint = opened({"a": values[:4], "b": values[50:54]})
+    os.utime("file.pt", (0, 0))  # The test is quicker than the clock of a file system.
+    checkpoint["a"].read()
+    torch.save({"a": values.neg_()[:4], "b": values[50:54]}, "file.pt")
+    with pytest.raises(ferry.DamagedFileError):
+        checkpoint["b"].read()
+
+
+@pytest.mark.parametrize("options", [{"format": "safetensors"}, {"max_shard_size": "1MB"}])
+def test_the_advice_to_choose_a_root_works(options):
+    checkpoint = ferry.open("model.ckpt")
+    with pytest.raises(ferry.Error, match=r"--root state_dict \(in a program, edit the root"):
+        checkpoint.save("out", **options)
+    checkpoint.edit(root="state_dict")
+    assert checkpoint.diff(checkpoint.save("out", **options).path).equal

@@ -99,6 +99,9 @@ def write_document(
     def save(name: bytes, write: Callable[[memoryview], None] | None = None) -> SaveReport:
         return document.save(name, write, durable=durable, dry_run=dry_run, **options)
 
+    descriptor = _regular_file(f)
+    if descriptor is not None:
+        document.refuse_own_input(descriptor)
     if is_path(f):
         report = save(_encoded(f))
     elif dry_run:
@@ -112,7 +115,7 @@ def write_document(
         report = save(_name(stream), lambda block: _write_all(stream, block))
         if hasattr(stream, "flush"):
             stream.flush()
-        if durable and (descriptor := _regular_file(stream)) is not None:
+        if durable and descriptor is not None:
             os.fsync(descriptor)
     warn(report.warnings)
     return report

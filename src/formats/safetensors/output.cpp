@@ -60,7 +60,8 @@ std::optional<std::string> likely_weights(const Outline& outline) {
        text("safetensors holds only a flat dict of dense tensors, so it cannot store {} of {}.", listed(what),
             outline.document().name),
        weights
-           ? text("Choose the weights with --root {} (in Python, save that dict), or write a torch file.",
+           ? text("Choose the weights with --root {} (in a program, edit the root or save that dict), or "
+                  "write a torch file.",
                   *weights)
            : "Choose a dict of tensors with --root, leave the rest out with --drop, or write a torch file.");
 }

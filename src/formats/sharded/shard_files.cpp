@@ -42,9 +42,11 @@ void ShardFiles::open(const std::vector<std::string>& names) {
 }
 
 void ShardFiles::describe_in(Document& document) const {
-  document.parts = {path_};
+  // The paths stay right when the working directory changes.
+  document.parts = {std::filesystem::absolute(path_)};
   for (const auto& [name, file] : files_) {
-    document.parts.push_back(folder_ / name);
+    document.parts.push_back(std::filesystem::absolute(folder_ / name));
+    document.inputs.push_back(file);
     document.file_size += file->size();
   }
 }

@@ -25,7 +25,8 @@ void require_flat(const Document& document) {
   fail(ErrorKind::unsupported,
        text("shards hold only a flat dict of tensors, so they cannot store {} of {}.",
             others.empty() ? "the root" : listed(others), document.name),
-       "Choose the weights with --root, as in --root state_dict, or write one torch file.");
+       "Choose the weights with --root, as in --root state_dict (in a program, edit the root), or write one "
+       "torch file.");
 }
 
 struct Group {
