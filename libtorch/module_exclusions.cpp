@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "base/text.h"
 #include "bridge.h"
 
 namespace ferry::detail {
@@ -52,12 +53,22 @@ LeftOut keys_left_out(const NamedTensors& tensors, const Document& document, con
   for (const std::string& prefix : prefixes) exclusions.push_back({prefix});
 
   const std::unordered_map<std::string, at::Tensor> by_key(tensors.begin(), tensors.end());
+  // Without `strict`, a weight that differs is only one more key that the file does not supply.
+  std::vector<std::string> tolerated;
   const auto differs = [&](const std::string& key, const std::string& fingerprint) {
     const at::Tensor& tensor = by_key.at(key);
     require_memory(key, tensor);
-    return !is_dense(tensor) || fingerprint_of(tensor) != fingerprint;
+    if (is_dense(tensor) && fingerprint_of(tensor) == fingerprint) return false;
+    if (!options.strict) tolerated.push_back(key);
+    return options.strict;
   };
-  return find_left_out(document, {exclusions, keys, keys, differs}, options.strict, ApiLanguage::cpp);
+  LeftOut left_out =
+      find_left_out(document, {exclusions, keys, keys, differs}, options.strict, ApiLanguage::cpp);
+  for (const std::string& key : tolerated) left_out.keys.erase(key);
+  if (!tolerated.empty())
+    warn({document.name + " was saved beside other frozen weights than this module has: " +
+          escaped(listed(tolerated)) + "."});
+  return left_out;
 }
 
 }  // namespace ferry::detail

@@ -100,8 +100,8 @@ void ModuleFill::find_values(StateSource& source) {
 
 void ModuleFill::allocate_on_new_devices() {
   const Document& document = reader_.document();
-  std::unordered_set<const void*>
-      adopted;  // Two separate tensors must not become tied by adopting one value.
+  // Two separate tensors must not become tied by adopting one value.
+  std::unordered_set<const void*> adopted;
   std::unordered_map<const void*, const Assignment*> by_address;
   for (Assignment& assignment : assignments_) {
     const at::Tensor target = assignment.target.detach();
@@ -119,13 +119,16 @@ void ModuleFill::allocate_on_new_devices() {
       continue;
     }
     twin = strided ? &assignment : nullptr;
-    if (value.defined()) {
-      const bool adopts = strided && adopted.insert(value.storage().unsafeGetStorageImpl()).second &&
-                          value.is_non_overlapping_and_dense();
-      assignment.new_data = value.to(target.scalar_type(), false, !adopts);
-    } else {
-      assignment.new_data = at::empty_like(target, target.options().device(device));
+    const bool adopts =
+        value.defined() &&
+        (!strided || (value.strides() == target.strides() && value.is_non_overlapping_and_dense() &&
+                      adopted.insert(value.storage().unsafeGetStorageImpl()).second));
+    if (adopts) {
+      assignment.new_data = value.to(target.scalar_type(), false, !strided);
+      continue;
     }
+    assignment.new_data = at::empty_like(target, target.options().device(device));
+    if (value.defined()) assignment.new_data.copy_(value);
   }
 }
 
@@ -135,7 +138,13 @@ void ModuleFill::apply() const {
   for (const auto& [slot, key, target, value, new_data] : assignments_) {
     if (!value.defined()) streamed.push_back({slot, new_data.defined() ? new_data : target});
   }
-  stream_into(reader_, streamed);
+  try {
+    stream_into(reader_, streamed);
+  } catch (const Error& error) {
+    throw Error(error.kind(), error.cause() + " The module may be partly loaded.", error.remedy(),
+                error.system_code());
+  }
+  reader_.require_unchanged_input();
   for (const auto& [slot, key, target, value, new_data] : assignments_) {
     if (new_data.defined()) {
       target.set_data(new_data);

@@ -45,10 +45,9 @@ bool is_setting(const TensorFacts& tensor) {
 
 /// A step counter is often a float, which would stop counting at 256 in bfloat16.
 bool is_step_counter(const TensorFacts& tensor) {
-  if (tensor.elements != 1 || !is_among(last_part(tensor.key), {"step", "global_step"})) return false;
-  // A live module's own tensor, or a batch of one sample, may have the name too and has to match the weights.
-  // A file cannot tell those from a counter, and narrowing a counter is the worse mistake.
-  return tensor.in_file || (tensor.holder == Holder::other && tensor.dimensions == 0);
+  // A weight or a step size may have the name too. `ferry.to` casts those, as `Module.to` does. A file cannot
+  // tell them from a counter, and there a narrowed counter is lost for good.
+  return tensor.in_file && tensor.elements == 1 && is_among(last_part(tensor.key), {"step", "global_step"});
 }
 
 /// A file says less than live objects do, so these looser signs are enough not to report a stray.

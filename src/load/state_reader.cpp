@@ -4,6 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "base/fail.h"
 #include "graph/tensor_values.h"
 #include "ops/verify.h"
 
@@ -24,13 +25,22 @@ std::vector<NodeId> pairs_named(const Document& document, std::span<const std::s
   return pairs;
 }
 
+std::vector<os::FileStamp> input_stamps(const Document& document) {
+  std::vector<os::FileStamp> stamps;
+  for (const SourcePtr& input : document.inputs) {
+    if (input->file() != nullptr) stamps.push_back(os::stamp(*input->file(), input->name()));
+  }
+  return stamps;
+}
+
 }  // namespace
 
 StateReader::StateReader(Document& document, std::vector<StateSlot> slots, bool strict,
                          const StateOrigin& origin, ApiLanguage language)
     : document_(&document),
       slots_(std::move(slots)),
-      match_(match_state(document, slots_, strict, origin, language)) {}
+      match_(match_state(document, slots_, strict, origin, language)),
+      stamps_(input_stamps(document)) {}
 
 const Tensor* StateReader::streamable(std::size_t index) const {
   if (!document_->graph.is(match_.values.at(index), Kind::tensor)) return nullptr;
@@ -55,6 +65,13 @@ void StateReader::read(Indices indices, std::span<std::byte* const> destinations
                        const Progress& progress) const {
   read_storages(*document_, storages(indices), blobs(indices), destinations,
                 {.verify = false, .progress = progress});
+}
+
+void StateReader::require_unchanged_input() const {
+  if (input_stamps(*document_) == stamps_) return;
+  fail(ErrorKind::damaged,
+       text("{} was written to while it was being loaded. The module may be partly loaded.", document_->name),
+       "Wait until the other program has finished, then load it again.");
 }
 
 void StateReader::narrow(Indices indices, std::span<const std::string> unexpected) {

@@ -13,6 +13,7 @@
 
 #include "io/transfer/staged_reader.h"
 #include "load/state_match.h"
+#include "os/os.h"
 
 namespace ferry::detail {
 
@@ -45,6 +46,10 @@ class StateReader {
   /// Returns a reader of the same bytes as read(), with one blob for each slot.
   [[nodiscard]] StagedReader staged(Indices indices) const { return {blobs(indices), false}; }
 
+  /// Throws if an input file has been written to since the reader was made. The values are verified in one
+  /// pass and streamed in another, so a caller asks this once it has streamed them.
+  void require_unchanged_input() const;
+
   /// Replaces the document's root with a state dict of only these slots and these unexpected keys, so that
   /// building the document builds no more than them. The other slots can still be streamed.
   void narrow(Indices indices, std::span<const std::string> unexpected);
@@ -58,6 +63,7 @@ class StateReader {
   Document* document_;
   std::vector<StateSlot> slots_;
   StateMatch match_;
+  std::vector<os::FileStamp> stamps_;
 };
 
 }  // namespace ferry::detail

@@ -86,10 +86,8 @@ TEST(Frozen, OtherWeightsAreRefusedAndNothingChanges) {
   pretrain(net);
   net.first->bias.detach()[2].add_(1e-3);
   const at::Tensor before = net.last->bias.clone();
-  for (const bool strict : {true, false}) {
-    EXPECT_THAT(failure(ErrorKind::mismatch, [&] { load_into(net, made("frozen.pt"), {.strict = strict}); }),
-                HasSubstr("frozen.pt was saved beside other frozen weights than this module has: 0.bias.\n"));
-  }
+  EXPECT_THAT(failure(ErrorKind::mismatch, [&] { load_into(net, made("frozen.pt")); }),
+              HasSubstr("frozen.pt was saved beside other frozen weights than this module has: 0.bias.\n"));
   EXPECT_TRUE(net.last->bias.equal(before));
   load_into(net, made("frozen.pt"), {.exclude = {"0.bias"}});
   EXPECT_EQ(net.last->bias[0].item<float>(), 7);
@@ -98,6 +96,8 @@ TEST(Frozen, OtherWeightsAreRefusedAndNothingChanges) {
   net.first->to(at::kDouble);
   EXPECT_THAT(failure(ErrorKind::mismatch, [&] { load_into(net, made("frozen.pt")); }),
               HasSubstr("0.weight, 0.bias"));
+  EXPECT_THAT(load_into(net, made("frozen.pt"), {.strict = false}).missing_keys,
+              ElementsAre("0.weight", "0.bias"));
 }
 
 TEST(Frozen, AFingerprintOfAParameterThatIsGoneIsUnexpected) {

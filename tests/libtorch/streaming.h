@@ -86,6 +86,21 @@ TEST(Streaming, AgreesWithCopyForEveryLayout) {
   }
 }
 
+TEST(Streaming, AMovedTensorKeepsItsMemoryFormatWithHooksToo) {
+  struct Hooked : torch::nn::Module, CheckpointHooks {};
+  const at::Tensor value = torch::rand({2, 3, 4, 5});
+  save(Value::dict({{"w", value}}), made("format.pt"));
+  Hooked hooked;
+  torch::nn::Module plain;
+  for (torch::nn::Module* module : {&plain, static_cast<torch::nn::Module*>(&hooked)}) {
+    const at::Tensor target =
+        module->register_buffer("w", value.neg().contiguous(at::MemoryFormat::ChannelsLast));
+    load_into(*module, made("format.pt"), {.map = "sim:0"});
+    EXPECT_TRUE(target.device().is_privateuseone() && target.is_contiguous(at::MemoryFormat::ChannelsLast));
+    EXPECT_TRUE(target.cpu().equal(value));
+  }
+}
+
 TEST(Streaming, FillsScalarsAndEmptyTensors) {
   save(Value::dict({{"scalar", torch::full({1}, 3.0)}, {"empty", torch::ones({0, 2})}}), made("tiny.pt"));
   for (const char* device : {"cpu", "sim:1"}) {

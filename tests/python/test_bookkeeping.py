@@ -174,14 +174,15 @@ def test_a_step_counter_beside_the_model_keeps_counting():
         "loss": torch.tensor(0.5),
     }
     expected = {"global_step": torch.float32, "trainer.step": torch.float32, "loss": torch.bfloat16}
-    assert dtypes(cast(state)) == dtypes(ferry.to(state, torch.bfloat16)) == expected
+    assert dtypes(cast(state)) == expected
 
 
 def test_a_live_module_or_batch_with_a_tensor_named_step_is_cast():
     module = nn.Module()
     module.register_buffer("step", torch.tensor(0.5))
     module.global_step = torch.tensor(0.5)
-    batch = ferry.to((module, {"step": torch.ones(1)}), torch.bfloat16)[1]
+    batch = ferry.to((module, {"step": torch.tensor(0.5)}), torch.bfloat16)[1]
+    assert ferry.to(module.state_dict(), torch.float64)["step"].dtype == torch.float64
     assert {module.step.dtype, module.global_step.dtype, batch["step"].dtype} == {torch.bfloat16}
 
 

@@ -3,6 +3,7 @@
 import ast
 import copy
 import io
+import os
 import re
 from pathlib import Path
 
@@ -438,3 +439,23 @@ def test_wrong_arguments():
     assert "absent" in refusal(net(), ferry.ArgumentError, root="absent")
     with pytest.raises(TypeError, match="a module and then a file"):
         ferry.load_into("f.pt", net())
+
+
+def test_a_file_that_is_written_to_between_verifying_and_filling_is_noticed():
+    class Rewriting(nn.LazyLinear):
+        """A lazy parameter gets its memory between the two passes."""
+
+        def __init__(self):
+            super().__init__(2, bias=False)
+            materialize = self.weight.materialize
+
+            def rewrite(shape):
+                torch.save({"weight": torch.zeros(2, 2)}, "in.pt")
+                materialize(shape)
+
+            self.weight.materialize = rewrite
+
+    torch.save({"weight": torch.ones(2, 2)}, "in.pt")
+    os.utime("in.pt", (0, 0))  # The test is quicker than the clock of a file system.
+    with pytest.raises(ferry.DamagedFileError, match="written to while it was being loaded"):
+        ferry.load_into(Rewriting(), "in.pt")

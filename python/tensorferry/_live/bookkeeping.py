@@ -124,7 +124,8 @@ def _classify_optimizer(walk: Walk, optimizer: _Optimizer, found: Bookkeeping) -
 
 
 def _classify_scheduler(walk: Walk, scheduler: _Fields, found: Bookkeeping) -> None:
-    groups = instance_dict(dict.get(scheduler, "optimizer")).get("param_groups", ())
+    # A state dict does not lead to its optimizer, which may be capturable and need the rates on the device.
+    groups = instance_dict(dict.get(scheduler, "optimizer")).get("param_groups", [{"capturable": True}])
     capturable = next((group for group in groups if group.get("capturable")), None)
     for name, node in _named_tensors(walk, scheduler):
         if found.classify(node, Holder.SCHEDULER, name, capturable):

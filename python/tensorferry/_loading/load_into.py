@@ -212,6 +212,7 @@ class _Loading:
             contiguous = stream.tensor.new_empty(stream.tensor.shape)
             self._upload([stream], [contiguous])
             stream.tensor.copy_(contiguous)
+        self._reader.require_unchanged_input()
         if self._built is not None:
             self._run_load_state_dict()
         self.report.unexpected_keys.extend(self._left_out.unexpected)
