@@ -84,8 +84,8 @@ Checkpoint of_every_kind() {
 
 class Api : public ::testing::Test {
  protected:
-  Api() { fs::create_directory(folder); }
-  ~Api() override { fs::remove_all(folder); }
+  void SetUp() override { fs::create_directory(folder); }
+  void TearDown() override { fs::remove_all(folder); }
 
   const fs::path folder = fs::temp_directory_path() / ("ferry-api-" + std::to_string(std::random_device()()));
 };
@@ -133,9 +133,11 @@ TEST_F(Api, RandomViewsReadAsTheirStridesSay) {
                           .strides = {below(40), below(40)},
                           .offset = below(99)};
     std::vector<float> expected;
-    for (std::int64_t i = 0; i < view.shape[0] * view.shape[1]; ++i)
-      expected.push_back(static_cast<float>(view.offset + i / view.shape[1] * view.strides[0] +
-                                            i % view.shape[1] * view.strides[1]));
+    for (std::int64_t row = 0; row < view.shape[0]; ++row) {
+      for (std::int64_t column = 0; column < view.shape[1]; ++column)
+        expected.push_back(
+            static_cast<float>(view.offset + row * view.strides[0] + column * view.strides[1]));
+    }
     CheckpointBuilder builder;
     builder.add_tensor("v", view);
     Checkpoint copy = reopened(
