@@ -44,6 +44,8 @@ install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install --disable-pip-version-check
 # A host may have no zlib to link but the one from PyPI that the wheel was built with.
 SAME_ZLIB = $$(sed -nE 's/^ZLIB_(INCLUDE_DIR|LIBRARY_RELEASE):/-D&/p' $(WHEEL_BUILD)/CMakeCache.txt)
 WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
+# These fault tests are about the parsers, so the portable build would tell nothing new.
+ABOUT_PARSING = $(addprefix --ignore=tests/faults/,test_limits.py test_misreading.py test_nothing_runs.py)
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 .PHONY: demo demo-libtorch install test test-portable test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
@@ -93,7 +95,7 @@ test-portable: export FERRY_PORTABLE_OS = 1
 test-portable: googletest deps-build deps-test
 	@$(call install_wheel,ON,$(WITH_LIBTORCH),ON) && \
 	$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --no-tests=error --tests-regex '^unit$$' && \
-	$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/faults tests/cli/test_writing.py; \
+	$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/faults tests/cli/test_writing.py $(ABOUT_PARSING); \
 	status=$$?; $(call install_wheel,ON,$(WITH_LIBTORCH)) && exit $$status
 
 test-installs: deps-build deps-test

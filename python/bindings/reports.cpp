@@ -18,7 +18,9 @@ nb::dict edit_arguments(const DeviceReport::Fix& fix) {
 
 nb::object saved_path(const SaveReport& report) {
   if (report.path.empty()) return nb::none();
-  return nb::module_::import_("os").attr("fsdecode")(nb::bytes(report.path.c_str()));
+  PyObject* const path = PyUnicode_DecodeFSDefault(report.path.c_str());
+  if (path == nullptr) throw nb::python_error();
+  return nb::steal(path);
 }
 
 void bind_reports(nb::module_& module) {
