@@ -6,19 +6,18 @@ Importing this package imports no PyTorch and patches nothing.
 import importlib
 from typing import TYPE_CHECKING
 
-from tensorferry._checkpoint import Checkpoint
-from tensorferry._checkpoint import open as open
 from tensorferry._core import version as __version__
 from tensorferry._errors import ArgumentError, DamagedFileError, DeviceError, Error, UnsafeFileError
 from tensorferry._inventory import Inventory, TensorRow, inspect
-from tensorferry._item import Item, TensorInfo
 from tensorferry._placeholder import Placeholder
-from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
 
 if TYPE_CHECKING:
+    from tensorferry._checkpoint import Checkpoint
+    from tensorferry._checkpoint import open as open
     from tensorferry._device_map import DeviceMap
     from tensorferry._exclude import exclude, exclude_frozen
     from tensorferry._explain.explain import explain
+    from tensorferry._item import Item, TensorInfo
     from tensorferry._live.audit import audit
     from tensorferry._live.custom_movers import register_mover
     from tensorferry._live.hooks import Handle, Movable, on_move
@@ -26,10 +25,21 @@ if TYPE_CHECKING:
     from tensorferry._live.to import to
     from tensorferry._loading.load import load
     from tensorferry._loading.load_into import KeyReport, load_into
+    from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
     from tensorferry._saving.background import save_async
     from tensorferry._saving.save import save
 else:
-    _NEEDS_TORCH = {
+    # These are imported at first use, because they need PyTorch or define many classes.
+    _LAZY = {
+        "Checkpoint": "_checkpoint",
+        "open": "_checkpoint",
+        "Item": "_item",
+        "TensorInfo": "_item",
+        "DeviceReport": "_reports",
+        "Diff": "_reports",
+        "EditReport": "_reports",
+        "SaveReport": "_reports",
+        "VerifyReport": "_reports",
         "DeviceMap": "_device_map",
         "KeyReport": "_loading.load_into",
         "load": "_loading.load",
@@ -49,10 +59,10 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _NEEDS_TORCH:
+        if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         try:
-            module = importlib.import_module(f"{__name__}.{_NEEDS_TORCH[name]}")
+            module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
         except ModuleNotFoundError as error:
             if error.name == "torch":
                 error.add_note(f"tensorferry.{name} needs PyTorch 2.6 or later: pip install torch")

@@ -24,7 +24,7 @@ bool holds_tensors(const Outline& outline, EntryId id) {
 bool is_structure(const Outline& outline, EntryId id) {
   const Entry& entry = outline[id];
   if (entry.slot == Slot::key) return true;  // A key is kept or removed with its value.
-  if (entry.slot == Slot::attribute && entry.segment.is_name("_metadata")) return true;
+  if (entry.is_state_dict_metadata()) return true;
   return outline.is_tensor(entry.parent) || (entry.slot == Slot::field && !holds_tensors(outline, id));
 }
 

@@ -8,12 +8,14 @@ import shutil
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from typing import IO, Any, TypeAlias, TypeGuard
+from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from tensorferry import _core
 from tensorferry._errors import DamagedFileError, Error, warn
 from tensorferry._io.remote import RemoteFile, url_text
-from tensorferry._reports import SaveReport
+
+if TYPE_CHECKING:
+    from tensorferry._reports import SaveReport
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 File: TypeAlias = Path | IO[bytes] | io.IOBase
@@ -92,11 +94,11 @@ def check_output(file: File) -> None:
 
 def write_document(
     document: _core.Document, f: Resolved, *, durable: bool, dry_run: bool = False, **options: Any
-) -> SaveReport:
+) -> "SaveReport":
     """Saves to any kind of file and warns of what the report holds. `options` go to the engine's `save`."""
     f = resolved(f)
 
-    def save(name: bytes, write: Callable[[memoryview], None] | None = None) -> SaveReport:
+    def save(name: bytes, write: Callable[[memoryview], None] | None = None) -> "SaveReport":
         return document.save(name, write, durable=durable, dry_run=dry_run, **options)
 
     descriptor = _regular_file(f)
