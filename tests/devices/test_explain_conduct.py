@@ -3,6 +3,7 @@
 import gc
 import logging
 import pickle
+import runpy
 import sys
 import traceback
 import weakref
@@ -14,9 +15,10 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import tensorferry as ferry
+import tensorferry.sim
 from support.explained import no_swallowed_failure, note_of  # noqa: F401
 from support.planted_bugs import Net
-from tensorferry._explain.explain import add_explanation
+from tensorferry._explain.source import is_library_code
 
 both_ways = pytest.mark.parametrize("trace", [False, True], ids=["plain", "traced"])
 
@@ -171,8 +173,17 @@ def test_nested_blocks_add_one_note_with_all_that_either_knows(x, trace):
 def test_an_error_that_was_already_caught_can_be_explained(model, x):
     with pytest.raises(RuntimeError) as caught:
         model(x)
-    add_explanation(caught.value, [model])
-    assert caught.value.__notes__[0].startswith("scale (")
+    note = ferry.explain(caught.value)
+    assert note.startswith("scale (")
+    assert [ferry.explain(caught.value, model)] == caught.value.__notes__ == [note]
+    assert ferry.explain(KeyError("other")) is None
+    with pytest.raises(ferry.ArgumentError, match="again"):
+        ferry.explain(caught.value, trace=True)
+
+
+def test_what_starts_a_script_is_not_the_users_code():
+    assert is_library_code(runpy.run_path.__code__)
+    assert is_library_code(tensorferry.sim.enable.__code__)
 
 
 def test_none_of_the_users_code_runs(x):
@@ -209,7 +220,7 @@ def test_none_of_the_users_code_runs(x):
     with pytest.raises(RuntimeError) as caught:
         model(x)
     calls.clear()
-    add_explanation(caught.value, [])
+    ferry.explain(caught.value)
     assert not calls
     assert caught.value.__notes__[0].startswith("scale (")
 

@@ -5,7 +5,7 @@ import functools
 import logging
 import types
 from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, overload
 
 from tensorferry._errors import ArgumentError
 from tensorferry._explain import wording
@@ -57,16 +57,29 @@ class Explaining:
         return explained
 
 
-def explain(*objs: object, trace: bool = False) -> Explaining:
+@overload
+def explain(error: BaseException, /, *objs: object) -> str | None: ...  # type: ignore[overload-overlap]
+@overload
+def explain(*objs: object, trace: bool = False) -> Explaining: ...
+def explain(*objs: object, trace: bool = False) -> Explaining | str | None:
     """Adds a note that names the tensor to a device mismatch error. Other exceptions pass untouched.
 
-    Use it in a `with` statement, or as a decorator.
+    Use it in a `with` statement, or as a decorator. Given an exception that was already caught as its first
+    argument, it adds the note at once and returns it, or returns None if the error is not about devices.
 
     Args:
         objs: The models and optimizers to look in, besides those that were running. By default, all that
             the traceback's frames have.
         trace: Watch every operation, which is slower, so as to follow computed values back to their source.
     """
+    if objs and isinstance(error := objs[0], BaseException):
+        if trace:
+            raise ArgumentError(
+                "An error that has already happened cannot be traced.",
+                remedy="Run the code again inside `with ferry.explain(trace=True):`.",
+            )
+        add_explanation(error, objs[1:])
+        return vars(error).get(_EXPLAINED)
     if len(objs) == 1 and type(objs[0]) is types.FunctionType:
         raise ArgumentError(
             f"ferry.explain was given the function {objs[0].__name__}, not a model.",
@@ -82,8 +95,9 @@ def add_explanation(error: BaseException, objs: Iterable[object], tracer: Tracer
             return
         if wording.is_mismatch(str(error)):
             with compat.subclasses_disabled():
-                error.add_note(_note_for(error, objs, tracer or _tracer.get()))
-            vars(error)[_EXPLAINED] = True
+                note = _note_for(error, objs, tracer or _tracer.get())
+            error.add_note(note)
+            vars(error)[_EXPLAINED] = note
     except Exception:  # A failure to explain must not replace the user's error.
         logging.getLogger("tensorferry").debug("Could not explain a device mismatch.", exc_info=True)
 

@@ -16,6 +16,8 @@ import torch
 
 _EXPLAIN_FOLDER = os.path.dirname(__file__) + os.sep
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+# Python freezes runpy into the interpreter, unless it runs with -X frozen_modules=off.
+_LAUNCHERS = (os.sep + "contextlib.py", os.sep + "runpy.py", "<frozen runpy>")
 # PyTorch wraps a dispatch mode in these files' functions to keep torch.compile out of it.
 _MODE_WRAPPERS = (os.sep + "_compile.py", os.sep + "eval_frame.py")
 _LONGEST_QUOTE = 100
@@ -23,10 +25,10 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def is_library_code(code: types.CodeType) -> bool:
-    """Returns True for PyTorch's and tensorferry's code. Everything else counts as user code."""
+    """True for the code of PyTorch, of tensorferry and of what starts a script. The rest is user code."""
     if code.co_name == "__torch_function__":  # An override acts as a PyTorch operation, whoever wrote it.
         return True
-    return code.co_filename.startswith(_LIBRARIES) or code.co_filename.endswith(os.sep + "contextlib.py")
+    return code.co_filename.startswith(_LIBRARIES) or code.co_filename.endswith(_LAUNCHERS)
 
 
 def shortened(text: str, most: int = _LONGEST_QUOTE) -> str:
