@@ -1,6 +1,7 @@
 // Implements `ferry verify`.
 #include "base/table.h"
 #include "base/text.h"
+#include "base/unexamined.h"
 #include "command.h"
 #include "input.h"
 #include "long_work.h"
@@ -18,6 +19,13 @@ std::string verdict(const std::string& name, const VerifyReport& report) {
   if (report.damage.empty() && report.has_checksums) {
     return text("{}: {}, {} of tensor data matches its checksums\n", name,
                 styled("ok", Style::good, use_colour()), size);
+  }
+  if (report.damage.empty() && report.checked_nbytes > 0) {
+    return text(
+        "{}: {}, {} of tensor data matches its checksums. The rest has {}: its structure and sizes are "
+        "right, its values cannot be checked\n",
+        name, styled("readable", Style::good, use_colour()), detail::human_size(report.checked_nbytes),
+        styled("no checksums", Style::odd, use_colour()));
   }
   if (report.damage.empty()) {
     return text("{}: {}, but it has {}: its structure and sizes are right, its values cannot be checked\n",
@@ -44,7 +52,7 @@ bool verify_file(const std::string& file) {
     print_error(error.what());
     return false;
   }
-  print_result(verdict(name, report));
+  print_result(verdict(name, report) + detail::unexamined_line(report.unexamined));
   if (report.damage.empty()) return true;
   print_error(
       text("{} is damaged in {}.\n  Copy or download it again, or restore it from a backup. To save the "

@@ -62,9 +62,12 @@ struct VerifyReport {
     std::string cause;               ///< This says what is wrong with the data.
   };
 
-  bool has_checksums = false;  ///< If false, only the structure and the sizes could be checked.
-  std::uint64_t nbytes = 0;    ///< This many bytes of tensor data were read.
-  std::vector<Damage> damage;  ///< This is empty if no damage was found.
+  bool has_checksums = false;        ///< If false, only the structure and the sizes could be checked.
+  std::uint64_t nbytes = 0;          ///< This many bytes of tensor data were read.
+  std::vector<Damage> damage;        ///< This is empty if no damage was found.
+  std::uint64_t checked_nbytes = 0;  ///< This many of `nbytes` have a checksum.
+  /// Each names a part of the input that was not checked, and says why.
+  std::vector<std::string> unexamined{};
 };
 
 /// A checkpoint is opened lazily: its structure is in memory, and its tensor data is read only when it is

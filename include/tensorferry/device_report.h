@@ -63,6 +63,8 @@ struct DeviceReport {
   std::vector<SmallView> small_views;   ///< The most wasteful comes first.
   std::vector<Fix> fixes;               ///< These are alternatives.
   std::string obstacle;  ///< If fixes are needed but the checkpoint cannot be rewritten, this says why.
+  /// Each names a part of the input that was not searched for devices, and says why.
+  std::vector<std::string> unexamined;
 };
 
 /// Returns what `ferry devices` prints, which fits one screen.

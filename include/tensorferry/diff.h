@@ -66,6 +66,8 @@ struct Diff {
   std::size_t compared_tensors = 0;  ///< This many pairs of tensors were compared.
   /// This is the largest difference between two elements, even one within the tolerance.
   double max_abs = 0;
+  /// Each names a part of either input that was not compared, and says why.
+  std::vector<std::string> unexamined{};
 
   /// Returns true if no change is a difference.
   [[nodiscard]] bool equal() const;

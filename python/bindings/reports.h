@@ -63,8 +63,9 @@ template <>
 struct Record<VerifyReport> {
   using T = VerifyReport;
   static constexpr auto kClass = python_class("tensorferry._reports.VerifyReport");
-  static constexpr std::tuple kFields{Field{"has_checksums", &T::has_checksums}, Field{"nbytes", &T::nbytes},
-                                      Field{"damage", &T::damage}};
+  static constexpr std::tuple kFields{
+      Field{"has_checksums", &T::has_checksums}, Field{"nbytes", &T::nbytes}, Field{"damage", &T::damage},
+      Field{"checked_nbytes", &T::checked_nbytes}, Field{"unexamined", &T::unexamined}};
 };
 
 template <>
@@ -128,7 +129,8 @@ struct Record<DeviceReport> {
                                       Field{"device_strings", &T::device_strings},
                                       Field{"small_views", &T::small_views},
                                       Field{"fixes", &T::fixes},
-                                      Field{"obstacle", &T::obstacle}};
+                                      Field{"obstacle", &T::obstacle},
+                                      Field{"unexamined", &T::unexamined}};
 };
 
 template <>
@@ -155,7 +157,7 @@ struct Record<Diff> {
   static constexpr auto kClass = python_class("tensorferry._reports.Diff");
   static constexpr std::tuple kFields{Field{"changes", &T::changes},
                                       Field{"compared_tensors", &T::compared_tensors},
-                                      Field{"max_abs", &T::max_abs}};
+                                      Field{"max_abs", &T::max_abs}, Field{"unexamined", &T::unexamined}};
 };
 
 }  // namespace ferry::python

@@ -75,6 +75,10 @@ class VerifyReport:
     """If this is False, only the structure and the sizes could be checked."""
     nbytes: int
     damage: list[Damage]
+    checked_nbytes: int
+    """This many of `nbytes` have a checksum."""
+    unexamined: list[str]
+    """Each names a part of the input that was not checked, and says why."""
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A VerifyReport is neither true nor false. Test its `damage` and `has_checksums`.")
@@ -155,6 +159,8 @@ class DeviceReport:
     """These are alternatives."""
     obstacle: str
     """If fixes are needed but the checkpoint cannot be rewritten, this says why."""
+    unexamined: list[str]
+    """Each names a part of the input that was not searched for devices, and says why."""
 
     def to_json(self) -> str:
         """Returns the document that `ferry devices --json` prints."""
@@ -199,6 +205,8 @@ class Diff:
     compared_tensors: int
     max_abs: float
     """The largest difference between two elements, even one within the tolerance."""
+    unexamined: list[str]
+    """Each names a part of either input that was not compared, and says why."""
 
     @property
     def equal(self) -> bool:

@@ -25,10 +25,20 @@ std::vector<StorageId> gathered_inputs(const Document& document, StorageId stora
   return inputs;
 }
 
-std::vector<std::string> trailing_bytes_warnings(const Document& document) {
-  if (document.trailing_bytes == 0) return {};
-  return {text("{} holds {}, perhaps another save. A second save in one file is not read, listed or checked.",
-               document.name, counted(document.trailing_bytes, "more byte"))};
+std::vector<std::string> unexamined_parts(const Document& document) {
+  std::vector<std::string> parts = document.unexamined;
+  if (document.trailing_bytes > 0)
+    parts.push_back(text("the last {} (perhaps another save)", counted(document.trailing_bytes, "byte")));
+  return parts;
+}
+
+std::vector<std::string> input_warnings(const Document& document) {
+  std::vector<std::string> warnings = document.warnings;
+  if (document.trailing_bytes == 0) return warnings;
+  warnings.push_back(
+      text("{} holds {}, perhaps another save. A second save in one file is not read, listed or checked.",
+           document.name, counted(document.trailing_bytes, "more byte")));
+  return warnings;
 }
 
 }  // namespace ferry::detail

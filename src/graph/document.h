@@ -71,6 +71,9 @@ struct Document {
   std::uint64_t file_size = 0;
   /// This many bytes follow the checkpoint's end, perhaps from a second save to the same file.
   std::uint64_t trailing_bytes = 0;
+  /// Each names a part of the input that was not read, and says why, as in "a.onnx (an ONNX model)".
+  std::vector<std::string> unexamined{};
+  std::vector<std::string> warnings{};  ///< These sentences are for whoever opens it.
 
   [[nodiscard]] bool is_sharded() const { return !parts.empty(); }
 
@@ -84,7 +87,10 @@ struct Document {
 /// checksums.
 [[nodiscard]] std::vector<StorageId> gathered_inputs(const Document& document, StorageId storage);
 
-/// Returns a warning if the file goes on after the checkpoint's end.
-[[nodiscard]] std::vector<std::string> trailing_bytes_warnings(const Document& document);
+/// Returns the parts of the input that no operation looks at, as `Document::unexamined` words them.
+[[nodiscard]] std::vector<std::string> unexamined_parts(const Document& document);
+
+/// Returns the document's own warnings, and one if the file goes on after the checkpoint's end.
+[[nodiscard]] std::vector<std::string> input_warnings(const Document& document);
 
 }  // namespace ferry::detail

@@ -117,6 +117,7 @@ DeviceReport report_devices(const Document& document, const std::optional<std::f
   DeviceReport report;
   report.name = document.name;
   report.format = to_string(document.format);
+  report.unexamined = unexamined_parts(document);
   tally_devices(outline, listing, report);
   for (const TensorRow& row : listing.rows) {
     if (row.belongs_on) report.strays.push_back({row.path, row.device, *row.belongs_on});

@@ -5,6 +5,7 @@
 #include "base/json_writer.h"
 #include "base/table.h"
 #include "base/text.h"
+#include "base/unexamined.h"
 #include "graph/path.h"
 #include "tensorferry/device_report.h"
 
@@ -132,12 +133,21 @@ class ReportRenderer {
              });
   }
 
+  void add_all_clear(const DeviceReport& report) {
+    if (std::ranges::any_of(report.device_strings, &Device::is_accelerator, &DeviceReport::Mention::device)) {
+      out_ +=
+          "No strays, and no tensor is on a GPU. Code that reads its device strings may still ask for one.\n";
+    } else if (!report.unexamined.empty()) {
+      out_ += "In what was examined there are no strays, and no tensor is on a GPU.\n";
+    } else {
+      out_ += styled("Nothing to fix", Style::good, colour_) + ": no strays, and its tensors need no GPU.\n";
+    }
+  }
+
   void add_advice(const DeviceReport& report) {
     out_ += '\n';
-    if (report.fixes.empty() && report.obstacle.empty()) {
-      out_ += styled("Nothing to fix", Style::good, colour_) + ": no strays, and its tensors need no GPU.\n";
-      return;
-    }
+    out_ += unexamined_line(report.unexamined);
+    if (report.fixes.empty() && report.obstacle.empty()) return add_all_clear(report);
     if (report.strays.empty()) out_ += styled("No strays.", Style::good, colour_) + '\n';
     if (!report.obstacle.empty()) out_ += report.obstacle + '\n';
     for (const DeviceReport::Fix& fix : report.fixes) {
@@ -199,6 +209,7 @@ std::string to_json(const DeviceReport& report) {
   detail::write_list(json, "fixes", report.fixes, [&](const DeviceReport::Fix& fix) {
     json.field("purpose", fix.purpose).field("command", fix.command);
   });
+  detail::write_unexamined(json, report.unexamined);
   return json.end_object().finish();
 }
 

@@ -127,6 +127,10 @@ class Differ {
       pending_.pop_back();
       compare(visit);
     }
+    for (const Document* document : {&a_, &b_}) {
+      for (const std::string& part : unexamined_parts(*document))
+        diff_.unexamined.push_back(text("{} of {}", part, document->name));
+    }
     return std::move(diff_);
   }
 

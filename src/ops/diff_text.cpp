@@ -5,6 +5,7 @@
 #include "base/json_writer.h"
 #include "base/table.h"
 #include "base/text.h"
+#include "base/unexamined.h"
 #include "tensorferry/diff.h"
 
 namespace ferry {
@@ -53,8 +54,10 @@ std::string to_text(const Diff& diff, bool colour) {
                         : diff.max_abs > 0
                             ? text("No value differs beyond the tolerance (at most {:.3g})", diff.max_abs)
                             : "No value differs";
+  if (differences == 0 && !diff.unexamined.empty()) summary += " in what was examined";
   if (moved > 0) summary += text("; {}", counted(moved, "device change"));
-  return table.render(colour) + text("{}. Compared {}.\n", summary, counted(diff.compared_tensors, "tensor"));
+  return table.render(colour) + detail::unexamined_line(diff.unexamined) +
+         text("{}. Compared {}.\n", summary, counted(diff.compared_tensors, "tensor"));
 }
 
 std::string to_json(const Diff& diff) {
@@ -73,7 +76,8 @@ std::string to_json(const Diff& diff) {
     }
     json.end_object();
   }
-  return json.end_array().end_object().finish();
+  detail::write_unexamined(json.end_array(), diff.unexamined);
+  return json.end_object().finish();
 }
 
 }  // namespace ferry

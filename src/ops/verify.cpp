@@ -13,16 +13,23 @@ std::string file_holding(const Document& document, StorageId storage) {
   return document.is_sharded() && source ? source->name() : document.name;
 }
 
+bool has_checksum(const Blob& blob) { return blob.crc || (blob.source && blob.source->verifies()); }
+
 }  // namespace
 
 VerifyReport verify_document(const Document& document, const Progress& progress) {
   // Building the outline checks the limits, so a file that passes is within them for every operation.
   const Outline outline(document);
-  VerifyReport report{.has_checksums = document.has_checksums, .nbytes = 0, .damage = {}};
+  VerifyReport report{.has_checksums = document.has_checksums,
+                      .nbytes = 0,
+                      .damage = {},
+                      .unexamined = unexamined_parts(document)};
   std::vector<Blob> blobs;
   for (const Storage& storage : document.storages) {
     blobs.push_back(storage.blob);
     report.nbytes += storage.blob.stored_size;
+    if (document.has_checksums || has_checksum(storage.blob))
+      report.checked_nbytes += storage.blob.stored_size;
   }
   for (const Attachment& attachment : document.attachments) blobs.push_back(attachment.blob);
 
@@ -53,10 +60,7 @@ void read_storages(const Document& document, std::span<const StorageId> storages
 
 void require_intact(const Document& document, std::span<const StorageId> storages, const Progress& progress) {
   std::vector<StorageId> checked(storages.begin(), storages.end());
-  std::erase_if(checked, [&](StorageId id) {
-    const Blob& blob = document.storages[id].blob;
-    return !blob.crc && !(blob.source && blob.source->verifies());
-  });
+  std::erase_if(checked, [&](StorageId id) { return !has_checksum(document.storages[id].blob); });
   read_storages(document, checked, blobs_of(document, checked), {}, {.progress = progress});
 }
 

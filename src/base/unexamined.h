@@ -1,0 +1,23 @@
+// Says what a report did not examine, in the same words for every command.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "base/json_writer.h"
+#include "base/text.h"
+
+namespace ferry::detail {
+
+/// Returns a line that names the first few `parts`, or nothing if there are none.
+[[nodiscard]] inline std::string unexamined_line(std::span<const std::string> parts) {
+  return parts.empty() ? std::string() : text("Not examined: {}.\n", listed(parts));
+}
+
+inline void write_unexamined(JsonWriter& json, std::span<const std::string> parts) {
+  json.key("unexamined").begin_array();
+  for (const std::string& part : parts) json.value(part);
+  json.end_array();
+}
+
+}  // namespace ferry::detail
