@@ -8,23 +8,12 @@
 namespace ferry::cli {
 namespace {
 
-std::optional<OutputFormat> chosen_format(const Arguments& arguments) {
-  const std::optional<std::string> typed = arguments.value("--format");
-  if (!typed) return std::nullopt;
-  const std::string name = detail::lowercase(*typed);
-  if (name != "torch" && name != "safetensors") {
-    fail_usage("convert", detail::text("'{}' is not an output format.", detail::escaped(*typed)),
-               "Choose torch or safetensors.");
-  }
-  return name == "torch" ? OutputFormat::torch : OutputFormat::safetensors;
-}
-
 Exit run_convert(const Arguments& arguments) {
   check_edit_options("convert", arguments);
   const std::filesystem::path out = arguments.operands[1];
   if (out == "-")
     fail_usage("convert", "OUT needs to be the name of a file.", "To write to a pipe, use /dev/stdout.");
-  SaveOptions options{.format = chosen_format(arguments), .dry_run = arguments.has("--dry-run")};
+  SaveOptions options{.format = chosen_format("convert", arguments), .dry_run = arguments.has("--dry-run")};
   if (const std::optional<std::string> size = arguments.value("--max-shard-size")) {
     options.max_shard_size = detail::parse_size(*size);
   } else if (std::error_code ignored; !out.has_filename() || detail::names_an_index(out) ||
@@ -47,13 +36,13 @@ Command convert_command() {
       .summary = "Write a checkpoint in another format, whole or in shards.",
       .usage = "FILE OUT [--format FORMAT] [--max-shard-size SIZE] [EDITS]",
       .details =
-          "FILE may be sharded: a Hugging Face index or its folder, or a folder of\n"
-          "torch.distributed.checkpoint. With --max-shard-size, OUT is a folder, and gets\n"
+          "FILE may be a Hugging Face folder or index, a torch.distributed.checkpoint\n"
+          "folder, or an archive. With --max-shard-size, OUT is a folder, and gets\n"
           "shards and an index that transformers loads. The edits are those of `edit`.",
       .required = {"FILE", "OUT"},
       .max_operands = 2,
       .options = with_edit_options({
-          {"--format", "FORMAT", "torch or safetensors. By default, by OUT's name."},
+          kFormatOption,
           {"--max-shard-size", "SIZE", "Write shards of at most this, such as 2GB."},
           {"--dry-run", "", "Report what would change, and write nothing."},
       }),

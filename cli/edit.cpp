@@ -29,18 +29,24 @@ void check_destination(const Arguments& arguments) {
 Exit run_edit(const Arguments& arguments) {
   check_edit_options("edit", arguments);
   check_destination(arguments);
+  const std::optional<OutputFormat> format = chosen_format("edit", arguments);
   const std::filesystem::path input = input_path(arguments.operands.front());
   Checkpoint checkpoint = Checkpoint::open(input);
 
   if (arguments.has("--in-place") && checkpoint.is_sharded()) {
-    detail::fail(ErrorKind::unsupported,
-                 detail::text("{} is sharded, so it cannot be edited in place.", checkpoint.name()),
-                 "Use -o OUT for one file, or `ferry convert` with --max-shard-size, whose OUT may be the "
-                 "same folder.");
+    detail::fail(
+        ErrorKind::unsupported,
+        detail::text("{} is {}, so it cannot be edited in place.", checkpoint.name(),
+                     checkpoint.format() == "collection" ? "several checkpoints" : "sharded"),
+        checkpoint.format() == "collection"
+            ? "Edit each of its files on its own."
+            : "Use -o OUT for one file, or `ferry convert` with --max-shard-size, whose OUT may be the "
+              "same folder.");
   }
   std::optional<std::filesystem::path> out = arguments.value("--output");
-  SaveOptions options{.dry_run = arguments.has("--dry-run")};
-  if (!out)
+  SaveOptions options{.format = format, .dry_run = arguments.has("--dry-run")};
+  // In place the content decides, not the name. For a pickle the library's default comes with its warning.
+  if (!out && !format && checkpoint.format() != "pickle" && checkpoint.format() != "joblib")
     options.format = checkpoint.format() == "safetensors" ? OutputFormat::safetensors : OutputFormat::torch;
   if (arguments.has("--in-place")) out = input;
   rewrite(checkpoint, arguments, out, options);
@@ -63,6 +69,7 @@ Command edit_command() {
       .options = with_edit_options({
           {"--output", "OUT", "Write a torch zip file, or *.safetensors.", false, "-o"},
           {"--in-place", "", "Replace FILE."},
+          kFormatOption,
           {"--dry-run", "", "Report what would change, and write nothing."},
       }),
       .examples = {{"Trained on cuda:3, to run on a host with one GPU",

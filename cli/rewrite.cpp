@@ -103,7 +103,7 @@ std::string describe_changes(const Edits& edits, const EditReport& report) {
 }
 
 std::string describe_output(const Checkpoint& input, const SaveReport& saved, bool dry_run) {
-  const std::string_view format = saved.format == OutputFormat::torch ? "torch-zip" : "safetensors";
+  const std::string_view format = saved.format == OutputFormat::torch ? "torch-zip" : to_string(saved.format);
   const std::string name = saved.path.empty() ? "the output" : escaped(saved.path.string());
   const std::string facts = text(
       "{}{}, {}{}", saved.shards == 0 ? "" : counted(saved.shards, "shard") + " of ", format,
@@ -117,6 +117,17 @@ void print_warnings(const std::vector<std::string>& warnings) {
 }
 
 }  // namespace
+
+std::optional<OutputFormat> chosen_format(std::string_view command, const Arguments& arguments) {
+  const std::optional<std::string> typed = arguments.value(kFormatOption.name);
+  if (!typed) return std::nullopt;
+  for (const OutputFormat format :
+       {OutputFormat::torch, OutputFormat::safetensors, OutputFormat::pickle, OutputFormat::joblib}) {
+    if (to_string(format) == detail::lowercase(*typed)) return format;
+  }
+  fail_usage(command, text("'{}' is not an output format.", escaped(*typed)),
+             "Choose torch, safetensors, pickle or joblib.");
+}
 
 std::vector<Option> with_edit_options(std::vector<Option> own) {
   own.insert(own.end(), {
@@ -145,6 +156,7 @@ void check_edit_options(std::string_view command, const Arguments& arguments) {
 
 void rewrite(Checkpoint& checkpoint, const Arguments& arguments,
              const std::optional<std::filesystem::path>& out, SaveOptions options) {
+  const std::vector<std::string> input_warnings = checkpoint.warnings();
   const Edits edits = read_edits(arguments, checkpoint.devices());
   const EditReport report = checkpoint.edit(edits);
   print_warnings(report.warnings);
@@ -156,6 +168,7 @@ void rewrite(Checkpoint& checkpoint, const Arguments& arguments,
     options.progress = progress;
     saved = out ? checkpoint.save(*out, options) : checkpoint.save_to([](auto /*never called*/) {}, options);
   });
+  print_warnings(input_warnings);
   print_warnings(saved.warnings);
   const std::string summary =
       describe_changes(edits, report) + describe_output(checkpoint, saved, options.dry_run);

@@ -11,6 +11,11 @@
 
 namespace ferry::cli {
 
+inline constexpr Option kFormatOption{"--format", "FORMAT", "torch, safetensors, pickle or joblib."};
+
+/// Returns the format that `--format` names, if it was given.
+[[nodiscard]] std::optional<OutputFormat> chosen_format(std::string_view command, const Arguments& arguments);
+
 /// Returns a command's own options, followed by those of the edits.
 [[nodiscard]] std::vector<Option> with_edit_options(std::vector<Option> own);
 

@@ -75,9 +75,9 @@ Command verify_command() {
       .summary = "Check files against their checksums, and name each damaged tensor.",
       .usage = "FILE...",
       .details =
-          "Reads all tensor data. Only zip files have checksums: of any other file,\n"
-          "only the structure and the sizes can be checked. The exit status is 1 if any\n"
-          "file is damaged.",
+          "Reads all tensor data, and in a folder that of every checkpoint. Only zip and\n"
+          "gzip files have checksums: of any other file, only the structure and the sizes\n"
+          "can be checked. The exit status is 1 if any file is damaged.",
       .required = {"FILE"},
       .max_operands = kAnyNumber,
       .options = {},

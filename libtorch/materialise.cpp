@@ -15,8 +15,10 @@
 #include "base/big_integer.h"
 #include "base/fail.h"
 #include "bridge.h"
+#include "formats/nested/nested_output.h"
 #include "graph/outline.h"
 #include "graph/values.h"
+#include "io/sources/layout_source.h"
 #include "storages.h"
 #include "value_items.h"
 
@@ -135,6 +137,7 @@ class ValueBuilder {
       for (; !open.empty() && outline_[open.back()].end <= id; open.pop_back())
         values_[open.back()] = build(open.back());
       open.push_back(id);
+      if (id < outline_.size() && outline_[id].file != kNoNode) id = outline_[id].end - 1;
     }
     return values_.front();
   }
@@ -142,6 +145,11 @@ class ValueBuilder {
  private:
   c10::IValue build(EntryId id) {
     const Entry& entry = outline_[id];
+    if (entry.file != kNoNode || graph_.is(entry.node, Kind::file)) {
+      const Document& document = outline_.document();
+      return read_layout(document.name,
+                         plan_bytes(document, entry.file != kNoNode ? entry.file : entry.node).layout);
+    }
     // A reference to an enclosing container becomes None, since reference counting cannot free a cycle.
     if (entry.same_as != kNoEntry && !outline_.is_tensor(id)) return values_[entry.same_as];
     const NodeId node = entry.node;

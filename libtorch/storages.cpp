@@ -72,7 +72,7 @@ void require_storage_devices(const Document& document, std::span<const StorageId
 }
 
 std::vector<c10::Storage> read_torch_storages(const Document& document, const std::vector<Device>& saved) {
-  const std::vector<StorageId> used = used_storages(document);
+  const std::vector<StorageId> used = used_storages(document, Reach::own_file);
   require_storage_devices(document, used, saved);
   std::map<Device, std::vector<StorageId>> groups;
   for (const StorageId id : used) groups[document.storages[id].device].push_back(id);

@@ -22,14 +22,20 @@
 namespace ferry {
 
 /// Names a format that can be written. Later releases may add formats.
-enum class OutputFormat : std::uint8_t { torch, safetensors };
+enum class OutputFormat : std::uint8_t {
+  torch,        ///< This is what `torch.save` writes.
+  safetensors,  ///< This holds only a flat dict of dense tensors.
+  pickle,       ///< This is what `pickle.dump` writes.
+  joblib,       ///< This is what `joblib.dump` writes.
+};
 
-/// Returns "torch" or "safetensors".
+/// Returns the enumerator's name, such as "torch".
 [[nodiscard]] std::string_view to_string(OutputFormat format);
 
 /// Controls Checkpoint::save() and Checkpoint::save_to().
 struct SaveOptions {
-  /// By default a name that ends in `.safetensors` gives safetensors, and any other a torch zip file.
+  /// By default a name that ends in `.safetensors` gives safetensors. Otherwise a joblib file stays one,
+  /// unless the name has a torch ending such as `.pt`, and anything else becomes a torch zip file.
   std::optional<OutputFormat> format{};
   /// If true, save() waits until the file would survive a power cut. The write is atomic either way.
   bool durable = true;
@@ -82,8 +88,9 @@ struct VerifyReport {
 /// only be assigned to.
 class Checkpoint {
  public:
-  /// Opens any supported format, which it tells from the content. `path` may be a folder of shards or their
-  /// index.
+  /// Opens any supported format, which it tells from the content. `path` may be an index of shards or a
+  /// folder. A model's folder opens as its weights. If it also holds other checkpoints, as a trainer's does,
+  /// then inventory(), device_report() and verify() cover those too, under their names, until it is edited.
   [[nodiscard]] static Checkpoint open(const std::filesystem::path& path);
 
   /// Opens the bytes of a single file without copying them. The checkpoint keeps `owner` alive. Without one,
@@ -114,8 +121,8 @@ class Checkpoint {
   /// Returns true if the input is an index or a folder, with its data in other files.
   [[nodiscard]] bool is_sharded() const;
 
-  /// Returns a sentence on each problem that is not an error: bytes after the checkpoint's end, and values
-  /// that a cast has turned into infinities in the data that was read so far.
+  /// Returns a sentence on each problem that is not an error: parts of the input that were passed over, and
+  /// values that a cast has turned into infinities in the data that was read so far.
   [[nodiscard]] std::vector<std::string> warnings() const;
 
   /// Returns the top-level value, which is usually a dict.

@@ -23,10 +23,18 @@ EditReport edit(PythonDocument& wrapper, Texts keep, Texts drop,
                 std::vector<std::pair<std::string, Device>> place, const DeviceMap* map,
                 std::optional<DType> cast, bool compact,
                 std::vector<std::pair<std::string, std::string>> rename,
-                std::optional<std::string> strip_prefix, std::optional<std::string> root) {
-  return wrapper.checkpoint.edit({std::move(keep), std::move(drop), std::move(place),
-                                  map != nullptr ? *map : DeviceMap(), cast, compact, std::move(rename),
-                                  std::move(strip_prefix), std::move(root)});
+                std::optional<std::string> strip_prefix, std::optional<std::string> root, bool review) {
+  const Edits edits{std::move(keep),
+                    std::move(drop),
+                    std::move(place),
+                    map != nullptr ? *map : DeviceMap(),
+                    cast,
+                    compact,
+                    std::move(rename),
+                    std::move(strip_prefix),
+                    std::move(root)};
+  return review ? wrapper.checkpoint.edit(edits)
+                : CheckpointState::edit_in_passing(wrapper.checkpoint, edits);
 }
 
 /// Writes to the file `name`. With `write`, it writes through that, and `name` only implies the format.
@@ -37,7 +45,9 @@ SaveReport save(const PythonDocument& wrapper, const nb::bytes& name,
   const std::filesystem::path path = as_view(name);
   const nb::gil_scoped_release released;
   if (!write) return wrapper.checkpoint.save(path, options);
-  options.format = format.value_or(format_for_name(path));
+  if (const OutputFormat named = default_format(wrapper.document, path);
+      !format && named != default_format(wrapper.document, {}))
+    options.format = named;
   return wrapper.checkpoint.save_to(callback_writer(*write), options);
 }
 
@@ -60,6 +70,7 @@ void bind_checkpoint(nb::class_<PythonDocument>& type) {
       .def_prop_ro("is_sharded",
                    [](const PythonDocument& wrapper) { return wrapper.checkpoint.is_sharded(); })
       .def("warnings", [](const PythonDocument& wrapper) { return wrapper.checkpoint.warnings(); })
+      .def("own_warnings", [](const PythonDocument& wrapper) { return wrapper.document.warnings; })
       .def("root", [](const PythonDocument& wrapper) { return wrapper.checkpoint.root(); })
       .def(
           "inventory",
@@ -74,7 +85,7 @@ void bind_checkpoint(nb::class_<PythonDocument>& type) {
           Released())
       .def("edit", edit, nb::kw_only(), "keep"_a = nothing, "drop"_a = nothing, "place"_a = nothing,
            "map"_a = nb::none(), "cast"_a = nb::none(), "compact"_a = false, "rename"_a = nothing,
-           "strip_prefix"_a = nb::none(), "root"_a = nb::none(), Released())
+           "strip_prefix"_a = nb::none(), "root"_a = nb::none(), "review"_a = false, Released())
       .def("save", save, "name"_a, "write"_a = nb::none(), nb::kw_only(), "format"_a = nb::none(),
            "durable"_a = true, "max_shard_size"_a = nb::none(), "dry_run"_a = false,
            "progress"_a = nb::none())

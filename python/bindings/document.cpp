@@ -34,7 +34,10 @@ void take_snapshot(SnapshotBuffer& buffer, PythonDocument& wrapper) {
 void bind_document(nb::module_& module, nb::class_<PythonDocument>& type) {
   type.def_prop_ro("end",
                    [](const PythonDocument& wrapper) {
-                     return wrapper.document.file_size - wrapper.document.trailing_bytes;
+                     const Document& document = wrapper.document;
+                     const bool is_wrapped =
+                         document.origin.is_archive || document.origin.compression != Compression::none;
+                     return document.file_size - (is_wrapped ? 0 : document.trailing_bytes);
                    })
       .def(
           "matches",

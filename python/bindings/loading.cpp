@@ -27,7 +27,8 @@ Loader make_loader(const PythonDocument& wrapper, std::string_view unknown,
                                                            : Unknown::error,
                                 {trusted.begin(), trusted.end()},
                                 whole_tensors};
-  return {&wrapper.document, sanitize_pickle(wrapper.document, options), used_storages(wrapper.document)};
+  return {&wrapper.document, sanitize_pickle(wrapper.document, options),
+          used_storages(wrapper.document, Reach::own_file)};
 }
 
 std::map<Device, Ids> by_device(const Loader& loader) {

@@ -108,7 +108,7 @@ struct type_caster<ferry::ItemKind> : ferry::python::EnumAsName<ferry::ItemKind:
 template <>
 struct type_caster<ferry::ChangeKind> : ferry::python::EnumAsName<ferry::ChangeKind::nans> {};
 template <>
-struct type_caster<ferry::OutputFormat> : ferry::python::EnumAsName<ferry::OutputFormat::safetensors> {};
+struct type_caster<ferry::OutputFormat> : ferry::python::EnumAsName<ferry::OutputFormat::joblib> {};
 
 template <>
 struct type_caster<ferry::Device> {

@@ -19,7 +19,7 @@ def open(f: File) -> "Checkpoint":
     """Opens a checkpoint of any format without reading its tensor data. Nothing in it is ever run.
 
     Args:
-        f: A path, a folder or index of shards, a URL, or a binary file object, which has to stay open.
+        f: A path, a folder, an index of shards, a URL, or a binary file object, which has to stay open.
     """
     pending.wait_for(f)
     with opened(f, lasting=True) as document:
@@ -58,7 +58,7 @@ class Checkpoint:
 
     @property
     def warnings(self) -> list[str]:
-        """Sentences on bytes after the checkpoint's end, and on a cast's overflows in the reads so far."""
+        """Sentences on parts of the input that were passed over, and on a cast's overflows in the reads so far."""
         return self._document.warnings()
 
     @property
@@ -133,6 +133,7 @@ class Checkpoint:
             rename=selector_pairs("rename", rename, "{'encoder': 'backbone'}"),
             strip_prefix=strip_prefix,
             root=root,
+            review=True,
         )
         warn(report.warnings)
         return report
@@ -141,7 +142,7 @@ class Checkpoint:
         self,
         f: File,
         *,
-        format: Literal["torch", "safetensors"] | None = None,
+        format: Literal["torch", "safetensors", "pickle", "joblib"] | None = None,
         durable: bool = True,
         max_shard_size: int | str | None = None,
         dry_run: bool = False,
@@ -151,15 +152,17 @@ class Checkpoint:
 
         Args:
             f: A path, which may be the one that was opened, a URL or a binary file object.
-            format: By default a name that ends in `.safetensors` gives safetensors, and any other torch.
+            format: By default a name that ends in `.safetensors` gives safetensors. Otherwise joblib stays
+                joblib, unless the name ends as torch files do, and anything else becomes torch.
             durable: Return only once the file would survive a power cut.
             max_shard_size: Write shards of at most this size, such as "2GB", into the folder `f`.
             dry_run: Plan the output, check that it could be written and report on it, but write nothing.
             progress: See the class.
         """
-        if format not in (None, "torch", "safetensors"):
+        if format not in (None, "torch", "safetensors", "pickle", "joblib"):
             raise ArgumentError(
-                f"format={format!r} is not an output format.", remedy="Choose 'torch' or 'safetensors'."
+                f"format={format!r} is not an output format.",
+                remedy="Choose 'torch', 'safetensors', 'pickle' or 'joblib'.",
             )
         if f is self._stream:
             raise ArgumentError(

@@ -1,5 +1,6 @@
 #include "tensorferry/checkpoint.h"
 
+#include <array>
 #include <mutex>
 
 #include "api/checkpoint_state.h"
@@ -41,7 +42,8 @@ class ReaderSource final : public detail::Source {
 }  // namespace
 
 std::string_view to_string(OutputFormat format) {
-  return format == OutputFormat::torch ? "torch" : "safetensors";
+  constexpr auto kNames = std::to_array<std::string_view>({"torch", "safetensors", "pickle", "joblib"});
+  return kNames.at(static_cast<std::size_t>(format));
 }
 
 Checkpoint::Checkpoint(std::shared_ptr<CheckpointState> state) : state_(std::move(state)) {}
@@ -90,17 +92,18 @@ Item Checkpoint::root() const {
 }
 
 Inventory Checkpoint::inventory(const std::vector<std::string>& selectors) const {
-  return detail::make_inventory(Reading(*state_).document(), selectors);
+  const Reading reading(*state_);
+  return detail::make_inventory(state_->whole(), selectors);
 }
 
 std::vector<Device> Checkpoint::devices() const { return detail::devices_in(Reading(*state_).document()); }
 
 DeviceReport Checkpoint::device_report() const {
   const Reading reading(*state_);
-  return detail::report_devices(reading.document(), state_->file());
+  return detail::report_devices(state_->whole(), state_->file());
 }
 
-EditReport Checkpoint::edit(const Edits& edits) { return state_->edit(edits); }
+EditReport Checkpoint::edit(const Edits& edits) { return state_->edit(edits, true); }
 
 SaveReport Checkpoint::save(const std::filesystem::path& path, const SaveOptions& options) const {
   return detail::save_document(Reading(*state_).document(), path, options);
@@ -111,7 +114,8 @@ SaveReport Checkpoint::save_to(const WriteFunction& writer, const SaveOptions& o
 }
 
 VerifyReport Checkpoint::verify(const Progress& progress) const {
-  return detail::verify_document(Reading(*state_).document(), progress);
+  const Reading reading(*state_);
+  return detail::verify_document(state_->whole(), progress);
 }
 
 Diff Checkpoint::diff(const Checkpoint& b, const DiffOptions& options) const {

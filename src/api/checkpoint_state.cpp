@@ -1,7 +1,9 @@
 #include "api/checkpoint_state.h"
 
 #include "base/fail.h"
+#include "formats/folders/folder_input.h"
 #include "ops/edit.h"
+#include "ops/move_review.h"
 #include "ops/verify.h"
 
 namespace ferry::detail {
@@ -25,12 +27,15 @@ Checkpoint CheckpointState::wrap(Document document, std::optional<std::filesyste
   return Checkpoint(std::make_shared<CheckpointState>(std::move(document), std::move(file)));
 }
 
-EditReport CheckpointState::edit(const Edits& edits) {
+EditReport CheckpointState::edit(const Edits& edits, bool review) {
   if (int nobody = 0; !users_.compare_exchange_strong(nobody, kEditing)) fail_in_use(document_);
   const auto end_editing = [](std::atomic<int>* users) { *users = 0; };
   const std::unique_ptr<std::atomic<int>, decltype(end_editing)> editing(&users_);
 
+  const std::optional<MoveReview> before = review ? std::optional(MoveReview(document_)) : std::nullopt;
   EditReport report = apply_edits(document_, edits);
+  if (before) before->finish(document_, edits, report);
+  whole_.reset();
   ++revision_;
   file_.reset();
   outline_.reset();
@@ -41,6 +46,17 @@ EditReport CheckpointState::edit(const Edits& edits) {
 const Outline& CheckpointState::outline() const {
   const std::scoped_lock lock(mutex_);
   return outline_ ? *outline_ : outline_.emplace(document_);
+}
+
+const Document& CheckpointState::whole() const {
+  if (!file_ || document_.origin.companions.empty()) return document_;
+  const std::scoped_lock lock(mutex_);
+  if (whole_) return *whole_;
+  // Messages spell the folder as the caller did, unless the working directory has changed since.
+  std::error_code ignored;
+  const std::filesystem::path& folder = document_.origin.folder;
+  return whole_.emplace(
+      open_whole_folder(std::filesystem::equivalent(*file_, folder, ignored) ? *file_ : folder));
 }
 
 std::optional<EntryId> CheckpointState::find_child(EntryId parent, const Selector& path,

@@ -39,6 +39,11 @@ class CheckpointState {
   /// Gives the language bindings the document of a checkpoint that has no items, to build live objects from.
   [[nodiscard]] static Document& document_of(Checkpoint& checkpoint) { return checkpoint.state_->document_; }
 
+  /// Edits a checkpoint on its way into or out of live objects, for which a review would only be noise.
+  static EditReport edit_in_passing(Checkpoint& checkpoint, const Edits& edits) {
+    return checkpoint.state_->edit(edits, false);
+  }
+
   /// Only what no edit changes, such as the name, may be read through this without a Reading.
   [[nodiscard]] const Document& document() const { return document_; }
 
@@ -48,11 +53,15 @@ class CheckpointState {
   /// Returns the number of edits so far.
   [[nodiscard]] std::uint64_t revision() const { return revision_; }
 
-  EditReport edit(const Edits& edits);
+  /// With `review`, the report also warns of what would go wrong when the result is used elsewhere.
+  EditReport edit(const Edits& edits, bool review);
 
   // The caller of each of the following holds a Reading.
 
   [[nodiscard]] const Outline& outline() const;
+
+  /// Returns the whole folder if the document is the unedited weights of one, and otherwise the document.
+  [[nodiscard]] const Document& whole() const;
 
   /// Returns the child of `parent` that one segment of `path` names, in constant time after the first call.
   [[nodiscard]] std::optional<EntryId> find_child(EntryId parent, const Selector& path,
@@ -72,6 +81,7 @@ class CheckpointState {
 
   mutable std::mutex mutex_;  // It guards the caches that follow.
   mutable std::optional<Outline> outline_;
+  mutable std::optional<Document> whole_;
   mutable std::unordered_map<EntryId, std::unordered_multimap<std::string, EntryId>> children_by_key_;
   mutable std::unordered_map<StorageId, std::optional<os::FileStamp>> verified_;
 };

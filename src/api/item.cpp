@@ -67,6 +67,7 @@ class Item::Access {
       case Kind::string:
       case Kind::old_string: return ItemKind::string;
       case Kind::bytes:
+      case Kind::file:
       case Kind::bytearray: return ItemKind::bytes;
       case Kind::tuple:
       case Kind::list:
@@ -240,6 +241,10 @@ std::string Item::string() const {
   access.expect({ItemKind::string, ItemKind::bytes, ItemKind::integer});
   const detail::Graph& graph = access.graph();
   if (graph.is(access.node(), Kind::integer)) return std::to_string(graph.integer(access.node()));
+  if (graph.is(access.node(), Kind::file)) {
+    const detail::SourcePtr bytes = detail::bytes_source(access.document(), access.node());
+    return detail::read_string(*bytes, 0, bytes->size());
+  }
   if (!graph.is(access.node(), Kind::big_integer)) return std::string(graph.bytes(access.node()));
   if (std::optional<std::string> digits = detail::big_integer_to_decimal(graph.bytes(access.node())))
     return *digits;

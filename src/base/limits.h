@@ -15,6 +15,10 @@ inline constexpr std::int64_t kMaxClassNesting = 16;  ///< This counts the dots 
 inline constexpr std::uint64_t kMaxDimensions = 128;
 inline constexpr std::uint64_t kMaxPathBytes = 1ULL << 30U;  ///< This counts all tensors' paths together.
 inline constexpr std::uint64_t kMaxInflatedBytes = 256ULL << 30U;
+inline constexpr std::uint64_t kMaxFileDepth = 8;       ///< This counts files within files, and archives.
+inline constexpr std::uint64_t kMaxNestedFiles = 4096;  ///< This counts the files that are held as bytes.
+inline constexpr std::uint64_t kMaxMembers = 100'000;   ///< This counts the files of an archive or a folder.
+inline constexpr std::uint64_t kMaxFolderDepth = 4;
 inline constexpr std::uint64_t kMaxJsonBytes = 100'000'000;  ///< The safetensors library has the same limit.
 
 /// Returns a * b + c, or nullopt if that overflows int64, the type in which PyTorch keeps sizes.

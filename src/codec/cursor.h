@@ -27,6 +27,12 @@ class Cursor {
     return bytes;
   }
 
+  /// Returns what take() would, but does not move on.
+  std::string_view peek(std::uint64_t count) {
+    if (count > unread_.size()) refill(count);
+    return unread_.substr(0, count);
+  }
+
   /// Returns the next line without its newline. Throws if the line has more than `longest` bytes.
   std::string_view take_line(std::uint64_t longest);
 

@@ -10,6 +10,7 @@
 #include "base/fail.h"
 #include "base/limits.h"
 #include "base/little_endian.h"
+#include "codec/joblib.h"
 #include "codec/pickle_builtins.h"
 #include "codec/pickle_opcodes.h"
 #include "codec/pickle_text.h"
@@ -23,6 +24,8 @@ constexpr std::uint64_t kLongestName = 1U << 16U;
 constexpr std::uint64_t kLongestMeasuredText = 16;
 /// No real pickler's calls copy more than this per byte of the pickle.
 constexpr std::uint64_t kCopiesPerByte = 8;
+
+constexpr std::uint64_t kPeekedBytes = 128;
 
 enum class PickleMode : std::uint8_t { read, measure };
 
@@ -179,7 +182,7 @@ class PickleMachine {
   void put(std::uint64_t index) {
     const NodeId node = top();
     // Picklers number the memo in sequence, so only an unusual one needs the sparse map.
-    if (index > steps_ + 255) {
+    if (index > steps_ - first_step_ + 255) {
       sparse_memo_[index] = node;
       if (sparse_memo_.size() > kMaxNodes / 100) malformed("numbers its values at random");
       return;
@@ -232,11 +235,39 @@ class PickleMachine {
     push(graph_.add_bytes(ascii ? Kind::string : Kind::old_string, bytes));
   }
 
-  void push_bytes(std::uint64_t size) {
-    if (stack_.empty() || !graph_.is(stack_.back(), Kind::global) ||
-        graph_.bytes(stack_.back()) != options_.defer_argument_of) {
-      return push(graph_.add_bytes(Kind::bytes, payload(size)));
+  [[nodiscard]] bool follows_global(std::string_view name) const {
+    return !stack_.empty() && graph_.is(stack_.back(), Kind::global) && graph_.bytes(stack_.back()) == name;
+  }
+
+  NodeId leave_unread(FileRef file, std::uint64_t size) {
+    file.extent = {cursor_.position(), size};
+    cursor_.skip(size);
+    return graph_.add_file(file);
+  }
+
+  [[nodiscard]] bool may_leave_unread(std::uint64_t size) const {
+    return options_.leaves_unread != nullptr && size >= kLargeBytes && size <= cursor_.remaining();
+  }
+
+  NodeId bytes_value(Kind kind, std::uint64_t size) {
+    if (may_leave_unread(size) && options_.leaves_unread(cursor_.peek(kPeekedBytes)))
+      return leave_unread({.is_bytearray = kind == Kind::bytearray}, size);
+    return graph_.add_bytes(kind, payload(size));
+  }
+
+  /// Protocol 2 writes bytes as the call _codecs.encode(text, "latin1").
+  void push_text(std::uint64_t size) {
+    if (may_leave_unread(size) && follows_global("_codecs\nencode")) {
+      std::string_view head = cursor_.peek(kPeekedBytes);
+      if (static_cast<unsigned char>(head.back()) >= 0xC0) head.remove_suffix(1);
+      if (options_.leaves_unread(utf8_to_latin1(head).value_or("")))
+        return push(leave_unread({.as_text = true}, size));
     }
+    push_string(payload(size));
+  }
+
+  void push_bytes(std::uint64_t size) {
+    if (!follows_global(options_.defer_argument_of)) return push(bytes_value(Kind::bytes, size));
     push(graph_.add_extent({cursor_.position(), size}));
     cursor_.skip(size);
   }
@@ -356,6 +387,32 @@ class PickleMachine {
   void build() {
     const NodeId state = pop();
     set_state(top(), state);
+    if (options_.joblib_arrays && is_joblib_wrapper(graph_, graph_.object(top()).callable))
+      read_joblib_array();
+  }
+
+  /// Replaces the wrapper on the stack by the array that follows it in the file.
+  void read_joblib_array() {
+    const std::optional<JoblibArray> array = describe_joblib_array(graph_, pop());
+    if (!array) malformed("describes an array in a way that joblib does not");
+    if (!array->nbytes) {  // An array of objects is a pickle of its own.
+      PickleOptions options = options_;
+      options.joblib_arrays = false;
+      PickleMachine inner(cursor_, graph_, options, mode_);
+      inner.steps_ = inner.first_step_ = steps_;
+      inner.items_ = items_;
+      inner.held_bytes_ = held_bytes_;
+      push(inner.run());
+      steps_ = inner.steps_;
+      items_ = inner.items_;
+      held_bytes_ = inner.held_bytes_;
+      return;
+    }
+    if (array->is_padded) cursor_.skip(number<std::uint8_t>());
+    const std::uint64_t size = *array->nbytes;
+    push(add_joblib_array(
+        graph_, *array,
+        size >= kLargeBytes ? leave_unread({}, size) : graph_.add_bytes(Kind::bytes, payload(size))));
   }
 
   void push_persistent() {
@@ -397,13 +454,13 @@ class PickleMachine {
       case Op::binstring: return push_old_string(payload(number<std::uint32_t>()));
       case Op::short_binstring: return push_old_string(payload(number<std::uint8_t>()));
       case Op::unicode: return push_string(parsed(decode_raw_unicode(read_line(kMaxPickleBytes / 2))));
-      case Op::binunicode: return push_string(payload(number<std::uint32_t>()));
+      case Op::binunicode: return push_text(number<std::uint32_t>());
       case Op::short_binunicode: return push_string(payload(number<std::uint8_t>()));
       case Op::binunicode8: return push_string(payload(number<std::uint64_t>()));
       case Op::binbytes: return push_bytes(number<std::uint32_t>());
       case Op::short_binbytes: return push_bytes(number<std::uint8_t>());
       case Op::binbytes8: return push_bytes(number<std::uint64_t>());
-      case Op::bytearray8: return push(graph_.add_bytes(Kind::bytearray, payload(number<std::uint64_t>())));
+      case Op::bytearray8: return push(bytes_value(Kind::bytearray, number<std::uint64_t>()));
       case Op::next_buffer:
       case Op::readonly_buffer: unsupported("keeps its data in buffers outside the file");
 
@@ -466,7 +523,8 @@ class PickleMachine {
   std::uint64_t memo_count_ = 0;
   std::array<NodeId, 256> small_integers_{};
   std::uint64_t steps_ = 0;
-  std::uint64_t items_ = 0;  ///< The items in all containers. A value that is held twice counts twice.
+  std::uint64_t first_step_ = 0;  ///< A pickle within another goes on with that one's counts.
+  std::uint64_t items_ = 0;       ///< The items in all containers. A value that is held twice counts twice.
   std::uint64_t held_bytes_ = 0;
   std::uint64_t copied_bytes_ = 0;
   std::uint64_t copied_items_ = 0;

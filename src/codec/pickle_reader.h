@@ -15,7 +15,14 @@ struct PickleOptions {
   /// If true, each persistent id is the id of a node that the graph already holds. This is only for pickles
   /// that this library made.
   bool ids_are_nodes = false;
+  /// A large bytes value is left in the file as a Kind::file node if this accepts its first bytes.
+  bool (*leaves_unread)(std::string_view head) = nullptr;
+  /// If true, joblib's arrays are read, whose data lies between the opcodes. Large ones get Kind::file nodes.
+  bool joblib_arrays = false;
 };
+
+/// Bytes of at least this size count as large.
+inline constexpr std::uint64_t kLargeBytes = 64U << 10U;
 
 /// Reads one pickle and leaves the cursor after it. Returns its root. A call's node is always newer than
 /// the nodes of its callable and of its tuple of arguments.

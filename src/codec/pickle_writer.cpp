@@ -7,8 +7,11 @@
 #include "base/fail.h"
 #include "base/limits.h"
 #include "base/little_endian.h"
+#include "codec/joblib.h"
 #include "codec/pickle_text.h"
 #include "graph/values.h"
+#include "io/sources/latin1.h"
+#include "io/sources/layout_source.h"
 
 namespace ferry::detail {
 namespace {
@@ -19,10 +22,15 @@ constexpr std::size_t kMaxLiterals = 64;
 }  // namespace
 
 std::string PickleWriter::write(NodeId root) {
+  Layout layout = plan(root);
+  return layout.blobs().empty() ? std::move(layout).take_literals() : read_layout(file_, layout);
+}
+
+Layout PickleWriter::plan(NodeId root) {
   count_references(root);
-  memo_.assign(graph_.size(), kNotWritten);
+  memo_.assign(graph_.size() + style_.extra_nodes, kNotWritten);
   filled_.assign(graph_.size(), false);
-  out_ = {static_cast<char>(Op::proto), 2};
+  out_ = {static_cast<char>(Op::proto), static_cast<char>(style_.protocol)};
   pending_.push_back({.what = Step::What::value, .number = root});
   while (!pending_.empty()) {
     const Step step = pending_.back();
@@ -36,7 +44,9 @@ std::string PickleWriter::write(NodeId root) {
     deferred_.clear();
   }
   write_op(Op::stop);
-  return std::move(out_);
+  if (planned_.size() == 0) return Layout(std::move(out_));
+  planned_.add_bytes(out_);
+  return std::move(planned_);
 }
 
 void PickleWriter::count_references(NodeId root) {
@@ -71,6 +81,8 @@ void PickleWriter::perform(const Step& step) {
     case Step::What::literal: return write_literal(step.module, step.name);
     case Step::What::created: return finish(static_cast<NodeId>(step.number));
     case Step::What::fill: return emit_contents(static_cast<NodeId>(step.number));
+    case Step::What::external: return write_external(layout_of(static_cast<NodeId>(step.number)));
+    case Step::What::raw: return write_raw(layout_of(static_cast<NodeId>(step.number)));
     case Step::What::value: return;
   }
 }
@@ -81,8 +93,8 @@ void PickleWriter::finish(NodeId node) {
     // does this.
     write_op(Op::pop);
     write_memo(Op::binget, Op::long_binget, memo_[node]);
-  } else if (references_[node] > 1 || graph_.is(node, Kind::object) || graph_.is(node, Kind::list) ||
-             graph_.is(node, Kind::dict)) {
+  } else if (node >= graph_.size() || references_[node] > 1 || graph_.is(node, Kind::object) ||
+             graph_.is(node, Kind::list) || graph_.is(node, Kind::dict)) {
     // A mutable value is memoized even if only one node refers to it, since that node may be written twice.
     memo_[node] = write_put();
   }
@@ -94,6 +106,7 @@ bool PickleWriter::write_leaf(NodeId node) {
     write_memo(Op::binget, Op::long_binget, memo_[node]);
     return true;
   }
+  if (node >= graph_.size()) return false;
   switch (graph_.kind(node)) {
     case Kind::none: write_op(Op::none); return true;
     case Kind::boolean: write_op(node == Graph::kTrue ? Op::newtrue : Op::newfalse); return true;
@@ -145,6 +158,14 @@ void PickleWriter::emit(NodeId node) {
       op(Op::reduce);
       return created(node);
     case Kind::object: return emit_object(node);
+    case Kind::file:
+      if (graph_.file(node).is_bytearray) global("builtins", "bytearray");
+      external(node);
+      if (graph_.file(node).is_bytearray) {
+        op(Op::tuple1);
+        op(Op::reduce);
+      }
+      return created(node);
     default: fail_damaged(file_, text("it holds a {} where none can be", type_name(graph_, node)));
   }
 }
@@ -205,11 +226,51 @@ void PickleWriter::integers(Dims values) {
   close_tuple(values.size());
 }
 
-void PickleWriter::write_sized(Op code, std::string_view bytes) {
-  if (out_.size() + bytes.size() > kMaxPickleBytes) {
-    fail(ErrorKind::limit, text("{} holds more than {} outside tensors.", file_, human_size(kMaxPickleBytes)),
-         "Keep large arrays and byte strings as tensors, or leave them out.");
+/// With native opcodes external bytes do not count, since a reader leaves them in the file.
+void PickleWriter::require_room(std::uint64_t size) const {
+  const std::uint64_t earlier = style_.native_bytes ? planned_.literals().size() : planned_.size();
+  if (earlier + out_.size() + size <= kMaxPickleBytes) return;
+  fail(ErrorKind::limit, text("{} holds more than {} outside tensors.", file_, human_size(kMaxPickleBytes)),
+       "Keep large arrays and byte strings as tensors, or leave them out. For files that it holds as bytes, "
+       "the "
+       "format `pickle` has room.");
+}
+
+void PickleWriter::insert(const Layout& bytes) {
+  planned_.add_bytes(out_);
+  planned_.append(bytes);
+  out_.clear();
+}
+
+void PickleWriter::write_external(Layout bytes) {
+  if (style_.native_bytes) {
+    const bool wide = bytes.size() > std::numeric_limits<std::uint32_t>::max();
+    write_op(wide ? Op::binbytes8 : Op::binbytes);
+    wide ? append_le<std::uint64_t>(out_, bytes.size()) : append_le<std::uint32_t>(out_, bytes.size());
+    return insert(bytes);
   }
+  require_room(bytes.size());
+  Layout utf8;
+  utf8.add_blob(whole_blob(bytes_as_text(layout_source(std::string(file_), std::move(bytes)))));
+  require_room(utf8.size());
+  write_literal("_codecs", "encode");
+  write_op(Op::binunicode);
+  append_le<std::uint32_t>(out_, utf8.size());
+  insert(utf8);
+  write_literal({}, "latin1");
+  write_op(Op::tuple2);
+  write_op(Op::reduce);
+}
+
+void PickleWriter::write_raw(const Layout& bytes) {
+  const std::uint64_t padding = kJoblibAlignment - (planned_.size() + out_.size() + 1) % kJoblibAlignment;
+  append_le<std::uint8_t>(out_, padding);
+  out_.append(padding, '\xff');
+  insert(bytes);
+}
+
+void PickleWriter::write_sized(Op code, std::string_view bytes) {
+  require_room(bytes.size());
   write_op(code);
   if (code == Op::long1 || code == Op::short_binstring) {
     append_le<std::uint8_t>(out_, bytes.size());

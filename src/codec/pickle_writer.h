@@ -9,12 +9,17 @@
 
 #include "codec/pickle_opcodes.h"
 #include "graph/graph.h"
+#include "io/layout.h"
 
 namespace ferry::detail {
 
 struct PickleStyle {
   bool native_bytes = false;  ///< If true, bytes use protocol 3's opcode, which torch.load refuses.
   bool call_setters = true;   ///< If false, state is set with BUILD even if the object has a setter.
+  std::uint8_t protocol = 2;  ///< The pickle starts by naming this.
+  /// This many ids after the graph's last node stand for values of the subclass, each of which is written
+  /// once.
+  std::size_t extra_nodes = 0;
 };
 
 /// This class writes Python's built-in values. A subclass writes other nodes by overriding emit() and calling
@@ -32,9 +37,19 @@ class PickleWriter {
   /// Returns the pickle. It may be called only once.
   [[nodiscard]] std::string write(NodeId root);
 
+  /// Does the same, but leaves the data of external() and raw() where it is.
+  [[nodiscard]] Layout plan(NodeId root);
+
  protected:
   /// Pushes the value of `node`. An override must call created() as soon as the value exists.
   virtual void emit(NodeId node);
+
+  /// Plans the bytes that external() or raw() was called for. The calls come in the order of the output.
+  [[nodiscard]] virtual Layout layout_of(NodeId /*node*/) { return {}; }
+
+  /// external() pushes the bytes of layout_of(node). raw() puts them between two opcodes, as joblib does.
+  void external(NodeId node) { schedule({.what = Step::What::external, .number = node}); }
+  void raw(NodeId node) { schedule({.what = Step::What::raw, .number = node}); }
 
   void op(Op code) { schedule({.what = Step::What::op, .number = static_cast<std::int64_t>(code)}); }
   void boolean(bool value) { op(value ? Op::newtrue : Op::newfalse); }
@@ -58,7 +73,7 @@ class PickleWriter {
 
  private:
   struct Step {
-    enum class What : std::uint8_t { op, integer, decimal, literal, value, created, fill };
+    enum class What : std::uint8_t { op, integer, decimal, literal, value, created, fill, external, raw };
     What what = What::op;
     std::int64_t number = 0;
     std::string_view module{};
@@ -84,6 +99,10 @@ class PickleWriter {
   void write_integer(std::int64_t value);
   void write_long(std::string_view bytes);
   void write_bytes(std::string_view bytes);
+  void write_external(Layout bytes);
+  void write_raw(const Layout& bytes);
+  void insert(const Layout& bytes);
+  void require_room(std::uint64_t size) const;
   void write_global(std::string_view module, std::string_view name);
   void write_literal(std::string_view module, std::string_view name);
   void write_memo(Op narrow, Op wide, std::uint32_t index);
@@ -92,7 +111,8 @@ class PickleWriter {
   const Graph& graph_;
   std::string_view file_;
   PickleStyle style_;
-  std::string out_;
+  Layout planned_;             ///< This is the output up to the last external bytes.
+  std::string out_;            ///< This is the output since then.
   std::vector<Step> pending_;  ///< A stack of the steps that remain.
   /// The steps that the current emit() scheduled from its first nested value on.
   std::vector<Step> deferred_;

@@ -4,7 +4,11 @@
 #include <array>
 
 #include "base/fail.h"
-#include "base/index_name.h"
+#include "base/limits.h"
+#include "codec/tar_reader.h"
+#include "formats/folders/folder_input.h"
+#include "formats/nested/archive_input.h"
+#include "formats/nested/nested_input.h"
 #include "formats/not_a_checkpoint.h"
 #include "formats/safetensors/input.h"
 #include "formats/safetensors/output.h"
@@ -13,6 +17,7 @@
 #include "formats/sharded/index_json.h"
 #include "formats/torch/legacy_input.h"
 #include "formats/torch/pickle_input.h"
+#include "formats/torch/pickle_output.h"
 #include "formats/torch/zip_input.h"
 #include "formats/torch/zip_output.h"
 
@@ -26,12 +31,25 @@ struct FormatReader {
   void (*read)(const SourcePtr& source, Document& document);
 };
 
+/// Only when a zip file is no checkpoint itself is its directory read again, to see what else it is.
+void read_any_zip(const SourcePtr& source, Document& document) {
+  try {
+    read_torch_zip(source, document);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::io || !read_other_zip(source, document)) throw;
+  }
+}
+
+bool looks_compressed(std::string_view head) { return compression_of(head) != Compression::none; }
+
 // Safetensors starts with a number, whose bytes can look like any signature, so it is tried first.
 constexpr auto kReaders = std::to_array<FormatReader>({
     {looks_like_safetensors, read_safetensors},
-    {looks_like_zip, read_torch_zip},
+    {looks_like_zip, read_any_zip},
     {looks_like_legacy, read_torch_legacy},
+    {looks_like_tar, read_tar},
     {looks_like_pickle, read_plain_pickle},
+    {looks_compressed, read_compressed},
 });
 
 void require_rewritable(const Document& document) {
@@ -65,32 +83,18 @@ std::string head_of(const Source& source) {
   return read_string(source, 0, std::min(source.size(), kHeadBytes));
 }
 
-void read_file(const SourcePtr& source, Document& document) {
-  const std::string head = head_of(*source);
+const FormatReader* reader_for(std::string_view head) {
   const auto* reader =
       std::ranges::find_if(kReaders, [&](const FormatReader& row) { return row.recognises(head); });
-  if (reader == kReaders.end()) fail_unrecognised(*source, head);
-  reader->read(source, document);
+  return reader == kReaders.end() ? nullptr : reader;
 }
 
-/// Returns the file that lists a folder's shards. Like transformers, it prefers the index of safetensors.
-std::filesystem::path listing_in(const std::filesystem::path& folder) {
-  namespace fs = std::filesystem;
-  std::error_code ignored;
-  if (fs::exists(folder / kDcpMetadata, ignored)) return folder / kDcpMetadata;
-  std::vector<std::string> indices;
-  for (fs::directory_iterator entry(folder, ignored); entry != fs::directory_iterator();
-       entry.increment(ignored)) {
-    if (names_an_index(entry->path())) indices.push_back(entry->path().filename().string());
-  }
-  if (indices.empty()) fail_folder(folder);
-  if (indices.size() == 1) return folder / indices.front();
-  if (std::ranges::count(indices, "model.safetensors.index.json") > 0)
-    return folder / "model.safetensors.index.json";
-  std::ranges::sort(indices);
-  fail(ErrorKind::format,
-       text("{} holds several checkpoints: {}.", escaped(folder.string()), escaped(listed(indices))),
-       "Name one of them.");
+/// Exchanges what the parts of one document share.
+void swap_shared_state(Document& a, Document& b) noexcept {
+  std::swap(a.graph, b.graph);
+  std::swap(a.storages, b.storages);
+  std::swap(a.nested, b.nested);
+  std::swap(a.nesting, b.nesting);
 }
 
 /// Removes the items whose name an earlier one has, since shards repeat each other's metadata.
@@ -100,51 +104,86 @@ void keep_first_of_each(std::vector<Item>& items, std::string Item::*name) {
   std::erase_if(items, [&](const Item& item) { return !seen.insert(item.*name).second; });
 }
 
-Document empty_document_for(const SourcePtr& source) {
-  Document document;
-  document.name = source->name();
+void describe_input(const SourcePtr& source, std::string name, Document& document) {
+  document.name = std::move(name);
   document.file_size = source->size();
   document.inputs = {source};
-  return document;
 }
 
 }  // namespace
 
-Document open_document(const std::filesystem::path& path) {
-  std::error_code ignored;
-  const std::filesystem::path file = std::filesystem::is_directory(path, ignored) ? listing_in(path) : path;
-  const SourcePtr source = open_file(file);
-  Document document = empty_document_for(source);
-  if (file.filename() == kDcpMetadata) {
-    document.name = escaped(path.string());
-    read_dcp(file, *source, document);
+bool is_known_format(std::string_view head) { return reader_for(head) != nullptr; }
+
+void read_file(const SourcePtr& source, std::string name, Document& document) {
+  describe_input(source, std::move(name), document);
+  const std::string head = head_of(*source);
+  const FormatReader* reader = reader_for(head);
+  if (reader == nullptr) fail_unrecognised(*source, head);
+  if (document.nesting.depth++ > kMaxFileDepth)
+    fail_limit(document.name, text("it lies more than {} files deep", kMaxFileDepth));
+  const auto first = static_cast<NodeId>(document.graph.size());
+  reader->read(source, document);
+  // The files in an archive or a compressed file have been through this function themselves.
+  if (!document.origin.is_archive && document.origin.compression == Compression::none)
+    open_nested_files(document, first);
+  --document.nesting.depth;
+}
+
+void read_path(const std::filesystem::path& path, Document& document) {
+  const SourcePtr source = open_file(path);
+  if (names_dcp_listing(path)) {
+    describe_input(source, document.name.empty() ? source->name() : document.name, document);
+    read_dcp(path, *source, document);
   } else if (looks_like_json(head_of(*source))) {
-    read_hf_index(file, *source, document);
+    describe_input(source, source->name(), document);
+    read_hf_index(path, *source, document);
   } else {
-    read_file(source, document);
-    return document;
+    read_file(source, source->name(), document);
+    document.origin.file = std::filesystem::absolute(path);
+    return warn_if_partitioned(path, document);
   }
   keep_first_of_each(document.metadata, &decltype(document.metadata)::value_type::first);
   keep_first_of_each(document.attachments, &Attachment::name);
+}
+
+Document open_document(const std::filesystem::path& path) {
+  Document document;
+  std::error_code ignored;
+  std::filesystem::is_directory(path, ignored) ? read_folder(path, document) : read_path(path, document);
+  report_unopened_files(document);
   return document;
 }
 
 Document open_document(const SourcePtr& source) {
-  Document document = empty_document_for(source);
-  read_file(source, document);
+  Document document;
+  read_file(source, source->name(), document);
+  report_unopened_files(document);
   return document;
 }
 
+Document read_within(Document& outer, const std::function<void(Document&)>& read) {
+  Document part;
+  const std::size_t storages = outer.storages.size();
+  const std::uint64_t depth = outer.nesting.depth;
+  swap_shared_state(outer, part);
+  try {
+    read(part);
+  } catch (...) {
+    swap_shared_state(outer, part);
+    outer.storages.resize(storages);
+    outer.nesting.depth = depth;
+    throw;
+  }
+  swap_shared_state(outer, part);
+  return part;
+}
+
 NodeId read_part(const SourcePtr& source, Document& document) {
-  // The readers describe a whole file, so the part is read under its own name and then merged.
-  Document part = empty_document_for(source);
-  part.graph = std::move(document.graph);
-  part.storages = std::move(document.storages);
-  read_file(source, part);
-  if (part.format == Format::torchscript || part.trailing_bytes > 0)
-    fail_damaged(part.name, "it is not one saved object, as a shard is");
-  document.graph = std::move(part.graph);
-  document.storages = std::move(part.storages);
+  Document part = read_within(document, [&](Document& inner) { read_file(source, source->name(), inner); });
+  if (part.format == Format::torchscript || part.origin.is_archive || part.trailing_bytes > 0) {
+    fail(ErrorKind::format, text("{} is not one saved object, as a shard has to be.", part.name),
+         "Open that file on its own.");
+  }
   document.has_checksums = document.has_checksums && part.has_checksums;
   std::ranges::move(part.metadata, std::back_inserter(document.metadata));
   std::ranges::move(part.attachments, std::back_inserter(document.attachments));
@@ -153,8 +192,10 @@ NodeId read_part(const SourcePtr& source, Document& document) {
 
 OutputPlan plan_output(const Document& document, OutputFormat format) {
   require_rewritable(document);
-  OutputPlan plan =
-      format == OutputFormat::safetensors ? plan_safetensors(document) : plan_torch_zip(document);
+  OutputPlan plan = format == OutputFormat::safetensors ? plan_safetensors(document)
+                    : format == OutputFormat::torch
+                        ? plan_torch_zip(document)
+                        : plan_plain_pickle(document, format == OutputFormat::joblib);
   add_gathered_inputs(document, plan);
   return plan;
 }
@@ -162,6 +203,29 @@ OutputPlan plan_output(const Document& document, OutputFormat format) {
 OutputFormat format_for_name(const std::filesystem::path& path) {
   return lowercase(path.filename().string()).ends_with(".safetensors") ? OutputFormat::safetensors
                                                                        : OutputFormat::torch;
+}
+
+OutputFormat own_format(const Document& document) {
+  switch (document.format) {
+    case Format::safetensors: return OutputFormat::safetensors;
+    case Format::pickle: return OutputFormat::pickle;
+    case Format::joblib: return OutputFormat::joblib;
+    default: return OutputFormat::torch;
+  }
+}
+
+OutputFormat default_format(const Document& document, const std::filesystem::path& path) {
+  const bool unpacks = document.origin.compression == Compression::gzip && path.extension() == ".gz";
+  const std::filesystem::path name = unpacks ? path.stem() : path;
+  const std::string ending = lowercase(name.extension().string());
+  // Without an array in it, a joblib file is a plain pickle, and only its name tells.
+  const bool is_joblib =
+      document.format == Format::joblib || (document.format == Format::pickle && ending == ".joblib");
+  const bool asks_for_torch =
+      (ending == ".pt" || ending == ".pth" || ending == ".ckpt" || ending == ".bin") &&
+      path.extension() != document.origin.file.extension();
+  const OutputFormat named = format_for_name(name);
+  return named == OutputFormat::torch && is_joblib && !asks_for_torch ? OutputFormat::joblib : named;
 }
 
 }  // namespace ferry::detail

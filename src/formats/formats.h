@@ -6,15 +6,29 @@
 #include <string>
 #include <vector>
 
+#include <functional>
 #include "graph/document.h"
 #include "io/layout.h"
 #include "tensorferry/checkpoint.h"
 
 namespace ferry::detail {
 
-/// `path` may also be an index or a folder of shards.
+/// `path` may also be an index of shards or a folder.
 [[nodiscard]] Document open_document(const std::filesystem::path& path);
 [[nodiscard]] Document open_document(const SourcePtr& source);
+
+/// Reads a file or an index of shards into a document that describes nothing yet.
+void read_path(const std::filesystem::path& path, Document& document);
+
+/// Reads one file in the same way. Messages call it `name`.
+void read_file(const SourcePtr& source, std::string name, Document& document);
+
+/// Returns true if `head` starts a file that read_file() would try to read.
+[[nodiscard]] bool is_known_format(std::string_view head);
+
+/// Lets `read` fill a new document whose nodes and storages are added to those of `outer`, and returns the
+/// rest of it.
+[[nodiscard]] Document read_within(Document& outer, const std::function<void(Document&)>& read);
 
 /// Adds the objects of one shard to `document`, and returns their root.
 [[nodiscard]] NodeId read_part(const SourcePtr& source, Document& document);
@@ -33,5 +47,11 @@ struct OutputPlan {
 
 /// Returns safetensors for a name that ends in `.safetensors`, and the torch format for any other.
 [[nodiscard]] OutputFormat format_for_name(const std::filesystem::path& path);
+
+/// Returns the output format that keeps the document the kind of file that it was.
+[[nodiscard]] OutputFormat own_format(const Document& document);
+
+/// Returns the format in which the document is saved to `path` if the caller chooses none.
+[[nodiscard]] OutputFormat default_format(const Document& document, const std::filesystem::path& path);
 
 }  // namespace ferry::detail

@@ -13,6 +13,8 @@ std::string_view to_string(Format format) {
     case Format::safetensors: return "safetensors";
     case Format::hf_index: return "hf-index";
     case Format::dcp: return "dcp";
+    case Format::joblib: return "joblib";
+    case Format::collection: return "collection";
     case Format::in_memory: return "in-memory";
   }
   return {};
@@ -27,6 +29,8 @@ std::vector<StorageId> gathered_inputs(const Document& document, StorageId stora
 
 std::vector<std::string> unexamined_parts(const Document& document) {
   std::vector<std::string> parts = document.unexamined;
+  for (const std::string& name : document.origin.companions)
+    parts.push_back(escaped(name) + " (not the weights)");
   if (document.trailing_bytes > 0)
     parts.push_back(text("the last {} (perhaps another save)", counted(document.trailing_bytes, "byte")));
   return parts;

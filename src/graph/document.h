@@ -14,6 +14,7 @@
 
 #include "graph/graph.h"
 #include "io/blob.h"
+#include "io/compression.h"
 #include "tensorferry/device.h"
 
 namespace ferry::detail {
@@ -26,6 +27,8 @@ enum class Format : std::uint8_t {
   safetensors,
   hf_index,
   dcp,
+  joblib,
+  collection,  ///< A folder or an archive of several checkpoints, which is a dict by their names.
   in_memory
 };
 
@@ -55,6 +58,39 @@ struct Attachment {
   Blob blob;
 };
 
+struct Document;
+
+/// Holds the bytes of a Kind::file node.
+struct NestedFile {
+  SourcePtr bytes;
+  /// If they were opened as a file, this describes it, except for the graph and the storages.
+  std::shared_ptr<const Document> opened{};
+  /// This tells whether an edit has changed its objects since then.
+  std::shared_ptr<const std::string> snapshot{};
+};
+
+/// Counts what the limits on files within files apply to.
+struct Nesting {
+  std::uint64_t depth = 0;
+  std::uint64_t files = 0;
+  std::uint64_t held_bytes = 0;  ///< The strings and bytes of those files take this much memory.
+  std::vector<std::pair<NodeId, std::string>> unopened{};  ///< These were left as bytes, each for a reason.
+};
+
+/// Says where the checkpoint was found, if that is more than a plain file.
+struct Origin {
+  std::filesystem::path file{};    ///< This is the file that was opened by its path, or chosen in `folder`.
+  std::filesystem::path folder{};  ///< This is set if a folder was opened.
+  /// These checkpoints of the folder were not read, since they are not its weights.
+  std::vector<std::string> companions{};
+  /// If a folder was read as a whole, each of these paths opens one of its checkpoints.
+  std::vector<std::filesystem::path> members{};
+  bool is_archive = false;  ///< If true, the file is an archive, of which only checkpoints were read.
+  Compression compression = Compression::none;
+  /// Each says what is wrong with a checkpoint of a folder, which was left out for that reason.
+  std::vector<std::string> damage{};
+};
+
 struct Document {
   std::string name;  ///< Messages use this name for the file. It is already escaped.
   Format format = Format::torch_zip;
@@ -73,6 +109,10 @@ struct Document {
   std::uint64_t trailing_bytes = 0;
   /// Each names a part of the input that was not read, and says why, as in "a.onnx (an ONNX model)".
   std::vector<std::string> unexamined{};
+  std::vector<NestedFile> nested{};
+  Nesting nesting{};
+  Origin origin{};
+  bool sent_to_accelerator = false;     ///< If true, the user has moved tensors to one since it was opened.
   std::vector<std::string> warnings{};  ///< These sentences are for whoever opens it.
 
   [[nodiscard]] bool is_sharded() const { return !parts.empty(); }

@@ -53,6 +53,7 @@ NodeId Graph::add_bytes(Kind kind, std::string_view bytes) { return add_copy<cha
 NodeId Graph::add_container(Kind kind, std::span<const NodeId> items) { return add_copy(kind, items); }
 NodeId Graph::add_object(const Object& object) { return add_copy<Object>(Kind::object, {&object, 1}); }
 NodeId Graph::add_extent(Extent extent) { return add_copy<Extent>(Kind::extent, {&extent, 1}); }
+NodeId Graph::add_file(const FileRef& file) { return add_copy<FileRef>(Kind::file, {&file, 1}); }
 NodeId Graph::add_storage(StorageRef storage) { return add_copy<StorageRef>(Kind::storage, {&storage, 1}); }
 NodeId Graph::add_tensor(const Tensor& tensor) { return add_copy<Tensor>(Kind::tensor, {&tensor, 1}); }
 
@@ -125,6 +126,7 @@ void Graph::references(NodeId id, std::vector<NodeId>& out) const {
       add({o.callable, o.args, o.kwargs, o.items, o.pairs, o.setter, o.state});
       break;
     }
+    case Kind::file: add({file(id).root, file(id).constants}); break;
     case Kind::tensor: {
       const Tensor& t = tensor(id);
       add({t.rebuild, t.subclass, t.parts, t.hooks, t.backend_metadata, t.state});

@@ -44,6 +44,7 @@ enum class Kind : std::uint8_t {
   object,
   persistent,  ///< A persistent id that no format has interpreted yet: items() is the id.
   extent,      ///< Bytes that were left in the file: see PickleOptions::defer_argument_of.
+  file,        ///< Bytes that the document keeps as a source: see FileRef.
   storage,
   tensor,
 };
@@ -73,6 +74,17 @@ struct StorageRef {
 struct Extent {
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
+};
+
+/// Refers to a bytes value that is kept as a source, because it is large or because it is a file in itself.
+/// If that file has been opened, its objects are in this graph too, and the outline lists them in its place.
+struct FileRef {
+  Extent extent{};       ///< This is where a value that was left unread lies in its pickle.
+  bool as_text = false;  ///< If true, the extent is UTF-8 with a code point for each byte, as in protocol 2.
+  bool is_bytearray = false;
+  std::uint32_t index = 0;  ///< This is its position in Document::nested.
+  NodeId root = kNoNode;
+  NodeId constants = kNoNode;
 };
 
 struct Tensor {
@@ -138,6 +150,7 @@ class Graph {
   }
   NodeId add_object(const Object& object);
   NodeId add_extent(Extent extent);
+  NodeId add_file(const FileRef& file);
   NodeId add_storage(StorageRef storage);
   NodeId add_tensor(const Tensor& tensor);
   /// Returns a copy of `dims` that lives as long as the graph.
@@ -168,6 +181,8 @@ class Graph {
   [[nodiscard]] const StorageRef& storage(NodeId id) const { return *payload<StorageRef>(id); }
   [[nodiscard]] StorageRef& storage(NodeId id) { return *payload<StorageRef>(id); }
   [[nodiscard]] const Extent& extent(NodeId id) const { return *payload<Extent>(id); }
+  [[nodiscard]] const FileRef& file(NodeId id) const { return *payload<FileRef>(id); }
+  [[nodiscard]] FileRef& file(NodeId id) { return *payload<FileRef>(id); }
 
   [[nodiscard]] std::string_view global_module(NodeId id) const;
   [[nodiscard]] std::string_view global_name(NodeId id) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include <utility>
 #include "base/fail.h"
 #include "base/limits.h"
 #include "graph/children.h"
@@ -49,7 +50,18 @@ Outline::Outline(const Document& document) : document_(&document) {
     const Pending next = pending.back();
     pending.pop_back();
     const EntryId id = size();
-    const NodeId node = entries_.emplace_back(next.entry).node;
+    Entry& entry = entries_.emplace_back(next.entry);
+    while (graph.is(entry.node, Kind::file) && graph.file(entry.node).root != kNoNode) {
+      if (entry.file == kNoNode) entry.file = entry.node;
+      const FileRef& file = graph.file(entry.node);
+      if (file.constants != kNoNode && std::exchange(expanded_at[entry.node], id) == kNoEntry) {
+        pending.push_back({{.segment = Segment::special("constants"), .node = file.constants, .parent = id},
+                           next.depth + 1,
+                           next.path_bytes});
+      }
+      entry.node = file.root;
+    }
+    const NodeId node = entry.node;
     if (is_tensor(id) && (path_bytes += next.path_bytes) > kMaxPathBytes) {
       fail_limit(document.name,
                  text("the paths of its tensors take more than {}", human_size(kMaxPathBytes)));

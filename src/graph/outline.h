@@ -31,6 +31,7 @@ struct Entry {
 
   Segment segment{};
   NodeId node = kNoNode;
+  NodeId file = kNoNode;  ///< If the parent holds a file as bytes, this is that value and `node` is its root.
   EntryId parent = kNoEntry;
   EntryId end = 0;             ///< The id after that of the entry's last descendant.
   EntryId same_as = kNoEntry;  ///< The earlier entry under which this node's contents are listed, if any.

@@ -153,6 +153,7 @@ std::string type_name(const Graph& graph, NodeId node) {
     case Kind::bytes:
     case Kind::extent: return "bytes";
     case Kind::bytearray: return "bytearray";
+    case Kind::file: return graph.file(node).is_bytearray ? "bytearray" : "bytes";
     case Kind::tuple: return "tuple";
     case Kind::list: return "list";
     case Kind::set: return "set";
@@ -170,7 +171,17 @@ std::string type_name(const Graph& graph, NodeId node) {
   return {};
 }
 
-std::vector<NodeId> reachable_nodes(const Document& document) {
+bool is_bytes(const Graph& graph, NodeId node) {
+  return graph.is(node, Kind::bytes) || graph.is(node, Kind::bytearray) || graph.is(node, Kind::file);
+}
+
+SourcePtr bytes_source(const Document& document, NodeId node) {
+  const Graph& graph = document.graph;
+  if (graph.is(node, Kind::file)) return document.nested[graph.file(node).index].bytes;
+  return memory_source(document.name, std::as_bytes(std::span(graph.bytes(node))), nullptr);
+}
+
+std::vector<NodeId> reachable_nodes(const Document& document, Reach reach) {
   std::vector<NodeId> found;
   std::vector<bool> seen(document.graph.size());
   std::vector<NodeId> pending{document.root};
@@ -181,6 +192,7 @@ std::vector<NodeId> reachable_nodes(const Document& document) {
     if (seen[node]) continue;
     seen[node] = true;
     found.push_back(node);
+    if (reach == Reach::own_file && document.graph.is(node, Kind::file)) continue;
     const auto before = static_cast<std::ptrdiff_t>(pending.size());
     document.graph.references(node, pending);
     std::reverse(pending.begin() + before, pending.end());
@@ -188,10 +200,10 @@ std::vector<NodeId> reachable_nodes(const Document& document) {
   return found;
 }
 
-std::vector<StorageId> used_storages(const Document& document) {
+std::vector<StorageId> used_storages(const Document& document, Reach reach) {
   std::vector<StorageId> used;
   std::vector<bool> seen(document.storages.size());
-  for (const NodeId node : reachable_nodes(document)) {
+  for (const NodeId node : reachable_nodes(document, reach)) {
     const StorageId id = own_storage(document.graph, node);
     if (id == kNoStorage || seen[id]) continue;
     seen[id] = true;

@@ -54,12 +54,23 @@ inline constexpr std::size_t kWrapperDevice = 6;
 /// Returns the name of a value's type for a message, such as "int", "dict" or "argparse.Namespace".
 [[nodiscard]] std::string type_name(const Graph& graph, NodeId node);
 
+/// Returns true for a value of `bytes` or `bytearray`, wherever it is kept.
+[[nodiscard]] bool is_bytes(const Graph& graph, NodeId node);
+
+/// Returns the bytes of such a value or of a string, as they were read. The result borrows from `document`.
+[[nodiscard]] SourcePtr bytes_source(const Document& document, NodeId node);
+
+/// Says whether a walk goes into the files that are held as bytes.
+enum class Reach : std::uint8_t { nested_files, own_file };
+
 /// Returns each node that can be reached from the document's roots, in the order in which a pickle holds
 /// them.
-[[nodiscard]] std::vector<NodeId> reachable_nodes(const Document& document);
+[[nodiscard]] std::vector<NodeId> reachable_nodes(const Document& document,
+                                                  Reach reach = Reach::nested_files);
 
 /// Returns the storages that the reachable nodes use, in order of first use.
-[[nodiscard]] std::vector<StorageId> used_storages(const Document& document);
+[[nodiscard]] std::vector<StorageId> used_storages(const Document& document,
+                                                   Reach reach = Reach::nested_files);
 
 [[nodiscard]] std::vector<Blob> blobs_of(const Document& document, std::span<const StorageId> storages);
 

@@ -10,16 +10,6 @@ constexpr std::uint64_t kCpuRngBytes = 5056;
 
 bool is_byte_vector(const TensorFacts& tensor) { return tensor.is_uint8 && tensor.dimensions == 1; }
 
-bool is_rng_state(const TensorFacts& tensor) {
-  const auto names_rng_state = [](std::string_view name) {
-    return has_word(name, {"rng", "random_state", "random_states", "randomstate", "randomstates", "gen_state",
-                           "gen_states", "genstate", "genstates", "generator_state", "generator_states",
-                           "generatorstate", "generatorstates"});
-  };
-  return is_byte_vector(tensor) &&
-         (tensor.elements == kCpuRngBytes || names_rng_state(tensor.key) || names_rng_state(tensor.field));
-}
-
 /// Optimizers read these scalars on the CPU, because reading them from a device would wait for it.
 bool is_host_scalar(const TensorFacts& tensor) {
   return tensor.holder == Holder::optimizer_state && tensor.elements == 1 &&
@@ -66,6 +56,16 @@ bool looks_like_bookkeeping(const TensorFacts& tensor) {
 }
 
 }  // namespace
+
+bool is_rng_state(const TensorFacts& tensor) {
+  const auto names_rng_state = [](std::string_view name) {
+    return has_word(name, {"rng", "random_state", "random_states", "randomstate", "randomstates", "gen_state",
+                           "gen_states", "genstate", "genstates", "generator_state", "generator_states",
+                           "generatorstate", "generatorstates"});
+  };
+  return is_byte_vector(tensor) &&
+         (tensor.elements == kCpuRngBytes || names_rng_state(tensor.key) || names_rng_state(tensor.field));
+}
 
 bool keeps_dtype(const TensorFacts& tensor) {
   return is_setting(tensor) || is_optimizer_scalar(tensor) || is_step_counter(tensor);

@@ -35,6 +35,9 @@ struct TensorFacts {
   bool in_file = false;     ///< The holder was inferred from names, and the optimizer's options are unknown.
 };
 
+/// True if the tensor seems to be the state of a random number generator.
+[[nodiscard]] bool is_rng_state(const TensorFacts& tensor);
+
 /// True if a cast has to leave the tensor as it is.
 [[nodiscard]] bool keeps_dtype(const TensorFacts& tensor);
 

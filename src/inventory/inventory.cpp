@@ -44,7 +44,8 @@ Listing list_tensors(const Outline& outline) {
   listing.rows.reserve(listing.entries.size());
   for (const EntryId id : listing.entries) listing.rows.push_back(describe(outline, id));
   const ScopeTree scopes = infer_roles(outline, listing.entries, listing.rows);
-  mark_strays(listing.rows, scopes);
+  // The files of a folder are loaded one by one, so the devices of one say nothing about another.
+  if (outline.document().origin.members.empty()) mark_strays(listing.rows, scopes);
   return listing;
 }
 

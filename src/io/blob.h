@@ -56,6 +56,11 @@ struct Blob {
   }
 };
 
+/// Returns a blob of all the bytes of `source`.
+[[nodiscard]] inline Blob whole_blob(const SourcePtr& source) {
+  return {.source = source, .stored_size = source->size()};
+}
+
 /// Reads the headers of framed blobs, merging nearby reads, and points each blob at its data. The blobs are
 /// then "located". Throws ErrorKind::damaged for a bad header or for data that would pass the end of its
 /// source.

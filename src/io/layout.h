@@ -24,6 +24,9 @@ class Layout {
     std::size_t blob;
   };
 
+  Layout() = default;
+  explicit Layout(std::string literals) : size_(literals.size()), literals_(std::move(literals)) {}
+
   void add_bytes(std::string_view bytes) {
     literals_ += bytes;
     size_ += bytes.size();
@@ -43,8 +46,20 @@ class Layout {
     add_bytes({"\0\0\0\0", 4});
   }
 
+  /// Adds all of `other`, whose blobs follow those so far.
+  void append(const Layout& other) {
+    for (const Placement& placed : other.placements_)
+      placements_.push_back({size_ + placed.offset, literals_.size() + placed.literals_before});
+    for (const ChecksumSlot& slot : other.checksum_slots_)
+      checksum_slots_.push_back({size_ + slot.offset, blobs_.size() + slot.blob});
+    blobs_.insert(blobs_.end(), other.blobs_.begin(), other.blobs_.end());
+    literals_ += other.literals_;
+    size_ += other.size_;
+  }
+
   [[nodiscard]] std::uint64_t size() const { return size_; }
   [[nodiscard]] std::string_view literals() const { return literals_; }
+  [[nodiscard]] std::string take_literals() && { return std::move(literals_); }
   [[nodiscard]] const std::vector<Blob>& blobs() const { return blobs_; }
   [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }
   [[nodiscard]] const std::vector<ChecksumSlot>& checksum_slots() const { return checksum_slots_; }

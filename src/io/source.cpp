@@ -26,8 +26,8 @@ class MemorySource final : public Source {
 
 class SliceSource final : public Source {
  public:
-  SliceSource(SourcePtr parent, std::uint64_t offset, std::uint64_t size)
-      : Source(parent->name(), size, parent->access()), parent_(std::move(parent)), start_(offset) {}
+  SliceSource(SourcePtr parent, std::uint64_t offset, std::uint64_t size, std::string name)
+      : Source(std::move(name), size, parent->access()), parent_(std::move(parent)), start_(offset) {}
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     require_within(*this, offset, out.size());
@@ -58,8 +58,9 @@ SourcePtr memory_source(std::string name, std::string bytes) {
   return memory_source(std::move(name), std::as_bytes(std::span(*owner)), owner);
 }
 
-SourcePtr slice_source(SourcePtr parent, std::uint64_t offset, std::uint64_t size) {
-  return std::make_shared<SliceSource>(std::move(parent), offset, size);
+SourcePtr slice_source(SourcePtr parent, std::uint64_t offset, std::uint64_t size, std::string name) {
+  if (name.empty()) name = parent->name();
+  return std::make_shared<SliceSource>(std::move(parent), offset, size, std::move(name));
 }
 
 std::string read_string(const Source& source, std::uint64_t offset, std::size_t size) {

@@ -65,8 +65,10 @@ using SourcePtr = std::shared_ptr<const Source>;
 /// Returns a source that owns `bytes`.
 [[nodiscard]] SourcePtr memory_source(std::string name, std::string bytes);
 
-/// Returns a range of `parent` as a source. The caller has checked that the range lies within it.
-[[nodiscard]] SourcePtr slice_source(SourcePtr parent, std::uint64_t offset, std::uint64_t size);
+/// Returns a range of `parent` as a source. The caller has checked that the range lies within it. It has
+/// the parent's name unless it is given one.
+[[nodiscard]] SourcePtr slice_source(SourcePtr parent, std::uint64_t offset, std::uint64_t size,
+                                     std::string name = {});
 
 [[nodiscard]] std::string read_string(const Source& source, std::uint64_t offset, std::size_t size);
 

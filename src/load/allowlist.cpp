@@ -103,9 +103,7 @@ bool is_dtype_without_objects(const Graph& graph, NodeId node) {
          graph.is(state[7], Kind::integer) && (graph.integer(state[7]) & kHoldsObjects) == 0;
 }
 
-bool is_data(const Graph& graph, NodeId node) {
-  return is_text(graph, node) || graph.is(node, Kind::bytes) || graph.is(node, Kind::bytearray);
-}
+bool is_data(const Graph& graph, NodeId node) { return is_text(graph, node) || is_bytes(graph, node); }
 
 Allowed check_numpy_allowlist(const Graph& graph, NodeId node) {
   const Object& call = graph.object(node);

@@ -34,7 +34,7 @@ std::vector<NodeId> find_whole_tensors(const Document& document) {
   const Graph& graph = document.graph;
   std::vector<NodeId> whole(document.storages.size(), kNoNode);
   std::vector<bool> used(document.storages.size());
-  for (const NodeId node : reachable_nodes(document)) {
+  for (const NodeId node : reachable_nodes(document, Reach::own_file)) {
     const StorageId id = own_storage(graph, node);
     if (id == kNoStorage) continue;
     whole[id] =

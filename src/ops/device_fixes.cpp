@@ -21,14 +21,19 @@ std::string file_argument(const fs::path& path) {
 
 /// Returns a name such as "model-cpu.ckpt" beside the input, or in the current folder if that cannot be
 /// written to.
-fs::path unused_name(const fs::path& input, std::string_view label) {
+fs::path unused_name(const Document& document, fs::path input, std::string_view label) {
   std::error_code ignored;
+  if (!input.has_filename()) input = input.parent_path();
+  const bool is_one_file =
+      !document.origin.is_archive && !document.is_sharded() && document.origin.folder.empty();
+  const std::string gz = input.extension() == ".gz" && is_one_file ? ".gz" : "";
   const bool beside = fs::is_regular_file(input, ignored) && os::can_create_in(input.parent_path());
-  const bool keeps_format = format_for_name(input) == OutputFormat::torch;
+  if (input.extension() == ".gz") input.replace_extension();
+  const bool keeps_format = is_one_file && format_for_name(input) == OutputFormat::torch;
   const std::string stem = (beside ? input.parent_path() / input.stem() : input.stem()).string();
   for (int attempt = 1;; ++attempt) {
     fs::path name = text("{}-{}{}{}", stem, label, attempt == 1 ? "" : text("-{}", attempt),
-                         keeps_format ? input.extension().string() : ".pt");
+                         keeps_format ? input.extension().string() + gz : ".pt");
     if (!fs::exists(fs::symlink_status(name, ignored))) return name;
   }
 }
@@ -90,13 +95,16 @@ StrayMoves onto_one_gpu(const StrayMoves& stray_moves, const std::vector<Device>
 
 }  // namespace
 
-std::vector<DeviceReport::Fix> suggest_fixes(const DeviceReport& report, const StrayMoves& stray_moves,
+std::vector<DeviceReport::Fix> suggest_fixes(const Document& document, const DeviceReport& report,
+                                             const StrayMoves& stray_moves,
                                              const std::optional<fs::path>& file) {
   std::vector<DeviceReport::Fix> fixes;
   const auto offer = [&](std::string purpose, Edits edits, std::string_view label) {
     edits.compact = !report.small_views.empty();
-    std::string command = text("ferry edit {}{} -o {}", file ? file_argument(*file) : "FILE",
-                               edit_options(edits), file ? file_argument(unused_name(*file, label)) : "OUT");
+    std::string command =
+        text("ferry edit {}{}{} -o {}", file ? file_argument(*file) : "FILE", edit_options(edits),
+             document.format == Format::pickle ? " --format pickle" : "",
+             file ? file_argument(unused_name(document, *file, label)) : "OUT");
     fixes.push_back({std::move(purpose), std::move(edits), std::move(command)});
   };
   const bool strays_can_move = report.strays.empty() || !stray_moves.empty();

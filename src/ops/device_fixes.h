@@ -12,7 +12,8 @@ namespace ferry::detail {
 
 /// `stray_moves` are the edits that move the report's strays to their weights, and are empty if there are no
 /// such edits. `file` is the input of the suggested commands.
-[[nodiscard]] std::vector<DeviceReport::Fix> suggest_fixes(const DeviceReport& report,
+[[nodiscard]] std::vector<DeviceReport::Fix> suggest_fixes(const Document& document,
+                                                           const DeviceReport& report,
                                                            const StrayMoves& stray_moves,
                                                            const std::optional<std::filesystem::path>& file);
 

@@ -65,14 +65,6 @@ void tally_devices(const Outline& outline, const Listing& listing, DeviceReport&
   sort_largest_first(report.devices);
 }
 
-std::optional<Device> device_named_by(std::string_view content, std::span<const Device> present) {
-  // Without an index, these two words usually mean something other than a device.
-  if (content == "meta" || content == "sim") return std::nullopt;
-  if (std::optional<Device> known = known_device(content)) return known;
-  const auto found = std::ranges::lower_bound(present, Device::from_tag(content.substr(0, 64)));
-  return found != present.end() && found->str() == content ? std::optional(*found) : std::nullopt;
-}
-
 void find_mentions(const Outline& outline, DeviceReport& report) {
   const Graph& graph = outline.document().graph;
   const std::vector<Device> present = devices_in(outline.document());
@@ -109,8 +101,24 @@ std::vector<DeviceReport::SmallView> find_small_views(const Document& document, 
   return small_views;
 }
 
+/// Each file of a folder has its own strays, and is fixed by a command of its own.
+// NOLINTNEXTLINE(misc-no-recursion): a member has no members.
+void add_advice_per_member(const Document& folder, DeviceReport& report) {
+  if (report.small_views.empty() && std::ranges::none_of(devices_in(folder), &Device::is_accelerator)) return;
+  for (const std::filesystem::path& path : folder.origin.members) {
+    DeviceReport member = report_devices(open_document(path), path);
+    for (DeviceReport::Stray& stray : member.strays)
+      report.strays.push_back({text("{} of {}", stray.path, member.name), stray.device, stray.belongs_on});
+    for (DeviceReport::Fix& fix : member.fixes)
+      report.fixes.push_back(
+          {text("{} ({})", fix.purpose, member.name), std::move(fix.edits), std::move(fix.command)});
+    if (report.obstacle.empty()) report.obstacle = std::move(member.obstacle);
+  }
+}
+
 }  // namespace
 
+// NOLINTNEXTLINE(misc-no-recursion): a member has no members.
 DeviceReport report_devices(const Document& document, const std::optional<std::filesystem::path>& file) {
   const Outline outline(document);
   const Listing listing = list_tensors(outline);
@@ -124,15 +132,29 @@ DeviceReport report_devices(const Document& document, const std::optional<std::f
   }
   find_mentions(outline, report);
   report.small_views = find_small_views(document, listing);
-  report.fixes =
-      suggest_fixes(report, report.strays.empty() ? StrayMoves() : plan_stray_moves(outline, listing), file);
+  if (!document.origin.members.empty()) {
+    add_advice_per_member(document, report);
+    return report;
+  }
+  report.fixes = suggest_fixes(
+      document, report, report.strays.empty() ? StrayMoves() : plan_stray_moves(outline, listing), file);
   try {
-    if (!report.fixes.empty()) static_cast<void>(plan_output(document, OutputFormat::torch));
+    if (!report.fixes.empty())
+      static_cast<void>(plan_output(
+          document, document.format == Format::safetensors ? OutputFormat::torch : own_format(document)));
   } catch (const Error& error) {
     report.fixes.clear();
     report.obstacle = error.what();
   }
   return report;
+}
+
+std::optional<Device> device_named_by(std::string_view content, std::span<const Device> present) {
+  // Without an index, these two words usually mean something other than a device.
+  if (content == "meta" || content == "sim") return std::nullopt;
+  if (std::optional<Device> known = known_device(content)) return known;
+  const auto found = std::ranges::lower_bound(present, Device::from_tag(content.substr(0, 64)));
+  return found != present.end() && found->str() == content ? std::optional(*found) : std::nullopt;
 }
 
 std::vector<Device> devices_in(const Document& document) {

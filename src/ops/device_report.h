@@ -14,6 +14,11 @@ namespace ferry::detail {
 [[nodiscard]] DeviceReport report_devices(const Document& document,
                                           const std::optional<std::filesystem::path>& file = {});
 
+/// Returns the device that a string is the name of. `present` is sorted, and may add devices of unknown
+/// types.
+[[nodiscard]] std::optional<Device> device_named_by(std::string_view content,
+                                                    std::span<const Device> present);
+
 /// Returns the devices of the document's storages, wrapper tensors and `torch.device` values, sorted.
 [[nodiscard]] std::vector<Device> devices_in(const Document& document);
 

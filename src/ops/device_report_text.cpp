@@ -150,9 +150,12 @@ class ReportRenderer {
     if (report.fixes.empty() && report.obstacle.empty()) return add_all_clear(report);
     if (report.strays.empty()) out_ += styled("No strays.", Style::good, colour_) + '\n';
     if (!report.obstacle.empty()) out_ += report.obstacle + '\n';
-    for (const DeviceReport::Fix& fix : report.fixes) {
+    // One file has at most three fixes, but a folder has some for each of its files.
+    const std::size_t count = std::min(report.fixes.size(), std::max<std::size_t>(max_lines_, 3));
+    for (const DeviceReport::Fix& fix : std::span(report.fixes).first(count))
       out_ += text("{}:\n  {}\n", fix.purpose, styled(fix.command, Style::bold, colour_));
-    }
+    if (count < report.fixes.size())
+      out_ += text("and {} more, listed by --json\n", grouped(report.fixes.size() - count));
   }
 
   std::size_t max_lines_;

@@ -13,6 +13,7 @@
 #include "base/table.h"
 #include "graph/selection.h"
 #include "graph/values.h"
+#include "ops/compare_bytes.h"
 #include "ops/compare_values.h"
 #include "ops/verify.h"
 
@@ -31,7 +32,10 @@ std::optional<std::string> imported_name(const Graph& graph, NodeId node) {
     attributes.insert(0, '.' + escaped(graph.bytes(args[1])));
     node = args[0];
   }
-  return graph.is(node, Kind::global) ? std::optional(class_name(graph, node) + attributes) : std::nullopt;
+  if (!graph.is(node, Kind::global)) return std::nullopt;
+  std::string name = class_name(graph, node) + attributes;
+  if (name.starts_with("numpy._core.")) name.erase(name.find('_'), 1);  // numpy 2 renamed that module.
+  return name;
 }
 
 /// Returns the type name that is compared. An OrderedDict counts as a dict, since not every format records
@@ -45,6 +49,8 @@ std::string kind_of(const Graph& graph, NodeId node) {
 
 std::string describe(const Document& document, NodeId node) {
   const Graph& graph = document.graph;
+  if (const std::optional<NumpyValue> array = as_numpy_value(graph, node))
+    return describe_numpy_value(graph, *array);
   switch (graph.kind(node)) {
     case Kind::boolean: return node == Graph::kTrue ? "True" : "False";
     case Kind::integer: return std::to_string(graph.integer(node));
@@ -53,7 +59,8 @@ std::string describe(const Document& document, NodeId node) {
     case Kind::string:
     case Kind::old_string: return text("\"{}\"", shortened(escaped(graph.bytes(node).substr(0, 1000)), 60));
     case Kind::bytes:
-    case Kind::bytearray: return counted(graph.bytes(node).size(), "byte");
+    case Kind::file:
+    case Kind::bytearray: return counted(bytes_source(document, node)->size(), "byte");
     case Kind::tensor:
       return text("{} {}", to_string(graph.tensor(node).dtype), shape_text(graph.tensor(node).shape));
     default: return kind_of(graph, node);
@@ -131,6 +138,7 @@ class Differ {
       for (const std::string& part : unexamined_parts(*document))
         diff_.unexamined.push_back(text("{} of {}", part, document->name));
     }
+    if (selectors.empty()) note_uncompared_extras();
     return std::move(diff_);
   }
 
@@ -166,6 +174,10 @@ class Differ {
     if (visit.b == kNoEntry) return note(visit, ChangeKind::removed, describe(a_, in_a_[visit.a].node), "");
     const NodeId x = in_a_[visit.a].node;
     const NodeId y = in_b_[visit.b].node;
+    if ((in_a_[visit.a].file == kNoNode) != (in_b_[visit.b].file == kNoNode))
+      return note(visit, ChangeKind::type, held_kind(a_.graph, in_a_[visit.a]),
+                  held_kind(b_.graph, in_b_[visit.b]));
+    if (compare_as_numpy(visit, x, y)) return;
     const bool is_name = imported_name(a_.graph, x).has_value();
     if (kind_of(a_.graph, x) != kind_of(b_.graph, y) || is_name != imported_name(b_.graph, y).has_value())
       return note(visit, ChangeKind::type, kind_of(a_.graph, x), kind_of(b_.graph, y));
@@ -174,12 +186,64 @@ class Differ {
       compare_tensors(visit, x, y);
     } else if (const auto from = as_device(a_.graph, x), to = as_device(b_.graph, y); from && to) {
       if (from != to) note(visit, ChangeKind::device, escaped(from->str()), escaped(to->str()));
-    } else if (!same_value(a_.graph, x, b_.graph, y, tolerance_)) {
+    } else if (is_bytes(a_.graph, x) && is_bytes(b_.graph, y)
+                   ? !same_bytes(*bytes_source(a_, x), *bytes_source(b_, y))
+                   : !same_value(a_.graph, x, b_.graph, y, tolerance_)) {
       const std::string before = describe(a_, x);
       const std::string after = describe(b_, y);
       note(visit, ChangeKind::value, before, before == after ? "other content" : after);
     }
     descend(visit);
+  }
+
+  static std::string held_kind(const Graph& graph, const Entry& entry) {
+    return text("{}{}", kind_of(graph, entry.node), entry.file == kNoNode ? "" : " saved as bytes");
+  }
+
+  /// Returns false if the two are not both numpy's arrays or scalars.
+  bool compare_as_numpy(const Visit& visit, NodeId x, NodeId y) {
+    const std::optional<NumpyValue> ours = comparable_numpy_value(a_, x);
+    const std::optional<NumpyValue> theirs = comparable_numpy_value(b_, y);
+    if (!ours || !theirs) return false;
+    for (Change& change : compare_numpy_values(a_, *ours, b_, *theirs, tolerance_))
+      change.numbers ? note_numbers(visit, *change.numbers)
+                     : note(visit, change.kind, std::move(change.a), std::move(change.b));
+    return true;
+  }
+
+  void note_numbers(const Visit& visit, const ValueDifference& found) {
+    diff_.max_abs = std::max(diff_.max_abs, found.max_abs);
+    if (found.differing > 0 || found.nans_a > 0)
+      note(visit, found.differing > 0 ? ChangeKind::values : ChangeKind::nans, "", "", found);
+  }
+
+  /// Notes the records and the metadata that no path leads to, unless both checkpoints have the same.
+  void note_uncompared_extras() {
+    const auto extras = [](const Document& document) {
+      std::set<std::pair<std::string, std::string>> found;
+      const auto add = [&](const Document& file, std::string_view where) {
+        for (const auto& [key, value] : file.metadata) {
+          if (key != "format") found.emplace(text("the metadata {}{}", escaped(key), where), value);
+        }
+        for (const Attachment& record : file.attachments) {
+          found.emplace(text("the record {}{}", escaped(record.name), where),
+                        record.blob.crc ? text("{} {}", record.blob.size(), *record.blob.crc)
+                                        : text("{}", static_cast<const void*>(&record)));
+        }
+      };
+      add(document, "");
+      for (const NestedFile& file : document.nested) {
+        if (file.opened) add(*file.opened, " of a file that is held as bytes");
+      }
+      return found;
+    };
+    std::vector<std::pair<std::string, std::string>> unequal;
+    std::ranges::set_symmetric_difference(extras(a_), extras(b_), std::back_inserter(unequal));
+    for (const auto& [name, content] : unequal) {
+      std::string part = text("{} (it may differ)", name);
+      if (diff_.unexamined.empty() || diff_.unexamined.back() != part)
+        diff_.unexamined.push_back(std::move(part));
+    }
   }
 
   /// Returns the children with their pairing keys. `_metadata` is left out: most formats have no place for
@@ -268,9 +332,7 @@ class Differ {
       if (!part && ours[i].dtype == theirs[i].dtype)
         return note(visit, ChangeKind::value, "values that cannot be compared", "others");
     }
-    diff_.max_abs = std::max(diff_.max_abs, found.max_abs);
-    if (found.differing > 0 || found.nans_a > 0)
-      note(visit, found.differing > 0 ? ChangeKind::values : ChangeKind::nans, "", "", found);
+    note_numbers(visit, found);
   }
 
   /// Compares the layouts of two sparse tensors, or the schemes and scales of two quantized ones.

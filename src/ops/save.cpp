@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "ops/cast.h"
+#include "ops/output_review.h"
 #include "ops/save_shards.h"
 #include "ops/write_output.h"
 
@@ -44,26 +45,63 @@ SaveReport save_one_file(const Document& document, OutputFormat format, const Pr
   return {.nbytes = plan.layout.size(), .warnings = std::move(plan.warnings), .format = format};
 }
 
-SaveReport with_overflow_warnings(const Document& document, SaveReport report) {
+SaveReport with_warnings(const Document& document, const SaveOptions& options, SaveReport report,
+                         Compression compression = Compression::none) {
+  for (std::string& warning : review_output(document, options, report, compression))
+    report.warnings.push_back(std::move(warning));
   for (std::string& warning : overflow_warnings(document)) report.warnings.push_back(std::move(warning));
   return report;
+}
+
+/// Saving to the folder that was opened replaces the one file that it opened as.
+std::filesystem::path file_meant_by(const Document& document, const std::filesystem::path& path) {
+  std::error_code ignored;
+  const bool is_own_folder =
+      !document.origin.file.empty() && std::filesystem::equivalent(path, document.origin.folder, ignored);
+  return is_own_folder ? path / document.origin.file.lexically_relative(document.origin.folder) : path;
+}
+
+/// A compressed input stays so where its readers expect that: in its own place, under a name that ends in
+/// `.gz`, and as joblib, which tells by the content.
+Compression compression_for(const Document& document, const std::filesystem::path& path,
+                            OutputFormat format) {
+  std::error_code ignored;
+  const bool replaces_input = std::filesystem::equivalent(path, document.origin.file, ignored);
+  if (replaces_input && document.origin.is_archive) {
+    fail(ErrorKind::unsupported,
+         text("{} is an archive, and replacing it by a checkpoint would lose its other files and its format.",
+              document.name),
+         "Write the weights to a file of their own, as with -o weights.pt.");
+  }
+  if (document.origin.compression != Compression::none && !document.origin.is_archive &&
+      path.extension() == ".gz")
+    return Compression::gzip;
+  return replaces_input || format == OutputFormat::joblib ? document.origin.compression : Compression::none;
 }
 
 }  // namespace
 
 SaveReport save_document(const Document& document, const std::filesystem::path& path,
                          const SaveOptions& options) {
-  if (options.max_shard_size) return with_overflow_warnings(document, save_shards(document, path, options));
-  refuse_own_part(document, path);
+  if (options.max_shard_size) return with_warnings(document, options, save_shards(document, path, options));
+  const std::filesystem::path file = file_meant_by(document, path);
+  refuse_own_part(document, file);
+  const OutputFormat format = options.format.value_or(default_format(document, file));
+  const Compression compression = compression_for(document, file, format);
+  std::uint64_t compressed_size = 0;
   const auto open = [&](std::uint64_t size) -> std::unique_ptr<Sink> {
-    if (!options.dry_run) return create_file(path, options.durable);
-    check_writable(path, size);
-    return nullptr;
+    if (options.dry_run) {
+      check_writable(file, size);
+      return nullptr;
+    }
+    std::unique_ptr<Sink> sink = create_file(file, options.durable);
+    return compression == Compression::none ? std::move(sink)
+                                            : compressing_sink(std::move(sink), compression, compressed_size);
   };
-  SaveReport report =
-      save_one_file(document, options.format.value_or(format_for_name(path)), options.progress, open);
-  report.path = path;
-  return with_overflow_warnings(document, std::move(report));
+  SaveReport report = save_one_file(document, format, options.progress, open);
+  if (compressed_size > 0) report.nbytes = compressed_size;
+  report.path = file;
+  return with_warnings(document, options, std::move(report), compression);
 }
 
 SaveReport save_document(const Document& document, const WriteFunction& writer, const SaveOptions& options) {
@@ -77,9 +115,9 @@ SaveReport save_document(const Document& document, const WriteFunction& writer, 
   const auto open = [&](std::uint64_t /*size*/) {
     return options.dry_run ? nullptr : std::make_unique<WriterSink>(writer);
   };
-  return with_overflow_warnings(
-      document,
-      save_one_file(document, options.format.value_or(OutputFormat::torch), options.progress, open));
+  return with_warnings(
+      document, options,
+      save_one_file(document, options.format.value_or(default_format(document, {})), options.progress, open));
 }
 
 void refuse_own_input(const Document& document, const os::File& output) {

@@ -231,6 +231,9 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
 SaveReport save_shards(const Document& document, const fs::path& out, const SaveOptions& options) {
   if (options.max_shard_size == 0U)
     fail(ErrorKind::argument, "a shard cannot have 0 bytes.", "Give a size such as 2GB.");
+  if (options.format == OutputFormat::pickle || options.format == OutputFormat::joblib)
+    fail(ErrorKind::argument, "shards are torch or safetensors files.",
+         "Choose one of those formats, or write one file.");
   const auto [index, format] = choose_index(document, out, options.format);
   const std::vector<ShardPlan> shards = plan_shards(document, format, options.max_shard_size.value());
   refuse_linked_index(index);

@@ -1,5 +1,7 @@
 #include "ops/verify.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
 #include "graph/outline.h"
 #include "graph/values.h"
@@ -28,10 +30,13 @@ VerifyReport verify_document(const Document& document, const Progress& progress)
   for (const Storage& storage : document.storages) {
     blobs.push_back(storage.blob);
     report.nbytes += storage.blob.stored_size;
-    if (document.has_checksums || has_checksum(storage.blob))
-      report.checked_nbytes += storage.blob.stored_size;
+    if (document.has_checksums || storage.blob.crc) report.checked_nbytes += storage.blob.stored_size;
   }
-  for (const Attachment& attachment : document.attachments) blobs.push_back(attachment.blob);
+  std::vector<Attachment> records = document.attachments;
+  for (const NestedFile& file : document.nested) {
+    if (file.opened) std::ranges::copy(file.opened->attachments, std::back_inserter(records));
+  }
+  for (const Attachment& record : records) blobs.push_back(record.blob);
 
   std::vector<StorageId> damaged;
   for (const BlobDamage& damage : read_blobs(blobs, {}, {.progress = progress})) {
@@ -41,10 +46,11 @@ VerifyReport verify_document(const Document& document, const Progress& progress)
       report.damage.push_back(
           {{}, file == document.name ? damage.cause : text("in {}, {}", file, damage.cause)});
     } else {
-      const std::string& name = document.attachments[damage.blob - document.storages.size()].name;
+      const std::string& name = records[damage.blob - document.storages.size()].name;
       report.damage.push_back({{}, text("in the record {}, {}", escaped(name), damage.cause)});
     }
   }
+  for (const std::string& cause : document.origin.damage) report.damage.push_back({{}, cause});
   if (damaged.empty()) return report;
   std::vector<std::vector<std::string>> paths = paths_using(outline, damaged);
   for (std::size_t i = 0; i < damaged.size(); ++i) report.damage[i].paths = std::move(paths[i]);

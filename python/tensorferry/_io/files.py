@@ -73,6 +73,7 @@ def opened(file: File, *, lasting: bool = False) -> Iterator[_core.Document]:
                 f"{os.fsdecode(_name(stream))} is at its end.", remedy="To read it again, call seek(0) first."
             )
         document = _open_seekable(stream, start)
+        warn(document.own_warnings())
         yield document  # What else the stream holds is left for the next call.
         end = start + document.end
     finally:

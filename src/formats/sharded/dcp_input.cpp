@@ -5,8 +5,10 @@
 
 #include "base/fail.h"
 #include "base/limits.h"
+#include "codec/pickle_builtins.h"
 #include "formats/formats.h"
 #include "formats/sharded/dcp_metadata.h"
+#include "formats/sharded/dcp_ranks.h"
 #include "formats/sharded/shard_files.h"
 #include "graph/tensor_values.h"
 #include "graph/values.h"
@@ -41,26 +43,7 @@ NodeId assemble(const ShardFiles& files, const DcpItem& item, Document& document
         {chunk.offsets, chunk.sizes, std::move(values.blob), part.storages[tensor->storage].blob});
     document.has_checksums = document.has_checksums && part.has_checksums;
   }
-  if (!tiles(item.shape, boxes)) {
-    fail(ErrorKind::damaged,
-         text("{} is incomplete: the parts of {} do not make up its shape {}.", document.name,
-              escaped(item.key), shape_text(item.shape)),
-         "Save it again, with every rank taking part.");
-  }
-  Blob blob;
-  if (boxes.size() == 1 && !in_part) {
-    blob = boxes.front().values;
-  } else if (!boxes.empty()) {
-    const std::vector<std::int64_t> shape = item.shape.empty() ? std::vector<std::int64_t>{1} : item.shape;
-    if (item.shape.empty()) boxes.front() = {{0}, {1}, boxes.front().values, boxes.front().whole};
-    blob.source = assembly_source(document.name, shape, item_size(*item.dtype), std::move(boxes));
-    blob.stored_size = blob.source->size();
-  }
-  Graph& graph = document.graph;
-  return graph.add_tensor({.dtype = *item.dtype,
-                           .shape = graph.keep(item.shape),
-                           .strides = graph.keep(contiguous_strides(item.shape)),
-                           .storage = document.add_storage({.blob = std::move(blob)})});
+  return add_assembled_tensor(document, item.key, *item.dtype, item.shape, std::move(boxes), in_part);
 }
 
 /// Rebuilds the nested state dict from its flat keys. A string step in a path is a dict key, and an integer
@@ -114,24 +97,72 @@ class Unflattener {
   std::uint64_t padding_ = 0;
 };
 
+/// Lightning loads a sharded checkpoint by updating it with the dict in that file.
+void add_lightning_metadata(const SourcePtr& file, Document& document) {
+  Graph& graph = document.graph;
+  const NodeId extra = graph.mapping(read_part(file, document));
+  if (extra == kNoNode)
+    return document.unexamined.push_back(text("{} (not a dict of values)", kLightningMetadata));
+  graph.append(document.root, graph.items(extra));
+  merge_repeated_keys(graph, document.root);
+}
+
 }  // namespace
 
+NodeId add_assembled_tensor(Document& document, std::string_view key, DType dtype,
+                            const std::vector<std::int64_t>& shape, std::vector<ArrayBox> boxes,
+                            bool in_part) {
+  if (!tiles(shape, boxes)) {
+    fail(ErrorKind::damaged,
+         text("{} is incomplete: the parts of {} do not make up its shape {}.", document.name, escaped(key),
+              shape_text(shape)),
+         "Save it again, with every rank taking part.");
+  }
+  Blob blob;
+  if (boxes.size() == 1 && !in_part) {
+    blob = boxes.front().values;
+  } else if (!boxes.empty()) {
+    if (shape.empty()) boxes.front() = {{0}, {1}, boxes.front().values, boxes.front().whole};
+    blob = whole_blob(assembly_source(document.name, shape.empty() ? std::vector<std::int64_t>{1} : shape,
+                                      item_size(dtype), std::move(boxes)));
+  }
+  Graph& graph = document.graph;
+  return graph.add_tensor({.dtype = dtype,
+                           .shape = graph.keep(shape),
+                           .strides = graph.keep(contiguous_strides(shape)),
+                           .storage = document.add_storage({.blob = std::move(blob)})});
+}
+
+bool names_dcp_listing(const std::filesystem::path& path) {
+  return path.filename() == ".metadata" || rank_of_metadata(path.filename().string());
+}
+
 void read_dcp(const std::filesystem::path& path, const Source& metadata, Document& document) {
-  const std::vector<DcpItem> items = read_dcp_metadata(metadata);
-  std::vector<std::string> names;
-  for (const DcpItem& item : items) {
+  const RankMerge merge = path.filename() == ".metadata" ? RankMerge{.items = read_dcp_metadata(metadata)}
+                                                         : merge_ranks(path.parent_path(), document.name);
+  std::vector<std::string> names = merge.listings;
+  for (const DcpItem& item : merge.items) {
     for (const DcpItem::Chunk& chunk : item.chunks) names.push_back(chunk.file);
   }
+  for (const RankMerge::Replica& replica : merge.replicas) names.push_back(replica.chunk.file);
+  std::error_code ignored;
+  const bool is_lightning = std::filesystem::exists(path.parent_path() / kLightningMetadata, ignored);
+  if (is_lightning) names.emplace_back(kLightningMetadata);
   ShardFiles files(path);
   files.open(names);
 
   document.has_checksums = true;
   Unflattener unflattener(document);
-  for (const DcpItem& item : items) {
+  for (const DcpItem& item : merge.items) {
     unflattener.add(item, item.dtype ? assemble(files, item, document)
                                      : read_part(chunk_source(files, item, item.chunks.front()), document));
   }
   document.root = unflattener.root();
+  if (is_lightning) add_lightning_metadata(files.at(std::string(kLightningMetadata)), document);
+  report_replicas(
+      merge,
+      [&](const DcpItem& item, const DcpItem::Chunk& chunk) { return chunk_source(files, item, chunk); },
+      document);
   document.format = Format::dcp;
   files.describe_in(document);
 }

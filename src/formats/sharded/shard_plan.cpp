@@ -17,8 +17,9 @@ void require_flat(const Document& document) {
   for (const EntryId id : outline.children(0)) {
     const Entry& entry = outline[id];
     const bool named = entry.segment.type == Segment::Type::name && is_utf8(entry.segment.text);
-    const bool fits = entry.slot == Entry::Slot::value ? named && document.graph.is(entry.node, Kind::tensor)
-                                                       : entry.segment.is_name("_metadata");
+    const bool fits = entry.slot == Entry::Slot::value
+                          ? named && entry.file == kNoNode && document.graph.is(entry.node, Kind::tensor)
+                          : entry.segment.is_name("_metadata");
     if (!fits) others.push_back(text("{} ({})", outline.path(id), type_name(document.graph, entry.node)));
   }
   if (others.empty() && outline.size() > 1) return;
@@ -73,7 +74,8 @@ std::vector<ShardPlan> plan_shards(const Document& document, OutputFormat format
                 .storages = document.storages,
                 .attachments = document.attachments,
                 .metadata = document.metadata,
-                .parts = {}};
+                .parts = {},
+                .nested = document.nested};
   Graph& graph = part.graph;
   std::vector<ShardPlan> shards;
   for (const Group& group : divide(document, format, max_bytes)) {

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "formats/torch/legacy_input.h"
+#include "graph/values.h"
 
 namespace ferry::detail {
 namespace {
@@ -34,7 +35,7 @@ void lift_embedded_storages(Document& document, NodeId first, const SourcePtr& p
     if (!graph.is(call.callable, Kind::global) || graph.bytes(call.callable) != kLoadFromBytes) continue;
     const NodeId data = graph.items(call.args).size() == 1 ? graph.items(call.args).front() : Graph::kNone;
     const Kind kind = graph.kind(data);
-    if (kind != Kind::extent && kind != Kind::bytes && kind != Kind::old_string) {
+    if (kind != Kind::extent && kind != Kind::file && kind != Kind::bytes && kind != Kind::old_string) {
       fail_damaged(document.name, "it embeds a storage in a malformed way");
     }
     const auto [known, added] = by_bytes.try_emplace(data);
@@ -42,7 +43,8 @@ void lift_embedded_storages(Document& document, NodeId first, const SourcePtr& p
       known->second = read_storage(
           document, kind == Kind::extent
                         ? slice_source(pickle, graph.extent(data).offset, graph.extent(data).size)
-                        : memory_source(document.name, std::string(graph.bytes(data))));
+                    : kind == Kind::file ? bytes_source(document, data)
+                                         : memory_source(document.name, std::string(graph.bytes(data))));
     }
     graph.replace(node, graph.add_storage(known->second));
   }

@@ -1,33 +1,15 @@
 #include "formats/torch/host_copies.h"
 
-#include <algorithm>
-#include <array>
 #include <utility>
 
 #include "base/dtype_table.h"
 #include "base/fail.h"
+#include "graph/numpy.h"
 #include "graph/values.h"
 #include "io/filters.h"
 
 namespace ferry::detail {
 namespace {
-
-constexpr auto kNumpyTypes = std::to_array<std::pair<std::string_view, DType>>({
-    {"f8", DType::float64},
-    {"f4", DType::float32},
-    {"f2", DType::float16},
-    {"c16", DType::complex128},
-    {"c8", DType::complex64},
-    {"i8", DType::int64},
-    {"i4", DType::int32},
-    {"i2", DType::int16},
-    {"i1", DType::int8},
-    {"u8", DType::uint64},
-    {"u4", DType::uint32},
-    {"u2", DType::uint16},
-    {"u1", DType::uint8},
-    {"b1", DType::boolean},
-});
 
 Device named_device(const Arguments& args) {
   const Graph& graph = args.graph();
@@ -64,20 +46,6 @@ Tensor move_to_device(const Arguments& args, Tensor copy, Blob blob) {
   return copy;
 }
 
-/// `type` is the call numpy.dtype(code, ...), whose state is (version, byte order, ...).
-DType numpy_dtype(const Arguments& args, NodeId type, Blob& blob) {
-  const Graph& graph = args.graph();
-  if (!graph.is_call(type, "numpy", "dtype")) args.malformed();
-  const Arguments call(args.document(), "numpy.dtype", graph.object(type).args);
-  const Arguments state(args.document(), "numpy.dtype", graph.object(type).state);
-  const std::string_view code = graph.bytes(call.node(0, Kind::string));
-  const auto* known = std::ranges::find(kNumpyTypes, code, &decltype(kNumpyTypes)::value_type::first);
-  if (known == kNumpyTypes.end()) call.malformed();
-  const std::size_t word = facts(known->second).word_size();
-  if (graph.is_string(state.node(1), ">") && word > 1) blob.filter = byte_swap_filter(word);
-  return known->second;
-}
-
 }  // namespace
 
 Tensor tensor_from_cpu_copy(const Arguments& args) {
@@ -99,29 +67,20 @@ Tensor tensor_from_cpu_copy(const Arguments& args) {
 
 Tensor tensor_from_numpy_copy(const Arguments& args) {
   Graph& graph = args.graph();
-  const Object& array = graph.object(args.node(0, Kind::object));
-  // Protocol 5 calls _frombuffer(data, dtype, shape, order). The others set (version, shape, dtype, fortran,
-  // data).
-  const bool from_buffer = array.state == kNoNode;
-  const Arguments fields(args.document(), "numpy.ndarray", from_buffer ? array.args : array.state);
-  const NodeId data = fields.node(from_buffer ? 0 : 4);
-  if (!graph.is(data, Kind::bytes) && !graph.is(data, Kind::bytearray)) fields.malformed();
-
-  Blob blob{.source = memory_source(args.document().name, std::string(graph.bytes(data))),
-            .stored_size = graph.bytes(data).size()};
-  Tensor copy{.dtype = numpy_dtype(args, fields.node(from_buffer ? 1 : 2), blob),
-              .shape = fields.dims(from_buffer ? 2 : 1)};
-  if (!is_countable(copy.shape, copy.dtype) ||
-      element_count(copy.shape) * item_size(copy.dtype) != blob.stored_size) {
-    fields.malformed();
-  }
-  const bool fortran = from_buffer ? graph.is_string(fields.node(3), "F") : fields.flag(3);
-  std::vector<std::int64_t> sizes(copy.shape.begin(), copy.shape.end());
-  if (fortran) std::ranges::reverse(sizes);
-  std::vector<std::int64_t> strides = contiguous_strides(sizes);
-  if (fortran) std::ranges::reverse(strides);
-  copy.strides = graph.keep(strides);
-  return move_to_device(args, copy, std::move(blob));
+  const std::optional<NumpyValue> array = as_numpy_value(graph, args.node(0, Kind::object));
+  if (!array || !array->type.dtype) args.malformed();
+  // The copy may outlive the graph, as the part of a distributed checkpoint does.
+  const SourcePtr data = graph.is(array->data, Kind::file)
+                             ? bytes_source(args.document(), array->data)
+                             : memory_source(args.document().name, std::string(graph.bytes(array->data)));
+  if (data->size() != array->nbytes) args.malformed();
+  const Tensor copy{
+      .dtype = *array->type.dtype, .shape = graph.keep(array->shape), .strides = graph.keep(array->strides)};
+  const std::size_t word = facts(copy.dtype).word_size();
+  return move_to_device(args, copy,
+                        {.source = data,
+                         .stored_size = data->size(),
+                         .filter = array->type.big_endian && word > 1 ? byte_swap_filter(word) : nullptr});
 }
 
 bool needs_host_copy(const Storage& storage) {

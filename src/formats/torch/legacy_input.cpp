@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "base/little_endian.h"
 #include "codec/pickle_reader.h"
+#include "formats/nested/nested_input.h"
 #include "formats/torch/embedded_storages.h"
 #include "formats/torch/lift_tensors.h"
 #include "formats/torch/persistent_ids.h"
@@ -12,18 +13,16 @@
 namespace ferry::detail {
 namespace {
 
-constexpr std::string_view kMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 constexpr std::string_view kMagicAsText = "L119547037146038801333356";
-constexpr std::int64_t kVersion = 1001;
 
 void read_preamble(Cursor& cursor) {
   Graph scratch;
   const NodeId magic = read_pickle(cursor, scratch);
-  if (!scratch.is(magic, Kind::big_integer) || scratch.bytes(magic) != kMagic) {
+  if (!scratch.is(magic, Kind::big_integer) || scratch.bytes(magic) != kLegacyMagic) {
     fail_damaged(cursor.file(), "a storage within it does not start as torch.save writes one");
   }
   const NodeId version = read_pickle(cursor, scratch);
-  if (!scratch.is(version, Kind::integer) || scratch.integer(version) != kVersion) {
+  if (!scratch.is(version, Kind::integer) || scratch.integer(version) != kLegacyVersion) {
     fail_damaged(cursor.file(), "its format version is not one that PyTorch ever wrote");
   }
   // The system information is ignored, because the data is little-endian whatever the host was.
@@ -72,7 +71,8 @@ void find_storage_data(const SourcePtr& source, Cursor& cursor, Document& docume
 NodeId read_legacy(const SourcePtr& source, Cursor& cursor, Document& document, bool is_embedded) {
   read_preamble(cursor);
   const auto first = static_cast<NodeId>(document.graph.size());
-  const NodeId root = read_pickle(cursor, document.graph);
+  const NodeId root = read_pickle(cursor, document.graph, {.leaves_unread = looks_like_nested_file});
+  attach_unread_bytes(document, first, source);
   const Declarations declared = resolve_persistent_ids(document, first);
   find_storage_data(source, cursor, document, declared);
   if (!is_embedded) lift_embedded_storages(document, first, nullptr);
@@ -85,7 +85,8 @@ NodeId read_legacy(const SourcePtr& source, Cursor& cursor, Document& document, 
 bool looks_like_legacy(std::string_view head) {
   if (head.starts_with(kMagicAsText)) return true;
   // The magic number follows the opcodes PROTO, an optional FRAME, and LONG1.
-  const std::size_t at = head.starts_with('\x80') ? head.substr(0, 32).find(kMagic) : std::string_view::npos;
+  const std::size_t at =
+      head.starts_with('\x80') ? head.substr(0, 32).find(kLegacyMagic) : std::string_view::npos;
   return at == 4 || at == 13;
 }
 

@@ -9,6 +9,9 @@
 
 namespace ferry::detail {
 
+inline constexpr std::string_view kLegacyMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+inline constexpr std::int64_t kLegacyVersion = 1001;
+
 [[nodiscard]] bool looks_like_legacy(std::string_view head);
 void read_torch_legacy(const SourcePtr& source, Document& document);
 

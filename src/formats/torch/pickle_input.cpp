@@ -1,8 +1,10 @@
 #include "formats/torch/pickle_input.h"
 
 #include "base/fail.h"
+#include "codec/joblib.h"
 #include "codec/pickle_opcodes.h"
 #include "codec/pickle_reader.h"
+#include "formats/nested/nested_input.h"
 #include "formats/torch/embedded_storages.h"
 #include "formats/torch/lift_tensors.h"
 
@@ -25,9 +27,13 @@ void read_plain_pickle(const SourcePtr& source, Document& document) {
   const auto first = static_cast<NodeId>(graph.size());
   Cursor cursor(*source, document.name);
   document.format = Format::pickle;
-  document.root = read_pickle(cursor, graph, {.defer_argument_of = kLoadFromBytes});
+  document.root = read_pickle(
+      cursor, graph,
+      {.defer_argument_of = kLoadFromBytes, .leaves_unread = looks_like_nested_file, .joblib_arrays = true});
+  attach_unread_bytes(document, first, source);
   document.trailing_bytes = cursor.remaining();
   for (NodeId node = first; node < graph.size(); ++node) {
+    if (is_joblib_wrapper(graph, node)) document.format = Format::joblib;
     if (graph.kind(node) != Kind::persistent) continue;
     fail(ErrorKind::format, text("{} is a pickle whose tensor data is stored outside it.", document.name),
          "If it is the data.pkl of an unzipped checkpoint, use the original file, or zip its folder with "

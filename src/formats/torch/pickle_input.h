@@ -1,4 +1,4 @@
-// Reads what plain pickle.dump writes for objects that hold tensors.
+// Reads what plain pickle.dump or joblib.dump writes for objects that hold tensors.
 #pragma once
 
 #include <string_view>

@@ -1,5 +1,7 @@
 #include "formats/torch/tensor_writer.h"
 
+#include "formats/nested/nested_output.h"
+
 namespace ferry::detail {
 
 void TensorWriter::emit(NodeId node) {
@@ -15,6 +17,16 @@ void TensorWriter::emit(NodeId node) {
     emit_plain_tensor(node);
   }
   created(node);
+}
+
+Layout TensorWriter::layout_of(NodeId node) { return embed(plan_bytes(document_, node)); }
+
+Layout TensorWriter::embed(OutputPlan bytes) {
+  embedded_.blob_storages.insert(embedded_.blob_storages.end(), bytes.blob_storages.begin(),
+                                 bytes.blob_storages.end());
+  embedded_.read_in_part.insert(embedded_.read_in_part.end(), bytes.read_in_part.begin(),
+                                bytes.read_in_part.end());
+  return std::move(bytes.layout);
 }
 
 void TensorWriter::emit_plain_tensor(NodeId node) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "codec/pickle_writer.h"
+#include "formats/formats.h"
 #include "graph/document.h"
 
 namespace ferry::detail {
@@ -15,12 +16,22 @@ class TensorWriter : public PickleWriter {
   explicit TensorWriter(const Document& document, PickleStyle style = {})
       : PickleWriter(document.graph, document.name, style), document_(document) {}
 
+  /// Returns the storage of each blob that the pickle's bytes values hold, or kNoStorage.
+  [[nodiscard]] const std::vector<StorageId>& embedded_storages() const { return embedded_.blob_storages; }
+
+  /// Returns the storages that those blobs read only a part of.
+  [[nodiscard]] const std::vector<StorageId>& read_in_part() const { return embedded_.read_in_part; }
+
  protected:
   /// A rebuild call is written in two parts, because the rebuilder of a tensor subclass takes the function
   /// and its arguments separately.
   enum class Part : std::uint8_t { function, arguments };
 
   void emit(NodeId node) override;
+  [[nodiscard]] Layout layout_of(NodeId node) override;
+
+  /// Notes the storages of bytes that go into the pickle, and returns their layout.
+  [[nodiscard]] Layout embed(OutputPlan bytes);
 
   /// Pushes a storage.
   virtual void emit_storage(const StorageRef& storage) = 0;
@@ -53,6 +64,7 @@ class TensorWriter : public PickleWriter {
   void emit_subclass(NodeId node);
 
   const Document& document_;
+  OutputPlan embedded_;
 };
 
 /// Returns the `requires_grad` of the innermost rebuild call. It is false for a Parameter, whose own call

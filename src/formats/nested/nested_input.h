@@ -1,0 +1,27 @@
+// Opens the checkpoints and pickles that a file holds as bytes values, as skorch and e3nn store their
+// modules.
+#pragma once
+
+#include <string_view>
+
+#include "graph/document.h"
+
+namespace ferry::detail {
+
+/// Returns true if bytes that start with `head` may be such a file.
+[[nodiscard]] bool looks_like_nested_file(std::string_view head);
+
+/// Gives their bytes to the Kind::file nodes, from `first` on, that reading `pickle` has made.
+void attach_unread_bytes(Document& document, NodeId first, const SourcePtr& pickle);
+
+/// Opens the files among the nodes from `first` on. One that cannot be opened stays bytes, and is noted in
+/// `document.nesting`.
+void open_nested_files(Document& document, NodeId first);
+
+/// Adds a node for `bytes`, which have been read into `document` as `file`.
+[[nodiscard]] NodeId add_nested_file(Document& document, SourcePtr bytes, Document file);
+
+/// Turns those notes into warnings and unexamined parts, with their paths.
+void report_unopened_files(Document& document);
+
+}  // namespace ferry::detail

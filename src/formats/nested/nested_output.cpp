@@ -1,0 +1,90 @@
+#include "formats/nested/nested_output.h"
+
+#include <unordered_set>
+
+#include "base/little_endian.h"
+#include "graph/values.h"
+
+namespace ferry::detail {
+namespace {
+
+class Snapshot {
+ public:
+  explicit Snapshot(const Document& document) : document_(document), graph_(document.graph) {}
+
+  std::string take(NodeId root) && {
+    std::unordered_set<NodeId> seen;
+    for (std::vector<NodeId> pending{root}; !pending.empty();) {
+      const NodeId node = pending.back();
+      pending.pop_back();
+      add(node);
+      if (!seen.insert(node).second) continue;
+      graph_.references(node, pending);
+      add(pending.size());
+      if (graph_.is(node, Kind::tensor)) add_view(graph_.tensor(node));
+      if (const StorageId id = own_storage(graph_, node); id != kNoStorage) add_storage(id);
+    }
+    return std::move(out_);
+  }
+
+ private:
+  void add(auto number) { append_le<std::uint64_t>(out_, static_cast<std::uint64_t>(number)); }
+
+  void add_view(const Tensor& tensor) {
+    add(tensor.dtype);
+    add(tensor.offset);
+    for (const std::int64_t stride : tensor.strides) add(stride);
+  }
+
+  void add_storage(StorageId id) {
+    const Storage& storage = document_.storages[id];
+    add(id);
+    add(storage.blob.size());
+    add(storage.device.str().size());
+    out_ += storage.device.str();
+    add(reinterpret_cast<std::uintptr_t>(storage.blob.filter.get()));
+  }
+
+  const Document& document_;
+  const Graph& graph_;
+  std::string out_;
+};
+
+/// Returns the opened file as a document of its own, which borrows the graph of `outer`.
+Document as_document(const Document& outer, const FileRef& file) {
+  const Document& opened = *outer.nested[file.index].opened;
+  Document document;
+  document.name = opened.name;
+  document.format = opened.format;
+  document.attachments = opened.attachments;
+  document.metadata = opened.metadata;
+  document.root = file.root;
+  document.constants = file.constants;
+  document.graph = outer.graph.overlay();
+  document.storages = outer.storages;
+  document.nested = outer.nested;
+  return document;
+}
+
+}  // namespace
+
+std::string snapshot_of_file(const Document& document, NodeId node) {
+  const FileRef& file = document.graph.file(node);
+  return Snapshot(document).take(file.root) +
+         (file.constants == kNoNode ? std::string() : Snapshot(document).take(file.constants));
+}
+
+OutputPlan plan_bytes(const Document& document, NodeId node) {
+  const Graph& graph = document.graph;
+  if (graph.is(node, Kind::file) && graph.file(node).root != kNoNode &&
+      snapshot_of_file(document, node) != *document.nested[graph.file(node).index].snapshot) {
+    const Document file = as_document(document, graph.file(node));
+    return plan_output(file, own_format(file));
+  }
+  OutputPlan plan;
+  plan.layout.add_blob(whole_blob(bytes_source(document, node)));
+  plan.blob_storages = {kNoStorage};
+  return plan;
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,115 @@
+#include "ops/output_review.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/text.h"
+#include "formats/not_a_checkpoint.h"
+#include "graph/values.h"
+
+namespace ferry::detail {
+namespace {
+
+/// These endings promise something that no output is, besides those of other frameworks.
+constexpr auto kOtherPromises = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {".gz", "a gzip file"},
+    {".tgz", "a compressed tar archive"},
+    {".bz2", "a bzip2 file"},
+    {".xz", "an xz file"},
+    {".zst", "a zstd file"},
+    {".nemo", "a NeMo archive"},
+    {".json", "JSON text"},
+});
+
+bool is_program_format(const Document& document) { return document.format == Format::torchscript; }
+
+/// Returns what a name promises, if the output is something else.
+std::optional<std::string_view> broken_promise(const Document& document, const std::filesystem::path& path,
+                                               OutputFormat format) {
+  if (const std::optional<std::string_view> foreign = foreign_format_named(path)) return foreign;
+  const std::string ending = lowercase(path.extension().string());
+  const auto* other = std::ranges::find(kOtherPromises, ending, &decltype(kOtherPromises)::value_type::first);
+  if (other != kOtherPromises.end()) return other->second;
+  if (ending == ".pt2" && to_string(document.format) != "pt2") return "an exported program";
+  if (ending == ".ptl" && !is_program_format(document)) return "a TorchScript program";
+  if (ending == ".safetensors" && format != OutputFormat::safetensors) return "safetensors";
+  if (ending == ".joblib" && format != OutputFormat::joblib && format != OutputFormat::pickle)
+    return "a joblib file";
+  // torch.save files are often named like this, so it misleads only if the input really was one.
+  if ((ending == ".tar" || ending == ".zip") && document.origin.is_archive)
+    return "an archive like the input";
+  return std::nullopt;
+}
+
+std::string_view described(OutputFormat format) {
+  constexpr auto kNames =
+      std::to_array<std::string_view>({"a torch zip file", "safetensors", "a plain pickle", "a joblib file"});
+  return kNames.at(static_cast<std::size_t>(format));
+}
+
+/// The hub's cache keeps each file under its hash in `blobs`, and links to it from every snapshot.
+std::optional<std::filesystem::path> cached_blob(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const std::filesystem::path target = std::filesystem::canonical(path, ignored);
+  const std::string name = target.filename().string();
+  const bool is_hash = (name.size() == 40 || name.size() == 64) &&
+                       name.find_first_not_of("0123456789abcdef") == std::string::npos;
+  return is_hash && target.parent_path().filename() == "blobs" ? std::optional(target) : std::nullopt;
+}
+
+bool is_from_safetensors(const Document& document) {
+  return document.format == Format::safetensors ||
+         (document.is_sharded() && document.parts.back().extension() == ".safetensors");
+}
+
+}  // namespace
+
+std::vector<std::string> review_output(const Document& document, const SaveOptions& options,
+                                       const SaveReport& saved, Compression compression) {
+  std::vector<std::string> warnings;
+  const std::string name = saved.path.empty() ? "The output" : escaped(saved.path.string());
+  const bool torch_by_default = !options.format && saved.format == OutputFormat::torch;
+  std::error_code ignored;
+  // An input keeps its name when it is replaced, so that name misleads nobody anew.
+  if (saved.shards == 0 && !std::filesystem::equivalent(saved.path, document.origin.file, ignored)) {
+    const bool is_gzip = compression == Compression::gzip && saved.path.extension() == ".gz";
+    if (const auto promise = broken_promise(document, is_gzip ? saved.path.stem() : saved.path, saved.format))
+      warnings.push_back(
+          text("{} is {}, although its name promises {}.", name, described(saved.format), *promise));
+  }
+  if (torch_by_default && saved.shards == 0 &&
+      (document.format == Format::pickle || document.format == Format::joblib)) {
+    const std::string_view own = to_string(document.format);
+    warnings.push_back(text(
+        "{} is a torch zip file, so it needs torch.load, and {}.load cannot open it as it did the input. "
+        "To keep the input's format, add --format {} (in a program, choose the format \"{}\").",
+        name, own, own, own));
+  }
+  if (torch_by_default && saved.shards > 0 && is_from_safetensors(document)) {
+    warnings.push_back(
+        text("{} is safetensors, but the shards are torch .bin files. To keep safetensors, add --format "
+             "safetensors (in a program, choose that format).",
+             document.name));
+  }
+  const auto is_on_accelerator = [&](StorageId id) { return document.storages[id].device.is_accelerator(); };
+  if (saved.format == OutputFormat::safetensors && document.sent_to_accelerator &&
+      std::ranges::any_of(used_storages(document), is_on_accelerator)) {
+    warnings.emplace_back(
+        "Safetensors records no devices, so the move has no effect on the output. Choose the device when "
+        "you load it, or write a torch file.");
+  }
+  if (const auto blob = cached_blob(saved.path)) {
+    warnings.push_back(
+        text("{} is a blob of the Hugging Face cache, which is named by the hash of its content. Every "
+             "snapshot that links to it gets the changed file, and the hub's tools will not notice. To "
+             "get the original back, download it again with force_download=True.",
+             escaped(blob->string())));
+  }
+  std::vector<std::string> left_out =
+      document.origin.is_archive ? document.unexamined : std::vector<std::string>();
+  for (const std::string& companion : document.origin.companions) left_out.push_back(escaped(companion));
+  if (!left_out.empty()) warnings.push_back(text("{} does not include {}.", name, listed(left_out)));
+  return warnings;
+}
+
+}  // namespace ferry::detail
