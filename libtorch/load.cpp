@@ -26,7 +26,7 @@ std::vector<Device> edit_for_loading(Document& document, const LoadOptions& opti
       .keep = options.keep, .drop = options.drop, .map = options.map.resolve(saved), .root = options.root};
   for (const auto& [selector, device] : options.place)
     edits.place.emplace_back(selector, typed_device(device, saved));
-  warn(trailing_bytes_warnings(document));
+  warn(input_warnings(document));
   warn(apply_edits(document, edits).warnings);
   return saved;
 }
