@@ -53,7 +53,8 @@ Edits read_edits(const Arguments& arguments, std::span<const Device> present) {
               .compact = arguments.has("--compact"),
               .rename = rename_rules(arguments),
               .strip_prefix = arguments.value("--strip-prefix"),
-              .root = arguments.value("--root")};
+              .root = arguments.value("--root"),
+              .state_dict = arguments.has("--state-dict")};
   if (const std::optional<std::string> dtype = arguments.value("--cast"))
     edits.cast = detail::parse_dtype(*dtype);
   for (const auto& [selector, to] : place_rules(arguments)) edits.place.emplace_back(selector, device(to));
@@ -99,11 +100,16 @@ std::string describe_changes(const Edits& edits, const EditReport& report) {
   }
   if (report.renamed_keys > 0) out += text("Renamed {}.\n", counted(report.renamed_keys, "key"));
   if (edits.root) out += text("Made {} the root.\n", escaped(*edits.root));
+  if (edits.state_dict) out += "Took the state dict.\n";
   return out.empty() ? "No tensor or value changed.\n" : out;
 }
 
-std::string describe_output(const Checkpoint& input, const SaveReport& saved, bool dry_run) {
-  const std::string_view format = saved.format == OutputFormat::torch ? "torch-zip" : to_string(saved.format);
+std::string describe_output(const Checkpoint& input, const Edits& edits, const SaveReport& saved,
+                            bool dry_run) {
+  const bool is_program = !edits.state_dict && (input.format() == "torchscript" || input.format() == "pt2");
+  const std::string_view format = is_program                            ? input.format()
+                                  : saved.format == OutputFormat::torch ? "torch-zip"
+                                                                        : to_string(saved.format);
   const std::string name = saved.path.empty() ? "the output" : escaped(saved.path.string());
   const std::string facts = text(
       "{}{}, {}{}", saved.shards == 0 ? "" : counted(saved.shards, "shard") + " of ", format,
@@ -141,6 +147,7 @@ std::vector<Option> with_edit_options(std::vector<Option> own) {
                             {"--rename", "SELECTOR=NEW", "Rename this key or dotted prefix.", true},
                             {"--strip-prefix", "PREFIX", "Cut this from keys, such as `module.`."},
                             {"--root", "PATH", "Make this the whole checkpoint."},
+                            {"--state-dict", "", "Take a program's or module's state_dict()."},
                         });
   return own;
 }
@@ -171,7 +178,7 @@ void rewrite(Checkpoint& checkpoint, const Arguments& arguments,
   print_warnings(input_warnings);
   print_warnings(saved.warnings);
   const std::string summary =
-      describe_changes(edits, report) + describe_output(checkpoint, saved, options.dry_run);
+      describe_changes(edits, report) + describe_output(checkpoint, edits, saved, options.dry_run);
   output_is_taken ? print_message(summary) : print_result(summary);
 }
 

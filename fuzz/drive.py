@@ -13,7 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SEEDS = HERE / "seeds"
-TARGETS = ("pickle", "zip", "legacy", "safetensors", "index", "dcp", "selector")
+TARGETS = ("pickle", "zip", "torchscript", "pt2", "legacy", "safetensors", "index", "dcp", "selector")
 LIMITS = ("-max_len=12000", "-timeout=10", "-rss_limit_mb=2048", "-malloc_limit_mb=1024")
 
 
@@ -31,12 +31,25 @@ def seeds(target: str) -> Iterator[bytes]:
         if not zipfile.is_zipfile(file):
             if target == {".safetensors": "safetensors", ".pkl": "pickle"}.get(file.suffix, "legacy"):
                 yield file.read_bytes()
+        elif target in ("torchscript", "pt2"):
+            yield from program_records(
+                file, {"torchscript": "constants.pkl", "pt2": "archive_format"}[target]
+            )
         elif target == "zip":
             yield file.read_bytes()
             yield without_checksums(file.read_bytes())
         elif target == "pickle":
             with zipfile.ZipFile(file) as archive:
                 yield from (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+
+
+def program_records(file: Path, marker: str) -> Iterator[bytes]:
+    """Yields an archive that has the record `marker`, in the form that the targets for programs take."""
+    with zipfile.ZipFile(file) as archive:
+        records = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    if marker in records:
+        parts = (name.encode() + b"\n" + without_checksums(data) for name, data in records.items())
+        yield b"\n--record--\n".join(parts)
 
 
 def without_checksums(archive: bytes) -> bytes:

@@ -129,6 +129,9 @@ void exercise(Document opened) {
     attempt([&] { static_cast<void>(sanitize_pickle(document, {.unknown = unknown})); });
   attempt([&] { static_cast<void>(plan_shards(document, OutputFormat::torch, 64)); });
   check_rewriting(document);
+  if (document.program && attempt([&] { apply_edits(document, {.map = Device("cuda:12")}); }))
+    check_rewriting_as(document, OutputFormat::torch);
+  if (document.program) attempt([&] { apply_edits(document, {.state_dict = true}); });
   const Edits edits{.map = Device("cuda:1"), .cast = DType::bfloat16, .compact = true};
   if (attempt([&] { apply_edits(document, edits); })) check_rewriting_as(document, OutputFormat::torch);
 }

@@ -53,6 +53,21 @@ void pickle(const std::string& input) {
 
 void zip(const std::string& input) { read_as(read_torch_zip, input); }
 
+/// The input is a program's records, each as its name, a newline, its content and a separator. They are
+/// zipped with correct checksums.
+void program(const std::string& input) {
+  constexpr std::string_view kSeparator = "\n--record--\n";
+  ZipWriter archive;
+  for (std::string_view rest = input; !rest.empty();) {
+    const std::string_view record = rest.substr(0, rest.find(kSeparator));
+    rest.remove_prefix(std::min(record.size() + kSeparator.size(), rest.size()));
+    const std::string_view name = record.substr(0, record.find('\n'));
+    const std::string_view content = record.substr(std::min(name.size() + 1, record.size()));
+    archive.add(text("a/{}", name), whole_blob(memory_source("input", std::string(content))));
+  }
+  read_as(read_torch_zip, bytes_of(std::move(archive).finish()));
+}
+
 void legacy(const std::string& input) { read_as(read_torch_legacy, input); }
 
 /// Opens the input as it is, and then again with its size field corrected to the mutated header's length.
@@ -120,6 +135,8 @@ struct Target {
 constexpr auto kTargets = std::to_array<Target>({
     {"--target=pickle", pickle},
     {"--target=zip", zip},
+    {"--target=torchscript", program},
+    {"--target=pt2", program},
     {"--target=legacy", legacy},
     {"--target=safetensors", safetensors},
     {"--target=index", index},

@@ -1,5 +1,7 @@
 #include "tensorferry/torch/audit.h"
 
+#include <set>
+#include <stdexcept>
 #include <unordered_map>
 
 #include "bridge.h"
@@ -7,6 +9,7 @@
 #include "load/device_errors.h"
 #include "module_tree.h"
 #include "optimizers.h"
+#include "script_module.h"
 
 namespace ferry {
 namespace detail {
@@ -30,6 +33,26 @@ class Auditor {
           *optimizer, [&](const std::string& path, const at::Tensor& tensor, const at::Tensor& parameter) {
             add_companion("optimizer/" + path, Role::optimizer_state, tensor, parameter);
           });
+    }
+    mark_strays(inventory_.tensors, tree_);
+    return std::move(inventory_);
+  }
+
+  Inventory run(const ScriptContents& contents) {
+    for (std::size_t i = 1; i < contents.modules.size(); ++i)
+      tree_.add_submodule(static_cast<ScopeId>(contents.modules[i].parent), contents.modules[i].name);
+    for (const auto* values : {&contents.attributes, &contents.constants}) {
+      for (const ScriptValue& held : *values) {
+        if (!held.value.isTensor()) continue;
+        const at::Tensor& tensor = held.value.toTensor();
+        // A trace keeps Python's numbers as scalars on the CPU, which mix with tensors on any device.
+        const bool is_number = values == &contents.constants && tensor.dim() == 0 && tensor.is_cpu();
+        const auto scope = static_cast<ScopeId>(held.module);
+        add(held.path, is_number ? Role::bookkeeping : held.role, tensor, scope);
+        inventory_.tensors.back().saved = held.role != Role::unregistered;
+        if (held.role == Role::parameter && tensor.is_leaf() && tensor.grad().defined())
+          add_companion(held.path + "/grad", Role::gradient, tensor.grad(), tensor);
+      }
     }
     mark_strays(inventory_.tensors, tree_);
     return std::move(inventory_);
@@ -71,6 +94,37 @@ class Auditor {
   std::unordered_map<const void*, std::uint32_t> storages_;
 };
 
+std::string stray_lines(const Inventory& inventory) {
+  std::string lines;
+  for (const TensorRow& row : inventory.tensors) {
+    if (!row.belongs_on) continue;
+    lines += c10::str("\n  ", row.path, " (", to_string(row.dtype), " ", c10::IntArrayRef(row.shape),
+                      ") is on ", row.device.str(), ", but belongs on ", row.belongs_on->str());
+  }
+  return lines;
+}
+
+/// Returns a line for each place that names a device on which the module has no weights.
+std::string foreign_device_lines(const ScriptContents& contents, const Inventory& inventory) {
+  const bool has_parameters = std::ranges::count(inventory.tensors, Role::parameter, &TensorRow::role) > 0;
+  std::set<std::string> homes;
+  for (const TensorRow& row : inventory.tensors) {
+    if (row.belongs_on || (has_parameters ? row.role != Role::parameter : row.role == Role::bookkeeping))
+      continue;
+    homes.insert({row.device.str(), std::string(row.device.type())});
+  }
+  std::set<std::string> lines;
+  for (const auto* values : {&contents.attributes, &contents.constants}) {
+    for (const ScriptValue& held : *values) {
+      if (held.value.isDevice() && !homes.contains(held.value.toDevice().str()))
+        lines.insert(c10::str("\n  ", held.path, " names ", held.value.toDevice()));
+    }
+  }
+  std::string joined;
+  for (const std::string& line : lines) joined += line;
+  return joined;
+}
+
 }  // namespace
 }  // namespace detail
 
@@ -82,16 +136,34 @@ void add_strays(c10::Error& error, torch::nn::Module& module,
                 const torch::optim::Optimizer* optimizer) noexcept {
   try {
     if (!detail::is_device_mismatch(error.msg())) return;
-    std::string strays;
-    for (const TensorRow& row : audit(module, optimizer).tensors) {
-      if (!row.belongs_on) continue;
-      strays += c10::str("\n  ", row.path, " (", to_string(row.dtype), " ", c10::IntArrayRef(row.shape),
-                         ") is on ", row.device.str(), ", but belongs on ", row.belongs_on->str());
-    }
+    const std::string strays = detail::stray_lines(audit(module, optimizer));
     error.add_context(strays.empty() ? "tensorferry found no stray in the model, so look at the inputs and "
                                        "at members that are not tracked"
                                      : "tensorferry found strays:" + strays +
                                            "\n  Move the model and its optimizer with ferry::to");
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the caller's error matters more than its explanation.
+  }
+}
+
+Inventory audit(const torch::jit::Module& module) {
+  return detail::Auditor().run(detail::script_contents(module));
+}
+
+void add_strays(std::exception& error, const torch::jit::Module& module) noexcept {
+  try {
+    if (!detail::is_device_mismatch(error.what())) return;
+    const detail::ScriptContents contents = detail::script_contents(module);
+    const Inventory inventory = detail::Auditor().run(contents);
+    const std::string found =
+        detail::stray_lines(inventory) + detail::foreign_device_lines(contents, inventory);
+    const std::string note =
+        found.empty()
+            ? "tensorferry found no stray in the model's attributes or code, so look at the inputs"
+            : "tensorferry found strays:" + found + "\n  Move the model and its code with ferry::to";
+    if (auto* own = dynamic_cast<c10::Error*>(&error)) own->add_context(note);
+    // Assigning to the base keeps the exception's own type.
+    else if (auto* plain = dynamic_cast<std::runtime_error*>(&error))
+      *plain = std::runtime_error(c10::str(error.what(), "\n", note));
   } catch (...) {  // NOLINT(bugprone-empty-catch): the caller's error matters more than its explanation.
   }
 }

@@ -14,6 +14,7 @@
 #include "ops/device_report.h"
 #include "ops/edit.h"
 #include "optimizers.h"
+#include "script_fill.h"
 
 namespace ferry {
 namespace detail {
@@ -41,18 +42,47 @@ LoadOptions with_module_defaults(LoadOptions options, const Document& document) 
   return options;
 }
 
-/// Reads no tensor data until the checks have passed, and then reads it straight into the targets.
-std::pair<KeyReport, std::vector<at::Tensor>> stream_state(const NamedTensors& targets,
-                                                           const std::filesystem::path& path,
-                                                           const LoadOptions& options) {
+WantsTensor state_and_keys_of(const NamedTensors& targets) {
+  std::unordered_set<std::string> keys;
+  for (const auto& [key, tensor] : targets) keys.insert(key);
+  return [keys = std::move(keys)](const ModuleTensor& tensor) {
+    return tensor.in_state_dict || keys.contains(tensor.key);
+  };
+}
+
+/// Opens a file and makes the options' edits. Its root may still be a whole module.
+StateSource open_for_module(const std::filesystem::path& path, const LoadOptions& options) {
   StateSource source{open_document(path), {}};
   const LoadOptions reading = with_module_defaults(options, source.document);
   source.origin.path_prefix = root_path_prefix(source.document, reading.root);
   source.saved_devices = edit_for_loading(source.document, reading);
-  source.origin.layout = flatten_to_state_dict(source.document);
+  return source;
+}
+
+/// Reads no tensor data until the checks have passed, and then reads it straight into the targets.
+std::pair<KeyReport, std::vector<at::Tensor>> stream_state(const NamedTensors& targets,
+                                                           const std::filesystem::path& path,
+                                                           const LoadOptions& options) {
+  StateSource source = open_for_module(path, options);
+  const Flattened flattened = flatten_to_state_dict(source.document, state_and_keys_of(targets));
+  source.origin.layout = flattened.layout;
   const ModuleFill fill(targets, source, options);
+  warn(left_behind_warnings(source.document, flattened));
   fill.apply();
   return {fill.report(), fill.targets()};
+}
+
+/// After a load that put all of a TorchScript module's weights on one device, moves its code there too.
+void follow_script_weights(torch::jit::Module& module, const std::vector<at::Tensor>& filled) {
+  const auto is_elsewhere = [&](const at::Tensor& tensor) {
+    return tensor.device() != filled.front().device();
+  };
+  const auto is_packed = [](const ScriptValue& held) { return held.packed; };
+  const ScriptContents contents = script_contents(module);
+  if (!filled.empty() && std::ranges::none_of(filled, is_elsewhere) &&
+      std::ranges::none_of(contents.attributes, is_packed) &&
+      std::ranges::none_of(contents.constants, is_packed))
+    to(module, {.device = filled.front().device()});
 }
 
 /// A whole checkpoint in memory, as hooks and the caller of resume() get it.
@@ -75,7 +105,7 @@ class LoadedCheckpoint {
     source.document.format = format_;
     source.origin.path_prefix = root_path_prefix(source.document, root_);
     apply_edits(source.document, {.root = root_});
-    source.origin.layout = flatten_to_state_dict(source.document);
+    source.origin.layout = flatten_to_state_dict(source.document, state_and_keys_of({})).layout;
     return source;
   }
 
@@ -171,10 +201,14 @@ KeyReport load_into(torch::nn::Module& module, const std::filesystem::path& path
 
 KeyReport load_into(torch::jit::Module& module, const std::filesystem::path& path,
                     const LoadOptions& options) {
-  detail::NamedTensors tensors;
-  for (const auto& item : module.named_parameters()) tensors.emplace_back(item.name, item.value);
-  for (const auto& item : module.named_buffers()) tensors.emplace_back(item.name, item.value);
-  return detail::stream_state(tensors, path, options).first;
+  detail::StateSource source = detail::open_for_module(path, options);
+  const detail::ScriptFill script(module, source, options);
+  const detail::ModuleFill fill(script.targets(), source, options);
+  fill.apply();
+  KeyReport report = fill.report();
+  script.apply(report);
+  if (detail::moves_tensors(options)) detail::follow_script_weights(module, fill.targets());
+  return report;
 }
 
 Value resume(torch::nn::Module& module, torch::optim::Optimizer& optimizer, const std::filesystem::path& path,

@@ -5,18 +5,15 @@
 #include "graph/path.h"
 
 namespace ferry {
-namespace {
 
-std::string key_path(const std::string& key) {
+std::string detail::key_path(const std::string& key) {
   std::string path;
   detail::append_segment(path, detail::Segment::name(key));
   return path;
 }
 
-}  // namespace
-
 std::string TensorVisitor::join(const std::string& path, const std::string& name) {
-  return path + '/' + key_path(name);
+  return path + '/' + detail::key_path(name);
 }
 
 void detail::MovableAccess::visit_tracked(MovableBase& module, const std::string& prefix,

@@ -34,6 +34,9 @@ void for_each_own_tensor(const TreeModule& owner,
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
+/// Returns the path segment for a key of a state dict.
+[[nodiscard]] std::string key_path(const std::string& key);
+
 /// Returns the parameters and buffers under their keys, in the order of Python's `state_dict()`.
 [[nodiscard]] NamedTensors state_tensors(const torch::nn::Module& module);
 
@@ -43,5 +46,8 @@ void require_memory(const std::string& key, const at::Tensor& tensor);
 /// Moves the tensors of these modules alone, except those whose TensorImpl is in `staying`. It calls no hook.
 void move_tensors(const std::vector<TreeModule>& owners, const MoveOptions& options,
                   const std::unordered_set<const void*>& staying = {});
+
+/// Gives each tensor its new data in place, or throws and changes none.
+void move_in_place(const NamedTensors& tensors, const MoveOptions& options);
 
 }  // namespace ferry::detail

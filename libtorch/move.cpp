@@ -59,7 +59,12 @@ class ClonedTensors {
 /// Gives tensors their new data in place, as `Module::to` does, so every handle to one sees the move.
 class TensorMoves {
  public:
-  explicit TensorMoves(const MoveOptions& options) : options_(options) {}
+  explicit TensorMoves(const MoveOptions& options) : options_(options) {
+    if (options.dtype && !c10::isFloatingType(*options.dtype)) {
+      fail(ErrorKind::argument, c10::str(*options.dtype, " is not a floating point type."),
+           "Only floats are cast, as to torch::kBFloat16.");
+    }
+  }
 
   /// Makes the new values, and changes nothing. If `tensor` is not a leaf, it has to live until commit().
   void add(const std::string& path, at::Tensor& tensor) {
@@ -81,7 +86,12 @@ class TensorMoves {
     constants_.emplace_back(&tensor, values);
   }
 
+  /// Moves the optimizer's state too, and then puts every new value in place.
   void commit() {
+    if (options_.optimizer != nullptr) {
+      for_each_state_tensor(*options_.optimizer, [&](const std::string& path, at::Tensor& tensor,
+                                                     const at::Tensor& /*parameter*/) { add(path, tensor); });
+    }
     for (const auto& [tensor, values] : leaves_) tensor.set_data(values);
     for (const auto& [tensor, values] : constants_) *tensor = values;
     const at::AutoGradMode with_grad(true);
@@ -128,10 +138,6 @@ class TensorMoves {
 
 void move_tensors(const std::vector<TreeModule>& owners, const MoveOptions& options,
                   const std::unordered_set<const void*>& staying) {
-  if (options.dtype && !c10::isFloatingType(*options.dtype)) {
-    fail(ErrorKind::argument, c10::str(*options.dtype, " is not a floating point type."),
-         "Only floats are cast, as to torch::kBFloat16.");
-  }
   TensorMoves moves(options);
   for (const TreeModule& owner : owners) {
     for_each_own_tensor(owner, [&](const std::string& path, Role role, at::Tensor& tensor) {
@@ -140,12 +146,12 @@ void move_tensors(const std::vector<TreeModule>& owners, const MoveOptions& opti
       role == Role::unregistered ? moves.add(path, tensor) : moves.add_in_place(path, tensor);
     });
   }
-  if (options.optimizer != nullptr) {
-    for_each_state_tensor(*options.optimizer,
-                          [&](const std::string& path, at::Tensor& tensor, const at::Tensor& /*parameter*/) {
-                            moves.add(path, tensor);
-                          });
-  }
+  moves.commit();
+}
+
+void move_in_place(const NamedTensors& tensors, const MoveOptions& options) {
+  TensorMoves moves(options);
+  for (const auto& [path, tensor] : tensors) moves.add_in_place(path, tensor);
   moves.commit();
 }
 

@@ -43,6 +43,7 @@ enum class ChangeKind : std::uint8_t {
   values,   ///< Elements of a tensor differ.
   device,   ///< The devices differ. This is shown, but does not count as a difference.
   nans,     ///< Both tensors have NaNs in the same places. This does not count either.
+  code,     ///< A line of a program's code or graph differs, or another record of its archive.
 };
 
 /// Returns the enumerator's name, such as "added".

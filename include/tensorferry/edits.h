@@ -29,6 +29,9 @@ struct Edits {
   /// This prefix, such as "module.", is cut from the keys of tensors.
   std::optional<std::string> strip_prefix{};
   std::optional<std::string> root{};  ///< The value at this path becomes the whole checkpoint.
+  /// If true, the program or whole pickled module is replaced by its `state_dict()`, which needs none of its
+  /// classes. `strip_prefix` then applies to the keys of the result.
+  bool state_dict = false;
 };
 
 /// Says what a set of edits changed.

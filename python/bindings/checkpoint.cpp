@@ -23,7 +23,8 @@ EditReport edit(PythonDocument& wrapper, Texts keep, Texts drop,
                 std::vector<std::pair<std::string, Device>> place, const DeviceMap* map,
                 std::optional<DType> cast, bool compact,
                 std::vector<std::pair<std::string, std::string>> rename,
-                std::optional<std::string> strip_prefix, std::optional<std::string> root, bool review) {
+                std::optional<std::string> strip_prefix, std::optional<std::string> root, bool state_dict,
+                bool review) {
   const Edits edits{std::move(keep),
                     std::move(drop),
                     std::move(place),
@@ -32,7 +33,8 @@ EditReport edit(PythonDocument& wrapper, Texts keep, Texts drop,
                     compact,
                     std::move(rename),
                     std::move(strip_prefix),
-                    std::move(root)};
+                    std::move(root),
+                    state_dict};
   return review ? wrapper.checkpoint.edit(edits)
                 : CheckpointState::edit_in_passing(wrapper.checkpoint, edits);
 }
@@ -85,7 +87,8 @@ void bind_checkpoint(nb::class_<PythonDocument>& type) {
           Released())
       .def("edit", edit, nb::kw_only(), "keep"_a = nothing, "drop"_a = nothing, "place"_a = nothing,
            "map"_a = nb::none(), "cast"_a = nb::none(), "compact"_a = false, "rename"_a = nothing,
-           "strip_prefix"_a = nb::none(), "root"_a = nb::none(), "review"_a = false, Released())
+           "strip_prefix"_a = nb::none(), "root"_a = nb::none(), "state_dict"_a = false, "review"_a = false,
+           Released())
       .def("save", save, "name"_a, "write"_a = nb::none(), nb::kw_only(), "format"_a = nb::none(),
            "durable"_a = true, "max_shard_size"_a = nb::none(), "dry_run"_a = false,
            "progress"_a = nb::none())

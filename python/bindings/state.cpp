@@ -1,5 +1,6 @@
 // Binds StateReader, which streams a state dict into tensors that already exist.
 #include <algorithm>
+#include <unordered_map>
 
 #include "keys.h"
 #include "load/state_reader.h"
@@ -25,15 +26,37 @@ struct Record<SlotRow> {
 
 namespace {
 
+struct FoundState : StateOrigin {
+  std::vector<std::string> warnings;
+};
+
 using Indices = std::vector<std::size_t>;
 
 void make_state_reader(StateReader* reader, PythonDocument& wrapper, const std::vector<SlotRow>& rows,
-                       bool strict, std::string path_prefix) {
+                       bool strict, const FoundState& origin) {
   std::vector<StateSlot> slots;
   slots.reserve(rows.size());
   for (const SlotRow& row : rows) slots.push_back({to_bytes(row.key), row.shape, row.tie, row.optional});
-  new (reader)
-      StateReader(wrapper.document, std::move(slots), strict, {std::move(path_prefix)}, ApiLanguage::python);
+  new (reader) StateReader(wrapper.document, std::move(slots), strict, origin, ApiLanguage::python);
+}
+
+/// Leaves the state dict at `root`, on the CPU, as the whole document. `keys` are the module's, and `unsaved`
+/// are those of its buffers that are not persistent.
+FoundState find_state(PythonDocument& wrapper, const std::optional<std::string>& root, const Keys& keys,
+                      const Keys& unsaved) {
+  const std::vector<std::string> wanted = from_keys(keys);
+  const std::vector<std::string> unwanted = from_keys(unsaved);
+  const nb::gil_scoped_release released;
+  std::unordered_map<std::string_view, bool> choices;
+  for (const std::string& key : unwanted) choices[key] = false;
+  for (const std::string& key : wanted) choices[key] = true;
+  std::string prefix = root_path_prefix(wrapper.document, root);
+  CheckpointState::edit_in_passing(wrapper.checkpoint, {.map = Device(), .root = root});
+  const Flattened flattened = flatten_to_state_dict(wrapper.document, [&](const ModuleTensor& tensor) {
+    const auto choice = choices.find(tensor.key);
+    return choice == choices.end() ? tensor.in_state_dict : choice->second;
+  });
+  return {{std::move(prefix), flattened.layout}, left_behind_warnings(wrapper.document, flattened)};
 }
 
 std::optional<DType> streamed_dtype(const StateReader& reader, std::size_t index) {
@@ -63,15 +86,12 @@ StagedStorages staged_slots(const StateReader& reader, const Indices& indices) {
 void bind_state(nb::module_& module) {
   module.def(
       "is_batch_counter", [](const nb::str& key) { return is_batch_counter(to_bytes(key)); }, nb::arg("key"));
-  module.def(
-      "root_path_prefix",
-      [](const PythonDocument& wrapper, const std::optional<std::string>& root) {
-        return root_path_prefix(wrapper.document, root);
-      },
-      nb::arg("document"), nb::arg("root").none(), Released());
+  nb::class_<FoundState>(module, "FoundState").def_ro("warnings", &FoundState::warnings);
+  module.def("find_state", find_state, nb::arg("document"), nb::arg("root").none(), nb::arg("keys"),
+             nb::arg("unsaved"));
   nb::class_<StateReader>(module, "StateReader")
       .def("__init__", make_state_reader, nb::arg("document"), nb::arg("slots"), nb::arg("strict"),
-           nb::arg("path_prefix"), nb::keep_alive<1, 2>())
+           nb::arg("origin"), nb::keep_alive<1, 2>())
       .def_prop_ro("missing", [](const StateReader& reader) { return to_keys(reader.match().missing); })
       .def_prop_ro("unexpected", [](const StateReader& reader) { return to_keys(reader.match().unexpected); })
       .def(

@@ -90,6 +90,7 @@ class Checkpoint:
         rename: Mapping[str, str] | None = None,
         strip_prefix: str | None = None,
         root: str | None = None,
+        state_dict: bool = False,
     ) -> EditReport:
         """Changes the checkpoint in memory, as `ferry edit` does. After a failure it is unchanged.
 
@@ -106,6 +107,8 @@ class Checkpoint:
             rename: Selector to the new name of its last key or dotted prefix.
             strip_prefix: Text to cut from the start of the keys of tensors, such as "module.".
             root: The path that becomes the whole checkpoint.
+            state_dict: Replace a program or a whole pickled module by its `state_dict()`.
+                `strip_prefix` then applies to the keys of the result.
         """
         check_root(root)
         present = self.devices()
@@ -133,6 +136,7 @@ class Checkpoint:
             rename=selector_pairs("rename", rename, "{'encoder': 'backbone'}"),
             strip_prefix=strip_prefix,
             root=root,
+            state_dict=bool(state_dict),
             review=True,
         )
         warn(report.warnings)

@@ -20,6 +20,10 @@ inline constexpr std::uint64_t kMaxNestedFiles = 4096;  ///< This counts the fil
 inline constexpr std::uint64_t kMaxMembers = 100'000;   ///< This counts the files of an archive or a folder.
 inline constexpr std::uint64_t kMaxFolderDepth = 4;
 inline constexpr std::uint64_t kMaxJsonBytes = 100'000'000;  ///< The safetensors library has the same limit.
+inline constexpr std::uint64_t kMaxCodeBytes = 512ULL
+                                               << 20U;  ///< This counts all of a program's code and graphs.
+inline constexpr std::size_t kMaxCodeNesting = 1'000;   ///< This counts brackets within one another.
+inline constexpr std::size_t kMaxCodeDevices = 1'000'000;
 
 /// Returns a * b + c, or nullopt if that overflows int64, the type in which PyTorch keeps sizes.
 [[nodiscard]] inline std::optional<std::int64_t> multiply_add(std::int64_t a, std::int64_t b,

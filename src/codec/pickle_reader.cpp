@@ -43,7 +43,12 @@ class PickleMachine {
   }
 
   NodeId run() {
-    for (Op op = next_op(); op != Op::stop; op = next_op()) execute(op);
+    for (Op op = next_op(); op != Op::stop; op = next_op()) {
+      const std::uint64_t start = cursor_.position() - 1;
+      execute(op);
+      if (options_.spans != nullptr && mode_ == PickleMode::read)
+        note_span(op, {start, cursor_.position() - start});
+    }
     const NodeId root = pop();
     for (auto node = static_cast<NodeId>(first_node_); node < graph_.size(); ++node) {
       if (graph_.kind(node) == Kind::dict) merge_repeated_keys(graph_, node);
@@ -131,6 +136,16 @@ class PickleMachine {
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
     return parsed(error == std::errc() && end == digits.data() + digits.size() ? std::optional(value)
                                                                                : std::nullopt);
+  }
+
+  void note_span(Op op, Extent opcode) {
+    if (op == Op::frame) return options_.spans->frames.push_back(opcode);
+    const bool repeats = op == Op::binget || op == Op::long_binget || op == Op::get;
+    if ((!repeats && op != Op::binunicode && op != Op::short_binunicode) || !graph_.is(top(), Kind::string))
+      return;
+    const NodeId original = top();
+    if (repeats) graph_.replace(stack_.back() = graph_.add_integer(0), original);
+    options_.spans->strings.push_back({top(), original, opcode});
   }
 
   // The stack

@@ -2,11 +2,25 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "codec/cursor.h"
 #include "graph/graph.h"
 
 namespace ferry::detail {
+
+/// Says where a pickle's strings lie, so that one use of a string can be replaced without touching the
+/// others.
+struct PickleSpans {
+  struct StringUse {
+    NodeId node;      ///< Each use of a memoized string gets a node of its own.
+    NodeId original;  ///< This is the node of the string's first use.
+    Extent opcode;
+  };
+
+  std::vector<StringUse> strings;  ///< They are in the order of their nodes.
+  std::vector<Extent> frames;      ///< These opcodes hold lengths. A pickle is still valid without them.
+};
 
 struct PickleOptions {
   /// Bytes that are passed to this global ("module\nname") are left in the file, and become a Kind::extent
@@ -19,6 +33,7 @@ struct PickleOptions {
   bool (*leaves_unread)(std::string_view head) = nullptr;
   /// If true, joblib's arrays are read, whose data lies between the opcodes. Large ones get Kind::file nodes.
   bool joblib_arrays = false;
+  PickleSpans* spans = nullptr;  ///< If this is set, it is filled in.
 };
 
 /// Bytes of at least this size count as large.

@@ -10,6 +10,7 @@
 #include "formats/nested/archive_input.h"
 #include "formats/nested/nested_input.h"
 #include "formats/not_a_checkpoint.h"
+#include "formats/program/program_output.h"
 #include "formats/safetensors/input.h"
 #include "formats/safetensors/output.h"
 #include "formats/sharded/dcp_input.h"
@@ -53,13 +54,6 @@ constexpr auto kReaders = std::to_array<FormatReader>({
 });
 
 void require_rewritable(const Document& document) {
-  if (document.format == Format::torchscript) {
-    fail(ErrorKind::unsupported,
-         text("{} is a TorchScript archive, which can be listed but not rewritten: its code may name devices "
-              "too.",
-              document.name),
-         "Use torch.jit.load(file, map_location=...), then torch.jit.save.");
-  }
   if (document.trailing_bytes > 0) {
     fail(ErrorKind::unsupported,
          text("{} holds {} besides this checkpoint, perhaps a second save to the same file. Rewriting would "
@@ -123,8 +117,9 @@ void read_file(const SourcePtr& source, std::string name, Document& document) {
     fail_limit(document.name, text("it lies more than {} files deep", kMaxFileDepth));
   const auto first = static_cast<NodeId>(document.graph.size());
   reader->read(source, document);
-  // The files in an archive or a compressed file have been through this function themselves.
-  if (!document.origin.is_archive && document.origin.compression == Compression::none)
+  // The files in an archive or a compressed file have been through this function themselves. A program's
+  // bytes values are never written again, so they stay closed.
+  if (!document.program && !document.origin.is_archive && document.origin.compression == Compression::none)
     open_nested_files(document, first);
   --document.nesting.depth;
 }
@@ -180,7 +175,7 @@ Document read_within(Document& outer, const std::function<void(Document&)>& read
 
 NodeId read_part(const SourcePtr& source, Document& document) {
   Document part = read_within(document, [&](Document& inner) { read_file(source, source->name(), inner); });
-  if (part.format == Format::torchscript || part.origin.is_archive || part.trailing_bytes > 0) {
+  if (part.program || part.origin.is_archive || part.trailing_bytes > 0) {
     fail(ErrorKind::format, text("{} is not one saved object, as a shard has to be.", part.name),
          "Open that file on its own.");
   }
@@ -192,6 +187,7 @@ NodeId read_part(const SourcePtr& source, Document& document) {
 
 OutputPlan plan_output(const Document& document, OutputFormat format) {
   require_rewritable(document);
+  if (document.program) return plan_program(document, format);
   OutputPlan plan = format == OutputFormat::safetensors ? plan_safetensors(document)
                     : format == OutputFormat::torch
                         ? plan_torch_zip(document)

@@ -125,7 +125,8 @@ void fail_unrecognised(const Source& source, std::string_view head) {
   }
   fail(ErrorKind::format,
        text("{} is not a checkpoint: it starts with \"{}\".", source.name(), escaped(head.substr(0, 16))),
-       "tensorferry reads the files of torch.save, TorchScript, pickle.dump, joblib and safetensors.");
+       "tensorferry reads the files of torch.save, TorchScript, torch.export, pickle.dump, joblib and "
+       "safetensors.");
 }
 
 bool is_failed_download(std::string_view head) {

@@ -9,6 +9,7 @@ std::string_view to_string(Format format) {
     case Format::torch_zip: return "torch-zip";
     case Format::torch_legacy: return "torch-legacy";
     case Format::torchscript: return "torchscript";
+    case Format::pt2: return "pt2";
     case Format::pickle: return "pickle";
     case Format::safetensors: return "safetensors";
     case Format::hf_index: return "hf-index";

@@ -23,6 +23,7 @@ enum class Format : std::uint8_t {
   torch_zip,
   torch_legacy,
   torchscript,
+  pt2,
   pickle,
   safetensors,
   hf_index,
@@ -91,12 +92,22 @@ struct Origin {
   std::vector<std::string> damage{};
 };
 
+/// A section is a further root, which is listed under a special name such as `<constants>`.
+struct RootSection {
+  std::string_view name;  ///< It refers to a string literal.
+  NodeId node;            ///< It is a container.
+};
+
+struct Program;
+
 struct Document {
   std::string name;  ///< Messages use this name for the file. It is already escaped.
   Format format = Format::torch_zip;
   Graph graph;
   NodeId root = Graph::kNone;
-  NodeId constants = kNoNode;     ///< TorchScript's second root is listed under `<constants>`.
+  std::vector<RootSection> sections{};
+  std::shared_ptr<Program>
+      program{};                  ///< This is set while the document is TorchScript or an exported program.
   std::vector<Storage> storages;  ///< Some of these may no longer be used.
   std::vector<Attachment> attachments;
   std::vector<std::pair<std::string, std::string>> metadata;  ///< This is safetensors' `__metadata__`.

@@ -126,7 +126,7 @@ void Graph::references(NodeId id, std::vector<NodeId>& out) const {
       add({o.callable, o.args, o.kwargs, o.items, o.pairs, o.setter, o.state});
       break;
     }
-    case Kind::file: add({file(id).root, file(id).constants}); break;
+    case Kind::file: add({file(id).root, file(id).sections}); break;
     case Kind::tensor: {
       const Tensor& t = tensor(id);
       add({t.rebuild, t.subclass, t.parts, t.hooks, t.backend_metadata, t.state});

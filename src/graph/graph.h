@@ -63,6 +63,7 @@ struct Object {
   NodeId pairs = kNoNode;   ///< A dict of the items assigned by key. It is not a separate object either.
   NodeId state = kNoNode;
   NodeId setter = kNoNode;  ///< If set, `setter(object, state)` takes the place of `__setstate__`.
+  bool in_program = false;  ///< This is set for a `torch.device` that a program's patch refers to.
 };
 
 /// Refers to a storage that was pickled as a value of its own, outside any tensor.
@@ -84,7 +85,7 @@ struct FileRef {
   bool is_bytearray = false;
   std::uint32_t index = 0;  ///< This is its position in Document::nested.
   NodeId root = kNoNode;
-  NodeId constants = kNoNode;
+  NodeId sections = kNoNode;  ///< A program has a dict of its sections here.
 };
 
 struct Tensor {

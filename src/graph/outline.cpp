@@ -39,10 +39,8 @@ Outline::Outline(const Document& document) : document_(&document) {
   ChildLister lister(graph, owned_text_);
   std::vector<EntryId> expanded_at(graph.size(), kNoEntry);
   std::vector<Pending> pending;
-  if (document.constants != kNoNode) {
-    pending.push_back(
-        {{.segment = Segment::special("constants"), .node = document.constants, .parent = 0}, 1});
-  }
+  for (auto section = document.sections.rbegin(); section != document.sections.rend(); ++section)
+    pending.push_back({{.segment = Segment::special(section->name), .node = section->node, .parent = 0}, 1});
   pending.push_back({{.node = document.root}});
 
   std::uint64_t path_bytes = 0;
@@ -54,10 +52,14 @@ Outline::Outline(const Document& document) : document_(&document) {
     while (graph.is(entry.node, Kind::file) && graph.file(entry.node).root != kNoNode) {
       if (entry.file == kNoNode) entry.file = entry.node;
       const FileRef& file = graph.file(entry.node);
-      if (file.constants != kNoNode && std::exchange(expanded_at[entry.node], id) == kNoEntry) {
-        pending.push_back({{.segment = Segment::special("constants"), .node = file.constants, .parent = id},
-                           next.depth + 1,
-                           next.path_bytes});
+      if (file.sections != kNoNode && std::exchange(expanded_at[entry.node], id) == kNoEntry) {
+        const std::span<const NodeId> pairs = graph.items(file.sections);
+        for (std::size_t i = pairs.size(); i > 0; i -= 2) {
+          pending.push_back(
+              {{.segment = Segment::special(graph.bytes(pairs[i - 2])), .node = pairs[i - 1], .parent = id},
+               next.depth + 1,
+               next.path_bytes});
+        }
       }
       entry.node = file.root;
     }

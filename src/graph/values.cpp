@@ -185,7 +185,7 @@ std::vector<NodeId> reachable_nodes(const Document& document, Reach reach) {
   std::vector<NodeId> found;
   std::vector<bool> seen(document.graph.size());
   std::vector<NodeId> pending{document.root};
-  if (document.constants != kNoNode) pending.insert(pending.begin(), document.constants);
+  for (const RootSection& section : document.sections) pending.insert(pending.begin(), section.node);
   while (!pending.empty()) {
     const NodeId node = pending.back();
     pending.pop_back();

@@ -272,6 +272,9 @@ class RoleInference {
 
   Role role_of(EntryId id, const TensorRow& row) {
     if (row.storage && outline_.document().storages[*row.storage].host_only) return Role::bookkeeping;
+    // A trace keeps Python's numbers as scalars on the CPU, which mix with tensors on any device.
+    if (outline_.document().program && row.shape.empty() && row.device.is_cpu() && !is_weight(id))
+      return Role::bookkeeping;
     const Context context = parent_context(id);
     const EntryId container = id == 0 ? 0 : outline_[id].parent;
     const bool is_buffer = name_of(outline_[container]) == "_buffers";

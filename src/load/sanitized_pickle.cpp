@@ -9,6 +9,7 @@
 #include "formats/torch/host_copies.h"
 #include "formats/torch/tensor_writer.h"
 #include "graph/outline.h"
+#include "graph/program.h"
 #include "graph/values.h"
 #include "load/allowlist.h"
 
@@ -278,10 +279,15 @@ std::string refusal_lines(const Outline& outline, const std::vector<Refusal>& re
 }  // namespace
 
 SanitizedPickle sanitize_pickle(const Document& document, const SanitizeOptions& options) {
-  if (document.format == Format::torchscript) {
+  if (document.program) {
+    // PyTorch 2.16 has no torch.jit.load. Every version has the function that it stood for.
     fail(ErrorKind::unsupported,
-         text("{} is a TorchScript archive: a program, which loading would have to compile.", document.name),
-         "If you trust it, use torch.jit.load(file, map_location=...). ferry.inspect lists its tensors.");
+         text("{} is {}, which loading would have to compile.", document.name, program_noun(document)),
+         text("ferry.load_into takes its weights, and ferry.open lists it and changes its devices.\n"
+              "If you trust it, run it with {}.",
+              document.format == Format::torchscript ? "torch.jit._serialization.load(file)"
+              : document.program->is_compiled        ? "torch._inductor.aoti_load_package(file)"
+                                                     : "torch.export.load(file).module()"));
   }
   const Outline outline(document);  // It also enforces the limit on nesting.
   SanitizedPickle sanitized;

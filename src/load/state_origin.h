@@ -1,18 +1,18 @@
 // Finds the state dict within a checkpoint, and remembers where it was for the sake of error hints.
 #pragma once
 
-#include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "graph/document.h"
+#include "ops/state_dict.h"
 
 namespace ferry::detail {
 
 /// Says how the keys of a state dict relate to the paths of the file that it came from.
 struct StateOrigin {
-  enum class Layout : std::uint8_t { dict, pickled_module, scripted_module };
+  using Layout = ModuleLayout;
 
   /// The paths within the state dict start with this, such as "state_dict/" or "state_dict/encoder.".
   std::string path_prefix{};
@@ -25,8 +25,23 @@ struct StateOrigin {
 /// Returns StateOrigin::path_prefix for `root`, before that edit is made. Throws as the edit would.
 [[nodiscard]] std::string root_path_prefix(const Document& document, const std::optional<std::string>& root);
 
-/// If the document's root is a pickled module or a TorchScript module, replaces it with its state dict. Any
-/// other object that is not a mapping is replaced with a dict of its attributes. Returns the layout it found.
-StateOrigin::Layout flatten_to_state_dict(Document& document);
+struct Flattened {
+  StateOrigin::Layout layout = StateOrigin::Layout::dict;
+  std::vector<std::string>
+      left_behind{};  ///< These are the paths of a program's weights that are in no state dict.
+};
+
+/// Is asked about each tensor of a scripted module, and returns true if it should be loaded. The file cannot
+/// tell a buffer that is not persistent, and the module may have a buffer where the file has a plain
+/// attribute.
+using WantsTensor = std::function<bool(const ModuleTensor& tensor)>;
+
+/// If the document's root is a program or a pickled module, replaces it with its state dict. Any other object
+/// that is not a mapping is replaced with a dict of its attributes.
+Flattened flatten_to_state_dict(Document& document, const WantsTensor& wants);
+
+/// Returns a warning if some of a program's weights are not loaded.
+[[nodiscard]] std::vector<std::string> left_behind_warnings(const Document& document,
+                                                            const Flattened& flattened);
 
 }  // namespace ferry::detail

@@ -12,6 +12,7 @@
 #include "inventory/inventory.h"
 #include "ops/compact.h"
 #include "ops/device_fixes.h"
+#include "ops/program_edits.h"
 
 namespace ferry::detail {
 namespace {
@@ -78,6 +79,9 @@ void find_mentions(const Outline& outline, DeviceReport& report) {
       if (named) report.device_strings.push_back({outline.path(id), *named});
     }
   }
+  for (const DeviceBinding& binding : bindings_in(outline.document())) {
+    if (binding.type.is_accelerator()) report.device_values.push_back({binding.path, binding.type});
+  }
   const auto on_accelerator = [](const DeviceReport::Mention& m) { return m.device.is_accelerator(); };
   std::stable_partition(report.device_values.begin(), report.device_values.end(), on_accelerator);
   std::stable_partition(report.device_strings.begin(), report.device_strings.end(), on_accelerator);
@@ -116,6 +120,27 @@ void add_advice_per_member(const Document& folder, DeviceReport& report) {
   }
 }
 
+/// Suggests only the edits that the program survives, and says what rules out the others.
+void suggest_program_fixes(const Outline& outline, const Listing& listing,
+                           const std::optional<std::filesystem::path>& file, DeviceReport& report) {
+  const Document& document = outline.document();
+  DeviceReport movable = report;
+  movable.small_views.clear();
+  // An exported graph asserts the device of each tensor, so no tensor can move alone.
+  if (document.format == Format::pt2) movable.strays.clear();
+  report.fixes = suggest_fixes(
+      document, movable, movable.strays.empty() ? StrayMoves() : plan_stray_moves(outline, listing), file);
+  const std::vector<Device> present = devices_in(document);
+  std::erase_if(report.fixes, [&](const DeviceReport::Fix& fix) {
+    std::optional<Error> error = document.program->broken;
+    for (const Device& device : present) {
+      if (!error) error = binding_broken_by(document, device, fix.edits.map(device));
+    }
+    if (error) report.obstacle = error->what();
+    return error.has_value();
+  });
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(misc-no-recursion): a member has no members.
@@ -132,6 +157,10 @@ DeviceReport report_devices(const Document& document, const std::optional<std::f
   }
   find_mentions(outline, report);
   report.small_views = find_small_views(document, listing);
+  if (document.program) {
+    suggest_program_fixes(outline, listing, file, report);
+    return report;
+  }
   if (!document.origin.members.empty()) {
     add_advice_per_member(document, report);
     return report;
@@ -171,6 +200,7 @@ std::vector<Device> devices_in(const Document& document) {
       found.insert(*value);
     }
   }
+  for (const DeviceBinding& binding : bindings_in(document)) found.insert(binding.type);
   return {found.begin(), found.end()};
 }
 

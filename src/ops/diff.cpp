@@ -11,10 +11,13 @@
 #include "base/fail.h"
 #include "base/limits.h"
 #include "base/table.h"
+#include "formats/program/script_code.h"
+#include "graph/program.h"
 #include "graph/selection.h"
 #include "graph/values.h"
 #include "ops/compare_bytes.h"
 #include "ops/compare_values.h"
+#include "ops/diff_code.h"
 #include "ops/verify.h"
 
 namespace ferry::detail {
@@ -44,7 +47,7 @@ std::string kind_of(const Graph& graph, NodeId node) {
   if (graph.is_call(node, "collections", "OrderedDict")) return "dict";
   std::optional<std::string> name = imported_name(graph, node);
   if (!name && graph.is(node, Kind::object)) name = imported_name(graph, graph.object(node).callable);
-  return name ? *name : type_name(graph, node);
+  return name ? demangled(*name) : type_name(graph, node);
 }
 
 std::string describe(const Document& document, NodeId node) {
@@ -133,7 +136,9 @@ class Differ {
       const Visit visit = std::move(pending_.back());
       pending_.pop_back();
       compare(visit);
+      compare_code(visit);
     }
+    std::ranges::move(code_changes_, std::back_inserter(diff_.changes));
     for (const Document* document : {&a_, &b_}) {
       for (const std::string& part : unexamined_parts(*document))
         diff_.unexamined.push_back(text("{} of {}", part, document->name));
@@ -160,12 +165,41 @@ class Differ {
     bool selected;
   };
 
-  void note(const Visit& visit, ChangeKind kind, std::string a, std::string b,
-            std::optional<ValueDifference> numbers = {}) {
+  /// Returns the file whose root an entry is. For any other entry it returns an empty document.
+  static const Document& file_at(const Outline& outline, EntryId id) {
+    static const Document kNoFile;
+    const Document& document = outline.document();
+    if (outline[id].file != kNoNode)
+      return *document.nested[document.graph.file(outline[id].file).index].opened;
+    return id == 0 ? document : kNoFile;
+  }
+
+  /// A program's code is compared as a whole, if its section is selected.
+  void compare_code(const Visit& visit) {
+    if (visit.a == kNoEntry || visit.b == kNoEntry) return;
+    const CodeOwner ours{a_, file_at(in_a_, visit.a)};
+    const CodeOwner theirs{b_, file_at(in_b_, visit.b)};
+    if (!ours.file.program && !theirs.file.program) return;
+    bool selected = visit.selected;
+    for (std::size_t i = 0; i < selectors_.size() && !selected; ++i)
+      selected = selectors_[i].selects(selectors_[i].step(visit.states[i], Segment::special(kCodeSection)));
+    if (!selected) return;
+    for (Change& change : diff_code(ours, theirs)) {
+      if (visit.last_step != kNoStep) change.path.insert(0, path_of(visit) + '/');
+      code_changes_.push_back(std::move(change));
+    }
+  }
+
+  [[nodiscard]] std::string path_of(const Visit& visit) const {
     std::vector<const Segment*> upwards;
     for (std::size_t at = visit.last_step; at != kNoStep; at = steps_[at].parent)
       upwards.push_back(steps_[at].segment);
-    diff_.changes.push_back({path_text(upwards), kind, std::move(a), std::move(b), numbers});
+    return path_text(upwards);
+  }
+
+  void note(const Visit& visit, ChangeKind kind, std::string a, std::string b,
+            std::optional<ValueDifference> numbers = {}) {
+    diff_.changes.push_back({path_of(visit), kind, std::move(a), std::move(b), numbers});
   }
 
   void compare(const Visit& visit) {
@@ -225,6 +259,7 @@ class Differ {
         for (const auto& [key, value] : file.metadata) {
           if (key != "format") found.emplace(text("the metadata {}{}", escaped(key), where), value);
         }
+        if (file.program) return;  // Its records are compared with its code.
         for (const Attachment& record : file.attachments) {
           found.emplace(text("the record {}{}", escaped(record.name), where),
                         record.blob.crc ? text("{} {}", record.blob.size(), *record.blob.crc)
@@ -254,6 +289,8 @@ class Differ {
     for (const EntryId child : id == kNoEntry ? std::vector<EntryId>() : outline.children(id)) {
       const Entry& entry = outline[child];
       if (entry.is_state_dict_metadata()) continue;
+      if (entry.slot == Entry::Slot::field && entry.segment.text == kCodeSection)
+        continue;  // See diff_code().
       // Only one of a nested class's two pickled forms gets an entry as a key or a callable, so that entry is
       // skipped.
       const bool is_part = entry.slot == Entry::Slot::key ||
@@ -384,6 +421,7 @@ class Differ {
   std::set<StorageId> verified_a_;
   std::set<StorageId> verified_b_;
   Diff diff_;
+  std::vector<Change> code_changes_;
   std::uint64_t done_ = 0;
   std::uint64_t total_ = 0;
 };

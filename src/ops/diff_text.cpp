@@ -32,7 +32,7 @@ std::string details_of(const Change& change) {
 
 std::string_view to_string(ChangeKind kind) {
   constexpr auto kNames = std::to_array<std::string_view>(
-      {"added", "removed", "type", "dtype", "shape", "value", "values", "device", "nans"});
+      {"added", "removed", "type", "dtype", "shape", "value", "values", "device", "nans", "code"});
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

@@ -6,9 +6,11 @@
 #include "ops/cast.h"
 #include "ops/compact.h"
 #include "ops/move_devices.h"
+#include "ops/program_edits.h"
 #include "ops/prune.h"
 #include "ops/rename.h"
 #include "ops/reroot.h"
+#include "ops/state_dict.h"
 
 namespace ferry::detail {
 namespace {
@@ -25,8 +27,8 @@ std::uint64_t count_bytes(const Document& document) {
   return bytes;
 }
 
-/// Applies keep, drop, rename and root. The root is chosen before devices are moved, so that the device map
-/// does not see tensors outside it.
+/// Applies keep, drop, rename, root and state_dict. The root is chosen before devices are moved, so that the
+/// device map does not see tensors outside it.
 void reshape(Document& document, const Outline& input, const Edits& edits, Transaction& transaction,
              EditReport& report) {
   const std::vector<bool> removals = choose_removals(input, edits);
@@ -37,8 +39,12 @@ void reshape(Document& document, const Outline& input, const Edits& edits, Trans
   }
   const std::uint64_t bytes = count_bytes(document);
   remove_entries(document, input, removals, transaction);
-  rename_keys(document, input, edits, root, transaction, report);
+  const auto prefix = edits.state_dict ? std::nullopt : edits.strip_prefix;
+  rename_keys(document, input, {.rename = edits.rename, .strip_prefix = prefix}, root, transaction, report);
   if (root) transaction.assign(document.root, make_root(document, input, *root));
+  if (edits.state_dict) extract_state_dict(document, transaction, report);
+  if (std::optional<RootChoice> none; edits.state_dict && edits.strip_prefix)
+    rename_keys(document, Outline(document), {.strip_prefix = edits.strip_prefix}, none, transaction, report);
   report.removed_nbytes = bytes - count_bytes(document);
 }
 
@@ -47,8 +53,8 @@ void reshape(Document& document, const Outline& input, const Edits& edits, Trans
 EditReport apply_edits(Document& document, const Edits& edits) {
   EditReport report;
   if (edits.cast) require_castable(*edits.cast);
-  const bool reshapes =
-      !edits.keep.empty() || !edits.drop.empty() || !edits.rename.empty() || edits.strip_prefix || edits.root;
+  const bool reshapes = !edits.keep.empty() || !edits.drop.empty() || !edits.rename.empty() ||
+                        edits.strip_prefix || edits.root || edits.state_dict;
   if (reshapes || edits.cast || !edits.place.empty() || !edits.map.is_identity()) {
     Transaction transaction;
     const Outline input(document);
@@ -64,6 +70,7 @@ EditReport apply_edits(Document& document, const Edits& edits) {
     if (edits.cast) cast_floats(document, remaining ? *remaining : input, *edits.cast, report);
   }
   if (edits.compact) compact_storages(document, report);
+  judge_program_edits(document, edits, report);
   return report;
 }
 

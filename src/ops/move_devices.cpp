@@ -7,6 +7,7 @@
 #include "base/devices.h"
 #include "base/fail.h"
 #include "graph/children.h"
+#include "graph/program.h"
 #include "graph/selection.h"
 #include "graph/values.h"
 
@@ -19,16 +20,27 @@ bool is_wrapper(const Graph& graph, NodeId node) {
   return graph.is(node, Kind::tensor) && graph.tensor(node).kind == TensorKind::wrapper;
 }
 
-/// Returns the entries of the `torch.device` values that name an accelerator. Dict keys and set members are
+bool is_program_device(const Graph& graph, NodeId node) {
+  return graph.is(node, Kind::object) && graph.object(node).in_program;
+}
+
+/// A program has to agree with its weights, so there the CPU follows too.
+bool follows_edits(const Document& document, NodeId value) {
+  const std::optional<Device> device = as_device(document.graph, value);
+  return device &&
+         (device->is_accelerator() || (device->is_cpu() && is_program_device(document.graph, value)));
+}
+
+/// Returns the entries of the `torch.device` values that follow the edits. Dict keys and set members are
 /// left out, because two of them that were mapped to one device would merge.
 std::vector<EntryId> device_values(const Outline& outline) {
   std::vector<EntryId> found;
   for (EntryId id = 0; id < outline.size();) {
     const Entry& entry = outline[id];
     const bool label = entry.slot == Entry::Slot::key || entry.slot == Entry::Slot::member;
-    const bool replaceable = !label && (id == 0 || entry.slot != Entry::Slot::field);
-    if (replaceable && as_device(outline.document().graph, entry.node).value_or(Device()).is_accelerator())
-      found.push_back(id);
+    const bool replaceable = !label && (id == 0 || entry.slot != Entry::Slot::field ||
+                                        is_program_device(outline.document().graph, entry.node));
+    if (replaceable && follows_edits(outline.document(), entry.node)) found.push_back(id);
     id = label ? entry.end : id + 1;
   }
   return found;
@@ -172,17 +184,25 @@ class Mover {
   }
 
   void move_values() {
+    std::vector<std::pair<NodeId, NodeId>> in_place;
     for (const EntryId id : device_values(outline_)) {
       const Entry& entry = outline_[id];
       const Device saved = as_device(graph_, entry.node).value_or(Device());
       const Device target = value_target(entry.node, saved);
       if (target == saved) continue;
-      // The node may be shared with a key, which must not change.
+      // Outside a program, the node may be shared with a key, which must not change.
       const NodeId moved = add_device(graph_, target);
+      report_.device_values.push_back({outline_.path(id), saved, target});
+      if (is_program_device(graph_, entry.node)) {
+        in_place.emplace_back(entry.node, moved);
+        continue;
+      }
       transaction_.assign(id == 0 ? document_.root : graph_.items(entry.container)[entry.position], moved);
       if (id != 0) move_attribute_alias(entry, moved);
-      report_.device_values.push_back({outline_.path(id), saved, target});
     }
+    // A program's patches refer to these nodes. They change last, since one may have several paths.
+    for (const auto& [node, moved] : in_place)
+      transaction_.assign(graph_.object(node).args, graph_.object(moved).args);
   }
 
   /// A dict with attribute access also holds each value as an attribute, which has to change with the item.
@@ -210,15 +230,13 @@ class Mover {
 }  // namespace
 
 Placements choose_placements(const Outline& outline, const Edits& edits, EditReport& report) {
-  const Graph& graph = outline.document().graph;
   Placements placements;
   for (std::size_t rule = 0; rule < edits.place.size(); ++rule) {
     const std::size_t before = placements.size();
     const std::vector<bool> selected = select_subtrees(outline, {&edits.place[rule].first, 1});
     for (EntryId id = 0; id < outline.size(); ++id) {
       const NodeId node = outline[id].node;
-      if (selected[id] &&
-          (outline.is_tensor(id) || as_device(graph, node).value_or(Device()).is_accelerator())) {
+      if (selected[id] && (outline.is_tensor(id) || follows_edits(outline.document(), node))) {
         placements.emplace_back(node, rule);
       }
     }
@@ -255,6 +273,7 @@ std::set<Device> devices_present(const Outline& outline) {
   }
   for (const EntryId id : device_values(outline))
     present.insert(as_device(document.graph, outline[id].node).value_or(Device()));
+  for (const DeviceBinding& binding : bindings_in(document)) present.insert(binding.type);
   return present;
 }
 

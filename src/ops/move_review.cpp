@@ -50,7 +50,9 @@ void warn_of_names_left(const Outline& outline, const Edits& edits, EditReport& 
     if (graph.is(entry.node, Kind::string))
       note(strings, id, device_named_by(graph.bytes(entry.node), known));
     const std::optional<Device> value = as_device(graph, entry.node);
-    if (value && (value->is_cpu() || entry.slot == Entry::Slot::member)) note(labels, id, value);
+    if (value && !graph.object(entry.node).in_program &&
+        (value->is_cpu() || entry.slot == Entry::Slot::member))
+      note(labels, id, value);
     if (entry.slot == Entry::Slot::value)
       note(labels, id, as_device(graph, graph.items(entry.container)[entry.position - 1]));
     if (value) id = std::max(id, entry.end - 1);

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "formats/not_a_checkpoint.h"
+#include "graph/program.h"
 #include "graph/values.h"
 
 namespace ferry::detail {
@@ -21,8 +22,6 @@ constexpr auto kOtherPromises = std::to_array<std::pair<std::string_view, std::s
     {".json", "JSON text"},
 });
 
-bool is_program_format(const Document& document) { return document.format == Format::torchscript; }
-
 /// Returns what a name promises, if the output is something else.
 std::optional<std::string_view> broken_promise(const Document& document, const std::filesystem::path& path,
                                                OutputFormat format) {
@@ -30,8 +29,9 @@ std::optional<std::string_view> broken_promise(const Document& document, const s
   const std::string ending = lowercase(path.extension().string());
   const auto* other = std::ranges::find(kOtherPromises, ending, &decltype(kOtherPromises)::value_type::first);
   if (other != kOtherPromises.end()) return other->second;
-  if (ending == ".pt2" && to_string(document.format) != "pt2") return "an exported program";
-  if (ending == ".ptl" && !is_program_format(document)) return "a TorchScript program";
+  if (ending == ".pt2" && (!document.program || document.format != Format::pt2)) return "an exported program";
+  if (ending == ".ptl" && (!document.program || document.format != Format::torchscript))
+    return "a TorchScript program";
   if (ending == ".safetensors" && format != OutputFormat::safetensors) return "safetensors";
   if (ending == ".joblib" && format != OutputFormat::joblib && format != OutputFormat::pickle)
     return "a joblib file";
@@ -74,8 +74,8 @@ std::vector<std::string> review_output(const Document& document, const SaveOptio
   if (saved.shards == 0 && !std::filesystem::equivalent(saved.path, document.origin.file, ignored)) {
     const bool is_gzip = compression == Compression::gzip && saved.path.extension() == ".gz";
     if (const auto promise = broken_promise(document, is_gzip ? saved.path.stem() : saved.path, saved.format))
-      warnings.push_back(
-          text("{} is {}, although its name promises {}.", name, described(saved.format), *promise));
+      warnings.push_back(text("{} is {}, although its name promises {}.", name,
+                              document.program ? program_noun(document) : described(saved.format), *promise));
   }
   if (torch_by_default && saved.shards == 0 &&
       (document.format == Format::pickle || document.format == Format::joblib)) {

@@ -339,10 +339,11 @@ def test_safetensors_is_told_by_its_content():
 
 
 @pytest.mark.parametrize("name", ["torchscript.pt", "t110_torchscript.pt"])
-def test_torchscript_is_listed_but_not_rewritten(name):
+def test_torchscript_is_listed_and_rewritten(name):
     assert format_of(FIXTURES / name) == "torchscript"
     assert ("float32", [2, 3], "cpu") in facts(FIXTURES / name).values()
-    assert "TorchScript" in refused(FIXTURES / name, "--to", "cpu")
+    assert format_of(edited(FIXTURES / name, "--to", "cuda:1")) == "torchscript"
+    assert ("float32", [2, 3], "cuda:1") in facts("out.pt").values()
 
 
 def test_second_save_in_one_file_is_never_lost():

@@ -39,7 +39,9 @@ LIMIT_OF = {
     "20,000,000 records": ["zip records"],
     "256.0 GiB": ["inflated size"],
     "100,000,000 bytes": ["safetensors header", "index"],
-    "nested too deeply": ["nesting of an index"],
+    "nested too deeply": ["nesting of an index", "nesting of code", "nesting of a graph"],
+    "code is larger than 512": ["code"],
+    "1,000,000 devices": ["devices in code"],
 }
 
 

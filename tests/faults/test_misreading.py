@@ -3,6 +3,7 @@
 Each gives an error that names a file and a remedy, or loads: with the right values, if it has checksums.
 """
 
+import io
 import json
 import os
 import pickle
@@ -73,12 +74,12 @@ CASES = {
 }
 
 
-def damaged(file):
+def damaged(file, flips):
     """Gives the file each damage in turn, and yields its description and whether it is a cut."""
     whole = file.read_bytes()
     with file.open("r+b", buffering=0) as stream:
         for position, byte in enumerate(whole):
-            for bits in FLIPS:
+            for bits in flips:
                 os.pwrite(stream.fileno(), bytes([byte ^ bits]), position)
                 yield f"byte {position} ^ {bits:#x}", False
             os.pwrite(stream.fileno(), bytes([byte]), position)
@@ -101,9 +102,9 @@ def is_refused(read, judge):
     return True
 
 
-def sweep(read, file, judge, record_property):
+def sweep(read, file, judge, record_property, flips=FLIPS):
     refusals = []
-    for damage, is_cut in damaged(file):
+    for damage, is_cut in damaged(file, flips):
         try:
             refusals.append(is_refused(read, judge))
             assert refusals[-1] or not is_cut
@@ -131,7 +132,6 @@ def test_every_cut_and_flip(case, record_property):
 
 
 def test_every_cut_and_flip_of_torchscript(record_property):
-    """It can only be listed."""
     shutil.copyfile(FIXTURES / "torchscript.pt", "input")
     expected = ferry.inspect("input").tensors
 
@@ -139,3 +139,22 @@ def test_every_cut_and_flip_of_torchscript(record_property):
         assert inventory.tensors == expected
 
     sweep(ferry.inspect, Path("input"), judge, record_property)
+
+
+@pytest.mark.parametrize("name", ["program_lite.ptl", "program_small.pt2"])
+def test_every_cut_and_flip_of_a_program(name, record_property):
+    """What is not refused is written with the same records as the intact program."""
+    shutil.copyfile(FIXTURES.parent.parent / "fuzz/seeds" / name, "input")
+
+    def moved(file):
+        checkpoint, output = ferry.open(file), io.BytesIO()
+        checkpoint.edit(map="cuda:1")
+        checkpoint.save(output)
+        return records(output)
+
+    expected = moved("input")
+
+    def judge(written):
+        assert written == expected
+
+    sweep(moved, Path("input"), judge, record_property, flips=(0x01,))

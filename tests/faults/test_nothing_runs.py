@@ -115,6 +115,28 @@ def as_a_distributed_value(content):
     return "job"
 
 
+def in_torchscript(content):
+    code = b"import trap\nclass M(Module):\n  x = __import__('trap')\n"
+    pickles = dict.fromkeys(["data.pkl", "bytecode.pkl", "traced_inputs.pkl"], content[:-1] + b"\x85.")
+    return write_zip("in.pt", pickles | {"constants.pkl": b"\x80\x02).", "code/__torch__.py": code})
+
+
+def in_an_exported_program(content):
+    saved = Path(zipped(content)).read_bytes()
+    listed = json.dumps({"config": {"w": {"path_name": "weight_0", "use_pickle": True}}}).encode()
+    graph = {"nodes": [{"target": "trap.spring"}], "guards_code": ["__import__('trap')"]}
+    contents = {
+        "archive_format": b"pt2",
+        "models/model.json": json.dumps(graph).encode(),
+        "data/weights/model_weights_config.json": listed,
+        "data/weights/weight_0": saved,
+        "data/constants/model_constants_config.json": listed,
+        "data/constants/weight_0": content,
+        "data/sample_inputs/model.pt": saved,
+    }
+    return write_zip("in.pt2", contents)
+
+
 CONTAINERS = [
     plain,
     zipped,
@@ -123,6 +145,8 @@ CONTAINERS = [
     as_a_shard,
     as_distributed_metadata,
     as_a_distributed_value,
+    in_torchscript,
+    in_an_exported_program,
 ]
 
 

@@ -12,6 +12,9 @@ from torch import nn, optim
 
 import tensorferry as ferry
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from support import programs
+
 OPTIMIZERS = {
     "sgd": (optim.SGD, {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.01}),
     "sgd_plain": (optim.SGD, {"lr": 0.01}),
@@ -121,6 +124,17 @@ def save_frozen(folder):
     torch.save(module.state_dict(), folder / "weights_frozen.pt")
 
 
+def save_programs(folder, model):
+    torch.export.save(torch.export.export(model, (torch.ones(2, 4),)), folder / "net.pt2")
+    sample = programs.SAMPLES["traced_cuda3.pt"]
+    torch.save(
+        {name: torch.tensor(sample[name]) for name in ("input", "output")}, folder / "traced_sample.pt"
+    )
+    for kind in programs.MAKERS:
+        for seed in (0, 1):
+            programs.make(kind, folder / f"program_{kind}{seed}.pt", seed)
+
+
 def before(folder):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -158,6 +172,7 @@ def before(folder):
         {"keys": ODD_KEYS, "kept": [(s, kept_by_exclude(s)) for s in ODD_SELECTORS]}, folder / "odd_keys.pt"
     )
     save_frozen(folder)
+    save_programs(folder, model.eval())
 
 
 def after(folder):

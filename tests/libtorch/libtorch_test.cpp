@@ -3,6 +3,7 @@
 #include "loading.h"
 #include "manual.h"
 #include "moving.h"
+#include "programs.h"
 #include "saving.h"
 #include "streaming.h"
 

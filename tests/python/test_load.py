@@ -88,7 +88,9 @@ def test_legacy_storage_views_stay_shared():
 
 
 def test_torchscript_points_to_its_own_loader():
-    with pytest.raises(ferry.Error, match=r"torchscript\.pt is a TorchScript(?s:.*)torch\.jit\.load"):
+    with pytest.raises(
+        ferry.Error, match=r"torchscript\.pt is a TorchScript(?s:.*)torch\.jit\._serialization\.load"
+    ):
         ferry.load(FIXTURES / "torchscript.pt")
 
 

@@ -429,7 +429,7 @@ def test_a_freed_storage_is_refused():
 
 
 def test_wrong_arguments():
-    torch.save(net(), "f.pt")
+    torch.save([net().state_dict()], "f.pt")
     assert "not a state dict" in refusal(net())
     saved(net())
     message = refusal(net(), ferry.DeviceError, device="cuda:99")

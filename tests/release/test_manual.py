@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from support import FIXTURES
 from support.archives import flip_bit
 from support.manual import PAGES, ROOT, blocks, pages_with
 
@@ -20,6 +21,8 @@ def _files_that_the_examples_name():
     os.mkdir("build")
     for name in ("examples/model.ckpt", "model.ckpt", "copy.ckpt"):
         shutil.copyfile(ROOT / "examples/model.ckpt", name)
+    shutil.copyfile(FIXTURES / "traced_cuda3.pt", "traced.pt")
+    shutil.copyfile(FIXTURES / "exported_cuda3.pt2", "model.pt2")
     flip_bit("copy.ckpt", "data/2")
 
 

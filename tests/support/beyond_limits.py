@@ -74,6 +74,20 @@ def _with_holes(*parts: bytes | int) -> Writer:
     return write
 
 
+def _program(name: str, *parts: tuple[bytes, int]) -> Writer:
+    """A program of either kind with one record of code. Its name tells which kind."""
+
+    def write(path: Path) -> None:
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for other in ("data.pkl", "constants.pkl") if name.endswith(".py") else ("archive_format",):
+                archive.writestr(f"a/{other}", START + b").")
+            with archive.open(f"a/{name}", "w") as record:
+                for part, count in parts:
+                    record.write(part * count)
+
+    return write
+
+
 def _safetensors(header: bytes) -> Writer:
     return _plain((struct.pack("<Q", len(header)) + header, 1))
 
@@ -110,6 +124,10 @@ BEYOND_LIMITS: dict[str, Writer] = {
     "inflated size": lambda path: path.write_bytes(_archive(b"a/data/0", bytes(255 * MIB), 256 * GIB + 1)),
     "safetensors header": _with_holes(struct.pack("<Q", 100_000_001) + b"{", 100_000_000),
     "index": _with_holes(b"{" + b" " * 600, 100_000_000),
+    "code": _program("code/m.py", *[(b" ", MIB)] * 513),
+    "nesting of code": _program("code/m.py", (b"(", 1001)),
+    "devices in code": _program("code/m.py", (b'"cpu"', 1_000_001)),
+    "nesting of a graph": _program("models/m.json", (b"[", 1001)),
     "nesting of an index": _plain((b'{"a":', 1), (b"[", 10_001)),
 }
 

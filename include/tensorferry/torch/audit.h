@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 
+#include <exception>
 #include <utility>
 
 #include "tensorferry/inventory.h"
@@ -28,6 +29,26 @@ decltype(auto) explain(torch::nn::Module& module, Call&& call,
     return std::forward<Call>(call)();
   } catch (c10::Error& error) {
     add_strays(error, module, optimizer);
+    throw;
+  }
+}
+
+/// Lists a TorchScript module's parameters, buffers and other attributes, with the constants of its code
+/// under
+/// `<constants>`.
+[[nodiscard]] Inventory audit(const torch::jit::Module& module);
+
+/// If `error` is a device mismatch, adds the strays to its message, and the other devices that the code
+/// names. The interpreter throws c10::Error or, in older versions, std::runtime_error. This never throws.
+void add_strays(std::exception& error, const torch::jit::Module& module) noexcept;
+
+/// Returns `call()`. If that throws a device mismatch error, add_strays() explains it.
+template <typename Call>
+decltype(auto) explain(const torch::jit::Module& module, Call&& call) {
+  try {
+    return std::forward<Call>(call)();
+  } catch (std::exception& error) {
+    add_strays(error, module);
     throw;
   }
 }

@@ -113,6 +113,10 @@ class CheckpointHooks {
 /// first loaded into memory for them.
 KeyReport load_into(torch::nn::Module& module, const std::filesystem::path& path,
                     const LoadOptions& options = {});
+
+/// Fills a TorchScript module in the same way. From a TorchScript file it also loads packed weights, the
+/// scales of quantized layers and tensors in plain attributes. Frozen and traced constants are part of the
+/// code, so one that the file does not have too counts as a missing key.
 KeyReport load_into(torch::jit::Module& module, const std::filesystem::path& path,
                     const LoadOptions& options = {});
 

@@ -181,4 +181,10 @@ using Movable = BasicMovable<torch::nn::Module>;
 ///     ferry::to(*model, {.device = torch::kCUDA, .optimizer = &optimizer});
 void to(torch::nn::Module& module, const MoveOptions& options);
 
+/// Moves a TorchScript module with all that its own `to()` misses: tensors and devices in its attributes, and
+/// the constants and devices in its code. Copies that share its code, as those of `deepcopy()` do, see that
+/// change too, and none may be running. Packed weights cannot move or be cast, and throw
+/// ErrorKind::unsupported.
+void to(torch::jit::Module& module, const MoveOptions& options);
+
 }  // namespace ferry

@@ -42,7 +42,7 @@ def load_into(
 
     Args:
         module: It may have been built on `meta`, and then gets its memory here.
-        f: A path or a binary file object.
+        f: A path or a binary file object. Of a program or a whole pickled module, the state dict is taken.
         root: The path of the state dict within the file, such as "state_dict" or "state_dict/encoder".
         device: Where the module ends up. By default its tensors stay, and those on `meta` go to the CPU.
         strict: False allows missing and unexpected keys. Wrong shapes are always an error.
@@ -55,13 +55,28 @@ def load_into(
     pending.wait_for(f)
     with opened(f) as document, torch.no_grad():
         _require_device(target, document)
-        path_prefix = _core.root_path_prefix(document, root)
-        document.edit(root=root, map=_core.Map.to("cpu"))
-        loading = _Loading(module, document, strict, path_prefix)
+        found = _find_state(module, document, root, strict)
+        loading = _Loading(module, document, strict, found)
         loading.allocate(target)
         loading.fill()
-    warn(_warnings(module, document.name, loading))
+    warn([*found.warnings, *_warnings(module, document.name, loading)])
     return loading.report
+
+
+def _find_state(
+    module: nn.Module, document: _core.Document, root: str | None, strict: bool
+) -> _core.FoundState:
+    if document.format != "torchscript":
+        return _core.find_state(document, root, [], [])
+    saved = module.state_dict(keep_vars=True)
+    unsaved = [key for key, _ in module.named_buffers(remove_duplicate=False) if key not in saved]
+    found = _core.find_state(document, root, list(saved), unsaved)
+    if found.warnings and strict and isinstance(module, torch.jit.ScriptModule):
+        raise Error(
+            f"{found.warnings[0]} A scripted module would keep its old ones, so it is unchanged.",
+            remedy="Load the whole program in its place, or pass strict=False for the state dict alone.",
+        )
+    return found
 
 
 def _require_device(device: str | None, document: _core.Document) -> None:
@@ -85,9 +100,11 @@ class _Stream:
 class _Loading:
     """One call of `load_into`. The constructor makes every check of the file, and changes nothing."""
 
-    def __init__(self, module: nn.Module, document: _core.Document, strict: bool, path_prefix: str) -> None:
+    def __init__(
+        self, module: nn.Module, document: _core.Document, strict: bool, found: _core.FoundState
+    ) -> None:
         self._module, self._document, self._registry = module, document, TensorRegistry(module)
-        self._strict = strict
+        self._strict, self._found = strict, found
         self._left_out = find_left_out(module, document, strict)
         excluded = set(self._left_out.keys)
         self.expected = {k: v for k, v in state_with_frozen(module).items() if k not in excluded}
@@ -95,7 +112,7 @@ class _Loading:
         # Such code may move, change or discard the values under its prefix, so it has to get real copies.
         self._intercepted = _prefixes(module, compat.intercepts_loading)
         try:
-            self._reader = _core.StateReader(document, self._slots(), strict, path_prefix)
+            self._reader = _core.StateReader(document, self._slots(), strict, found)
         except Error:
             if not self._prepare_for_custom_loading():
                 raise
@@ -119,7 +136,9 @@ class _Loading:
         if not self._custom:
             return False
         try:
-            self._reader = _core.StateReader(self._document, self._slots(self._intercepted), False, "")
+            self._reader = _core.StateReader(
+                self._document, self._slots(self._intercepted), False, self._found
+            )
             self._prepare()
         except Error:
             return False

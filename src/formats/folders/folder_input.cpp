@@ -102,8 +102,7 @@ class FolderReader {
       attempt(prefix + survey.weights, [&] {
         Document weights =
             read_within(document_, [&](Document& part) { read_weights(folder, survey.weights, part); });
-        if (prefix.empty())
-          document_.format = weights.format == Format::torchscript ? Format::collection : weights.format;
+        if (prefix.empty()) document_.format = weights.program ? Format::collection : weights.format;
         note_member(is_distributed(survey.weights) ? folder : folder / survey.weights, weights);
         collection_.add_keys(prefix, survey.weights, std::move(weights));
       });

@@ -7,11 +7,6 @@
 #include "formats/nested/nested_input.h"
 
 namespace ferry::detail {
-namespace {
-
-bool is_program(const Document& member) { return member.format == Format::torchscript; }
-
-}  // namespace
 
 Collection::Collection(Document& document) : document_(document), graph_(document.graph) {
   document.format = Format::collection;
@@ -46,7 +41,7 @@ void Collection::take_notes(std::string_view path, Document& member) {
   for (const std::string& part : unexamined_parts(member))
     document_.unexamined.push_back(text("{} of {}", part, escaped(path)));
   for (std::string& warning : input_warnings(member)) document_.warnings.push_back(std::move(warning));
-  if (is_program(member)) return;
+  if (member.program) return;
   for (Attachment& attachment : member.attachments)
     document_.attachments.push_back({text("{}/{}", path, attachment.name), std::move(attachment.blob)});
 }
@@ -56,8 +51,7 @@ void Collection::add(std::string_view path, Document member) {
   const std::size_t start = path.rfind('/') + 1;
   const SourcePtr bytes = member.inputs.front();
   // A program is more than its objects, so it stays a file.
-  const NodeId value =
-      is_program(member) ? add_nested_file(document_, bytes, std::move(member)) : member.root;
+  const NodeId value = member.program ? add_nested_file(document_, bytes, std::move(member)) : member.root;
   put(dict_of(path.substr(0, start)), path.substr(start), value);
 }
 
@@ -66,7 +60,7 @@ void Collection::add_keys(std::string_view folder, std::string_view name, Docume
   const NodeId mapping = graph_.mapping(member.root);
   const bool is_plain =
       graph_.is(member.root, Kind::dict) || graph_.is_call(member.root, "collections", "OrderedDict");
-  if (mapping == kNoNode || !is_plain || is_program(member)) return add(path, std::move(member));
+  if (mapping == kNoNode || !is_plain || member.program) return add(path, std::move(member));
   take_notes(path, member);
   const NodeId dict = dict_of(folder);
   const std::span<const NodeId> pairs = graph_.items(mapping);

@@ -15,6 +15,7 @@
 #include "formats/torch/zip_input.h"
 #include "graph/numpy.h"
 #include "graph/outline.h"
+#include "graph/program.h"
 #include "graph/values.h"
 #include "io/sources/latin1.h"
 
@@ -114,7 +115,7 @@ std::string open_nested_file(Document& document, NodeId node) {
     obstacle = error.cause().substr(0, error.cause().find_last_not_of('.') + 1);
   }
   document.nesting.held_bytes = held + held_bytes(graph, first);
-  const bool matters = file && (file->constants != kNoNode || !file->attachments.empty() ||
+  const bool matters = file && (file->program || !file->attachments.empty() ||
                                 document.nesting.unopened.size() > unopened || has_devices(graph, first));
   if (!obstacle.empty() || !matters) {
     document.storages.resize(storages);
@@ -160,11 +161,18 @@ void open_nested_files(Document& document, NodeId first) {
 }
 
 NodeId add_nested_file(Document& document, SourcePtr bytes, Document file) {
-  const NodeId node = document.graph.add_file({.index = static_cast<std::uint32_t>(document.nested.size()),
-                                               .root = file.root,
-                                               .constants = file.constants});
+  Graph& graph = document.graph;
+  std::vector<NodeId> sections;
+  for (const RootSection& section : file.sections)
+    sections.insert(sections.end(), {graph.add_string(section.name), section.node});
+  const NodeId node =
+      graph.add_file({.index = static_cast<std::uint32_t>(document.nested.size()),
+                      .root = file.root,
+                      .sections = sections.empty() ? kNoNode : graph.add_container(Kind::dict, sections)});
   document.nested.push_back({std::move(bytes), std::make_shared<const Document>(std::move(file))});
   document.nested.back().snapshot = std::make_shared<const std::string>(snapshot_of_file(document, node));
+  if (Program* program = document.nested.back().opened->program.get())
+    program->structure = structure_of_file(document, node);
   return node;
 }
 

@@ -2,7 +2,9 @@
 
 #include <unordered_set>
 
+#include "base/fail.h"
 #include "base/little_endian.h"
+#include "graph/program.h"
 #include "graph/values.h"
 
 namespace ferry::detail {
@@ -10,15 +12,17 @@ namespace {
 
 class Snapshot {
  public:
-  explicit Snapshot(const Document& document) : document_(document), graph_(document.graph) {}
+  Snapshot(const Document& document, bool with_devices)
+      : document_(document), graph_(document.graph), with_devices_(with_devices) {}
 
-  std::string take(NodeId root) && {
+  std::string take(const FileRef& file) && {
     std::unordered_set<NodeId> seen;
-    for (std::vector<NodeId> pending{root}; !pending.empty();) {
+    for (std::vector<NodeId> pending{file.root, file.sections == kNoNode ? Graph::kNone : file.sections};
+         !pending.empty();) {
       const NodeId node = pending.back();
       pending.pop_back();
       add(node);
-      if (!seen.insert(node).second) continue;
+      if (!seen.insert(node).second || (!with_devices_ && as_device(graph_, node))) continue;
       graph_.references(node, pending);
       add(pending.size());
       if (graph_.is(node, Kind::tensor)) add_view(graph_.tensor(node));
@@ -40,13 +44,16 @@ class Snapshot {
     const Storage& storage = document_.storages[id];
     add(id);
     add(storage.blob.size());
-    add(storage.device.str().size());
-    out_ += storage.device.str();
+    if (with_devices_) {
+      add(storage.device.str().size());
+      out_ += storage.device.str();
+    }
     add(reinterpret_cast<std::uintptr_t>(storage.blob.filter.get()));
   }
 
   const Document& document_;
   const Graph& graph_;
+  bool with_devices_;
   std::string out_;
 };
 
@@ -59,7 +66,8 @@ Document as_document(const Document& outer, const FileRef& file) {
   document.attachments = opened.attachments;
   document.metadata = opened.metadata;
   document.root = file.root;
-  document.constants = file.constants;
+  document.sections = opened.sections;
+  document.program = opened.program;
   document.graph = outer.graph.overlay();
   document.storages = outer.storages;
   document.nested = outer.nested;
@@ -69,13 +77,26 @@ Document as_document(const Document& outer, const FileRef& file) {
 }  // namespace
 
 std::string snapshot_of_file(const Document& document, NodeId node) {
-  const FileRef& file = document.graph.file(node);
-  return Snapshot(document).take(file.root) +
-         (file.constants == kNoNode ? std::string() : Snapshot(document).take(file.constants));
+  return Snapshot(document, true).take(document.graph.file(node));
+}
+
+std::string structure_of_file(const Document& document, NodeId node) {
+  return Snapshot(document, false).take(document.graph.file(node));
 }
 
 OutputPlan plan_bytes(const Document& document, NodeId node) {
   const Graph& graph = document.graph;
+  const Document* opened =
+      graph.is(node, Kind::file) ? document.nested[graph.file(node).index].opened.get() : nullptr;
+  if (opened != nullptr && opened->program && graph.file(node).root != kNoNode) {
+    if (opened->program->broken) throw Error(*opened->program->broken);
+    if (structure_of_file(document, node) != opened->program->structure) {
+      fail(ErrorKind::unsupported,
+           text("{} is {}, which an edit of anything but its devices would break.", opened->name,
+                program_noun(*opened)),
+           "Leave the whole program out, or edit only the paths outside it.");
+    }
+  }
   if (graph.is(node, Kind::file) && graph.file(node).root != kNoNode &&
       snapshot_of_file(document, node) != *document.nested[graph.file(node).index].snapshot) {
     const Document file = as_document(document, graph.file(node));

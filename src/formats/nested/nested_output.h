@@ -10,6 +10,8 @@ namespace ferry::detail {
 
 /// Records everything that an edit can change in the opened file `node`.
 [[nodiscard]] std::string snapshot_of_file(const Document& document, NodeId node);
+/// Returns the same without the devices.
+[[nodiscard]] std::string structure_of_file(const Document& document, NodeId node);
 
 /// Plans the present value of a bytes node of any kind.
 [[nodiscard]] OutputPlan plan_bytes(const Document& document, NodeId node);

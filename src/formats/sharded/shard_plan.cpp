@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "base/fail.h"
+#include "formats/program/program_output.h"
 #include "graph/outline.h"
 #include "graph/values.h"
 
@@ -66,6 +67,7 @@ std::vector<Group> divide(const Document& document, OutputFormat format, std::ui
 }  // namespace
 
 std::vector<ShardPlan> plan_shards(const Document& document, OutputFormat format, std::uint64_t max_bytes) {
+  if (document.program) fail_program_output(document, "shards");
   static_cast<void>(plan_output(document, format));  // This makes a refusal name the whole checkpoint.
   require_flat(document);
   // One copy of the document takes each shard's dict as its root in turn.

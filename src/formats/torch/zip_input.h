@@ -1,4 +1,4 @@
-// Reads the zip files of torch.save and torch.jit.save.
+// Reads the zip files of torch.save, TorchScript and torch.export.save.
 #pragma once
 
 #include <string_view>
