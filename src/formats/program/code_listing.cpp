@@ -9,7 +9,6 @@
 #include "formats/program/program_output.h"
 #include "formats/program/program_reader.h"
 #include "formats/program/script_code.h"
-#include "io/transfer/read_blobs.h"
 #include "kernels/sha256.h"
 
 namespace ferry::detail {
@@ -208,8 +207,7 @@ class GraphListing {
 };
 
 CodeUnit opaque_unit(const Document& document, const ProgramRecord& record) {
-  for (const BlobDamage& damage : read_blobs({&record.blob, 1}, {}))
-    fail_damaged(document.name, text("its record {} is unreadable: {}", escaped(record.name), damage.cause));
+  read_record(document, record, nullptr);
   Blob blob = record.blob;
   locate({&blob, 1});
   Sha256 hash;

@@ -43,6 +43,12 @@ Blob blob_holding(const Document& document, std::string bytes) {
   return whole_blob(memory_source(document.name, std::move(bytes)));
 }
 
+std::string record_bytes(const Document& document, const ProgramRecord& record) {
+  std::string bytes(record.blob.size(), '\0');
+  read_record(document, record, bytes.data());
+  return bytes;
+}
+
 class ProgramWriter {
  public:
   explicit ProgramWriter(const Document& document)
@@ -135,12 +141,10 @@ class ProgramWriter {
 
 }  // namespace
 
-std::string record_bytes(const Document& document, const ProgramRecord& record) {
-  std::string bytes(record.blob.size(), '\0');
-  auto* const destination = reinterpret_cast<std::byte*>(bytes.data());
-  for (const BlobDamage& damage : read_blobs({&record.blob, 1}, {&destination, 1}))
+void read_record(const Document& document, const ProgramRecord& record, char* out) {
+  auto* const destination = reinterpret_cast<std::byte*>(out);
+  for (const BlobDamage& damage : read_blobs({&record.blob, 1}, {&destination, out != nullptr ? 1U : 0U}))
     fail_damaged(document.name, text("its record {} is unreadable: {}", escaped(record.name), damage.cause));
-  return bytes;
 }
 
 std::string patched_bytes(const Document& document, const ProgramRecord& record,
@@ -184,7 +188,8 @@ OutputPlan plan_program(const Document& document, OutputFormat format) {
     plan.blob_storages.push_back(record.storage);
     if (!writer.has_moved_within(record)) continue;
     for (const ProgramRecord& inner : record.inner) {
-      if (inner.storage != kNoStorage) plan.read_in_part.push_back(inner.storage);
+      inner.storage != kNoStorage ? plan.read_in_part.push_back(inner.storage)
+                                  : read_record(document, inner, nullptr);
     }
   }
   return plan;

@@ -16,8 +16,8 @@ namespace ferry::detail {
 /// it.
 [[noreturn]] void fail_program_output(const Document& document, std::string_view output);
 
-/// Returns the whole of a record, after checking it against its checksum.
-[[nodiscard]] std::string record_bytes(const Document& document, const ProgramRecord& record);
+/// Checks a record against its checksum, and reads it to `out` unless that is null.
+void read_record(const Document& document, const ProgramRecord& record, char* out);
 
 /// Returns a record with all its patches applied. `device` gives the device of each patch that has one.
 [[nodiscard]] std::string patched_bytes(const Document& document, const ProgramRecord& record,

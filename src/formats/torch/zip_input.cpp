@@ -68,9 +68,7 @@ void read_attachments(const ZipReader& zip, std::string_view folder, Document& d
   for (const ZipEntry& entry : zip.entries()) {
     const bool inside = entry.name.starts_with(folder);
     const std::string_view name = entry.name.substr(inside ? folder.size() : 0);
-    if (inside && (name.starts_with("data/") || name.starts_with("constants/") ||
-                   std::ranges::count(kLayoutRecords, name) > 0))
-      continue;
+    if (inside && (name.starts_with("data/") || std::ranges::count(kLayoutRecords, name) > 0)) continue;
     if (is_macos_metadata(entry.name)) continue;
     // This could be a record that matters, such as byteorder, whose name is damaged in the directory.
     zip.confirm_name(entry);
