@@ -89,13 +89,17 @@ Arguments parse_arguments(const Command& command, std::span<const std::string_vi
   const auto asks_for_help = [](std::string_view w) {
     return w == kHelpOption.name || w == kHelpOption.letter;
   };
-  if (std::any_of(words.begin(), std::ranges::find(words, "--"), asks_for_help)) {
-    return {{}, {{kHelpOption.name, ""}}};
-  }
+  Arguments help{{}, {{kHelpOption.name, ""}}};
+  if (!command.passes_on_words && std::any_of(words.begin(), std::ranges::find(words, "--"), asks_for_help))
+    return help;
   Arguments arguments;
   while (!words.empty() && words.front() != "--") {
+    if (asks_for_help(words.front())) return help;
     if (words.front().size() > 1 && words.front().starts_with('-')) {
       take_option(command, words, arguments);
+    } else if (command.passes_on_words) {
+      arguments.operands.assign(words.begin(), words.end());
+      words = {};
     } else {
       arguments.operands.emplace_back(words.front());
       words = words.subspan(1);

@@ -55,6 +55,8 @@ struct Command {
   /// Runs the command. An Error that it throws is printed, and ErrorKind::argument means wrong usage.
   Exit (*run)(const Arguments&);
   Exit on_error = Exit::failed;
+  /// If this is set, the first operand ends the options. The words after it are another program's.
+  bool passes_on_words = false;
 };
 
 // Each command is defined in a file of its own.
@@ -64,6 +66,7 @@ struct Command {
 [[nodiscard]] Command convert_command();
 [[nodiscard]] Command diff_command();
 [[nodiscard]] Command verify_command();
+[[nodiscard]] Command run_command();
 [[nodiscard]] Command completion_command();
 
 [[nodiscard]] std::vector<Command> all_commands();

@@ -9,8 +9,8 @@
 namespace ferry::cli {
 
 std::vector<Command> all_commands() {
-  return {devices_command(), ls_command(),     edit_command(),      convert_command(),
-          diff_command(),    verify_command(), completion_command()};
+  return {devices_command(), ls_command(),     edit_command(), convert_command(),
+          diff_command(),    verify_command(), run_command(),  completion_command()};
 }
 
 namespace {

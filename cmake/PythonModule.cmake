@@ -14,6 +14,8 @@ target_link_libraries(_core PRIVATE ferry_core)
 target_compile_definitions(_core PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
 install(TARGETS _core LIBRARY DESTINATION tensorferry COMPONENT wheel)
 
+install(FILES python/tensorferry.pth DESTINATION . COMPONENT wheel)
+
 # tensorferry.sim compiles these at first use.
 install(DIRECTORY sim/ DESTINATION tensorferry/sim/source COMPONENT wheel)
 install(FILES include/tensorferry/error.h include/tensorferry/sim.h

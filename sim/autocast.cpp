@@ -1,5 +1,5 @@
-// Implements autocast with CUDA's lists of operators. One boxed kernel per policy compiles far faster than
-// PyTorch's typed wrapper per operator.
+// Implements autocast for `sim`, with CUDA's lists of operators. One boxed kernel per policy compiles far
+// faster than PyTorch's typed wrapper per operator.
 #include <ATen/autocast_mode.h>
 
 #include <span>
@@ -10,6 +10,7 @@
 namespace ferry::sim {
 namespace {
 
+constexpr c10::DeviceType kSim = c10::DeviceType::PrivateUse1;
 constexpr c10::DispatchKey kAutocastKey = c10::DispatchKey::AutocastPrivateUse1;
 
 enum class Policy : std::uint8_t { lower, full, full_result, widest };
@@ -53,9 +54,9 @@ void refuse_cross_entropy(const c10::OperatorHandle& /*op*/, torch::jit::Stack* 
 }
 
 template <Policy policy>
-void add(torch::Library& library, std::initializer_list<const char*> names) {
+void add(torch::Library& aten, std::initializer_list<const char*> names) {
   for (const char* name : names)
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<cast_and_call<policy>>());
+    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<cast_and_call<policy>>());
 }
 
 }  // namespace
@@ -64,9 +65,8 @@ void add(torch::Library& library, std::initializer_list<const char*> names) {
 #define FERRY_SECOND(function, name, ...) name,
 
 void register_autocast() {
-  (new torch::Library(torch::Library::IMPL, "_", kAutocastKey, __FILE__, __LINE__))
-      ->fallback(torch::CppFunction::makeFallthrough());
-  torch::Library& aten = *new torch::Library(torch::Library::IMPL, "aten", kAutocastKey, __FILE__, __LINE__);
+  library("_", kAutocastKey).fallback(torch::CppFunction::makeFallthrough());
+  torch::Library& aten = library("aten", kAutocastKey);
   // NOLINTBEGIN(bugprone-suspicious-missing-comma): an overload's name is joined to its operator's.
   add<Policy::lower>(aten, {AT_FORALL_LOWER_PRECISION_FP(FERRY_NAME)});
   add<Policy::full>(aten, {AT_FORALL_FP32(FERRY_NAME)});

@@ -13,10 +13,12 @@ namespace {
 
 c10::DispatchKeySet keys_for(c10::Layout layout, c10::Device device) {
   using Key = c10::DispatchKey;
-  if (layout == c10::kStrided) return c10::DispatchKeySet(device.is_cpu() ? Key::CPU : Key::PrivateUse1);
-  if (layout == c10::kSparse)
-    return c10::DispatchKeySet(device.is_cpu() ? Key::SparseCPU : Key::SparsePrivateUse1);
-  return c10::DispatchKeySet(device.is_cpu() ? Key::SparseCsrCPU : Key::SparseCsrPrivateUse1);
+  const Key functionality = layout == c10::kStrided  ? Key::Dense
+                            : layout == c10::kSparse ? Key::Sparse
+                                                     : Key::SparseCsr;
+  if (!device.is_cpu()) return c10::DispatchKeySet(simulated_key(functionality));
+  return c10::DispatchKeySet(
+      c10::toRuntimePerBackendFunctionalityKey(functionality, c10::BackendComponent::CPUBit));
 }
 
 void copy_geometry(const at::Tensor& from, const at::Tensor& to) {
@@ -86,9 +88,13 @@ c10::Storage HostAliases::host_storage(const c10::Storage& storage) {
     if (pair.original.is_alias_of(storage)) return pair.host;
   }
   // The storage borrows the device's memory. It allocates its own only if a kernel resizes it.
-  c10::Storage host(c10::Storage::use_byte_size_t(), storage.nbytes(),
-                    c10::DataPtr(storage.mutable_data(), c10::DeviceType::CPU), c10::GetCPUAllocator(),
-                    storage.resizable());
+  c10::DataPtr data(storage.mutable_data(), c10::DeviceType::CPU);
+  if (lifetime_ == Lifetime::keeps_originals) {
+    data = {data.get(), new c10::Storage(storage),
+            [](void* kept) { delete static_cast<c10::Storage*>(kept); }, c10::DeviceType::CPU};
+  }
+  c10::Storage host(c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(data),
+                    c10::GetCPUAllocator(), storage.resizable());
   storages_.push_back({storage, host});
   return host;
 }
@@ -114,7 +120,7 @@ at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
     if (pair.original.is_same(tensor)) return pair.host;
   }
   at::Tensor host = tensor;
-  if (tensor.device().type() == kSim) {
+  if (is_simulated(tensor.device())) {
     host = tensor.layout() == c10::kStrided
                ? strided_alias(tensor, host_storage(tensor.storage()))
                : sparse_alias(tensor, c10::DeviceType::CPU,
@@ -127,12 +133,12 @@ at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
 }
 
 at::Tensor HostAliases::to_device(const at::Tensor& result, c10::Device device) {
-  if (!result.defined() || !result.is_cpu() || device.type() != kSim) return result;
+  if (!result.defined() || !result.is_cpu() || !is_simulated(device)) return result;
   for (const auto& pair : tensors_) {
     if (pair.host.is_same(result)) return pair.original;
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(!result.is_quantized() && !result.is_mkldnn(),
-                              "sim devices hold no quantized or MKL-DNN tensors.");
+  if (result.is_quantized() || result.is_mkldnn())
+    cannot_simulate("A quantized or MKL-DNN tensor on a device");
   if (result.layout() == c10::kStrided)
     return strided_alias(result, device_storage(result.storage(), device));
   return sparse_alias(result, device, [&](const at::Tensor& part) {
@@ -142,7 +148,7 @@ at::Tensor HostAliases::to_device(const at::Tensor& result, c10::Device device) 
 
 void HostAliases::write_back(const at::Tensor& tensor) {
   // A nested tensor cannot be resized.
-  if (!tensor.defined() || tensor.device().type() != kSim || tensor.is_nested()) return;
+  if (!tensor.defined() || !is_simulated(tensor.device()) || tensor.is_nested()) return;
   const at::Tensor host = to_host(tensor);
   const c10::Device device = tensor.device();
   if (tensor.layout() != c10::kStrided) {

@@ -1,4 +1,4 @@
-// Makes CPU tensors that alias the memory of sim tensors, for the duration of one operator call.
+// Makes CPU tensors that alias the memory of simulated tensors, for the duration of one operator call.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,8 +8,13 @@ namespace ferry::sim {
 
 class HostAliases {
  public:
-  /// Returns the CPU alias of a sim tensor, and any other tensor unchanged. If tensors share a storage, so do
-  /// their aliases.
+  /// Says whether an alias only borrows its memory, or may outlive the call and the original tensor.
+  enum class Lifetime : std::uint8_t { borrows, keeps_originals };
+
+  explicit HostAliases(Lifetime lifetime = Lifetime::borrows) : lifetime_(lifetime) {}
+
+  /// Returns the CPU alias of a simulated tensor, and any other tensor unchanged. If tensors share a storage,
+  /// so do their aliases.
   [[nodiscard]] at::Tensor to_host(const at::Tensor& tensor);
 
   /// Converts a CPU kernel's result to a tensor on `device`. The result can be an argument, a view of one, or
@@ -29,6 +34,7 @@ class HostAliases {
   c10::Storage host_storage(const c10::Storage& storage);
   c10::Storage device_storage(const c10::Storage& host, c10::Device device);
 
+  Lifetime lifetime_;
   c10::SmallVector<AliasPair<at::Tensor>, 8> tensors_;
   c10::SmallVector<AliasPair<c10::Storage>, 8> storages_;
 };

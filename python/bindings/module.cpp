@@ -72,6 +72,7 @@ NB_MODULE(_core, module) {
   module.def(
       "escaped", [](const nb::str& raw) { return escaped(to_bytes(raw)); }, "raw"_a);
   module.def("parse_dtype", parse_dtype, "typed"_a);
+  module.def("human_size", human_size, "nbytes"_a);
   module.def("parse_size", parse_size, "typed"_a);
   module.def(
       "is_device_mismatch", [](const nb::str& message) { return is_device_mismatch(to_bytes(message)); },

@@ -1,6 +1,8 @@
 """Puts PyTorch state on the right device, and shows where it is.
 
 Importing this package imports no PyTorch and patches nothing.
+
+PYTEST_DONT_REWRITE: under `ferry run` it is imported before pytest looks at its plugins.
 """
 
 import importlib
@@ -72,6 +74,11 @@ else:
 
     def __dir__() -> list[str]:
         return [*__all__, "open"]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Serves `%load_ext tensorferry`, which does for a notebook what `ferry run` does for a script."""
+    importlib.import_module(f"{__name__}._run.notebook").load(shell)
 
 
 # `open` is public too. It is left out so that `from tensorferry import *` does not hide the built-in one.

@@ -104,6 +104,11 @@ void advise(std::span<std::byte> range, Advice advice) noexcept {
   ::madvise(range.data(), range.size(), madvise_code(advice));
 }
 
+std::filesystem::path own_program() {
+  std::error_code unknown;
+  return std::filesystem::read_symlink("/proc/self/exe", unknown);
+}
+
 std::size_t usable_cores() {
   cpu_set_t allowed;
   if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0) {

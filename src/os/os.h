@@ -14,7 +14,9 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <utility>
+#include <vector>
 
 namespace ferry::detail::os {
 
@@ -186,6 +188,14 @@ int print(Stream stream, std::string_view content) noexcept;
 
 /// Makes a write beyond the file size limit fail with an error, where by default it kills the process.
 void survive_file_size_limit();
+
+/// Returns the path of the running program, or an empty one if the system does not tell.
+[[nodiscard]] std::filesystem::path own_program();
+
+/// Runs the program `words[0]`, which may be on the PATH, in place of this one. It gets the other words as
+/// its arguments, and `variables` in its environment. This returns only if it cannot be started.
+[[nodiscard]] std::error_code replace_process(
+    const std::vector<std::string>& words, const std::vector<std::pair<std::string, std::string>>& variables);
 
 /// Runs `work` while requests to stop the process (SIGINT, SIGTERM and SIGHUP) are only recorded. `work` is
 /// given a function that tells whether one has come. Once it returns or throws, a recorded signal ends the

@@ -92,6 +92,8 @@ void advise(std::span<std::byte> range, Advice advice) noexcept {
       ::mmap(range.data(), range.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0);
 }
 
+std::filesystem::path own_program() { return {}; }
+
 std::size_t usable_cores() { return std::max(1U, std::thread::hardware_concurrency()); }
 
 std::size_t terminal_columns(Stream /*stream*/) {

@@ -219,6 +219,17 @@ bool is_standard_output(const std::filesystem::path& path) {
 
 void survive_file_size_limit() { std::signal(SIGXFSZ, SIG_IGN); }
 
+std::error_code replace_process(const std::vector<std::string>& words,
+                                const std::vector<std::pair<std::string, std::string>>& variables) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the command has started no threads.
+  for (const auto& [name, value] : variables) ::setenv(name.c_str(), value.c_str(), 1);
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(),
+                         [](const std::string& word) { return const_cast<char*>(word.c_str()); });
+  ::execvp(arguments[0], arguments.data());
+  return {errno, std::generic_category()};
+}
+
 void defer_stop_signals(const std::function<void(bool (*stop_requested)())>& work) {
   const DeferredSignals signals;
   work([] { return stop_signal != 0; });

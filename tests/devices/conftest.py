@@ -3,8 +3,9 @@
 Enabling sim cannot be undone, has to precede the first backward pass, and makes sim the accelerator that
 "auto" and a bare index stand for. So this folder has a process to itself, and so has each backend:
 
-    pytest tests/devices           sim
-    pytest tests/devices -m gpu    CUDA
+    pytest tests/devices                          sim
+    pytest tests/devices -m gpu                   real CUDA
+    pytest tests/devices -m gpu --ferry-gpus 4    simulated CUDA
 """
 
 from pathlib import Path
@@ -47,6 +48,13 @@ def sim():
     with torch.sim.device(0):
         yield torch.sim
     tensorferry.sim.enable(devices=4)
+
+
+@pytest.fixture
+def simulation(request):
+    """Skips a test of what only a simulated device does, if the GPU is real."""
+    if request.node.get_closest_marker("gpu") and request.config.getoption("ferry_gpus") is None:
+        pytest.skip("is about the simulation")
 
 
 @pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])

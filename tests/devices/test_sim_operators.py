@@ -1,4 +1,4 @@
-"""Every operator that PyTorch describes for its own tests gives on sim what it gives on the CPU.
+"""Every operator that PyTorch describes for its own tests gives on a simulated device what it gives on the CPU.
 
 By default a few samples of each are tried. With FERRY_ALL_SAMPLES=1 all of them are.
 """
@@ -11,9 +11,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
-pytestmark = [pytest.mark.usefixtures("sim"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.usefixtures("simulation"), pytest.mark.filterwarnings("ignore")]
 
-DEVICE = "sim:3"
 SAMPLES = None if os.environ.get("FERRY_ALL_SAMPLES") else 8
 
 # None of these has a CPU kernel to borrow. docs/sim.md lists them.
@@ -48,7 +47,11 @@ def dtype_for(op):
 def on_cpu(value):
     """A copy with the same strides and offset, which some operators look at."""
     if not isinstance(value, torch.Tensor):
-        return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("sim") else value
+        return (
+            "cpu"
+            if isinstance(value, str | torch.device) and str(value).startswith(("sim", "cuda"))
+            else value
+        )
     if value.layout != torch.strided or value.is_conj() or value.is_cpu:
         return value.to("cpu", copy=True)
     geometry = value.storage_offset(), value.shape, value.stride()
@@ -61,29 +64,29 @@ def run(op, args, kwargs):
 
 
 @pytest.mark.parametrize("op", [case(op) for op in op_db])
-def test_forward_matches_the_cpu(op):
-    samples = list(itertools.islice(op.sample_inputs(DEVICE, dtype_for(op)), SAMPLES))
+def test_forward_matches_the_cpu(op, device):
+    samples = list(itertools.islice(op.sample_inputs(str(device), dtype_for(op)), SAMPLES))
     assert samples
     for sample in samples:
         args, kwargs = (sample.input, *sample.args), sample.kwargs
         if op.is_factory_function or op.name == "randint":
-            kwargs = {**kwargs, "device": DEVICE}
+            kwargs = {**kwargs, "device": str(device)}
         expected = run(op, *tree_map(on_cpu, (args, kwargs)))
         for ours, theirs in zip(run(op, args, kwargs), expected, strict=True):
             if isinstance(theirs, torch.Tensor):
-                assert ours.device == home(op, args, kwargs)
+                assert ours.device == home(op, args, kwargs, device)
                 assert (ours.shape, ours.dtype, ours.layout) == (theirs.shape, theirs.dtype, theirs.layout)
                 ours = ours.cpu()
             if op.name not in UNINITIALISED:
                 torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
-def home(op, args, kwargs):
+def home(op, args, kwargs, device):
     """Where the results belong: on the device that the call names, or else with its arguments."""
     named = kwargs.get("device")
     if op.name == "to" and isinstance(args[1], str | torch.device | torch.Tensor):
         named = getattr(args[1], "device", args[1])
-    return torch.empty(0, device=named or DEVICE).device
+    return torch.empty(0, device=named or device).device
 
 
 def test_the_known_differences_are_few_and_real():

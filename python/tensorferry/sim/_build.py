@@ -1,6 +1,5 @@
 """Compiles the backend against the installed PyTorch, and caches it for each version of PyTorch and sim."""
 
-import ctypes
 import fcntl
 import hashlib
 import os
@@ -20,26 +19,14 @@ from tensorferry._errors import Error
 
 _SOURCE = Path(_core.__file__).parent / "sim" / "source"
 _TORCH = Path(torch.__file__).parent
-_NOTICE = f"tensorferry: compiling the sim backend for PyTorch {torch.__version__}, once (about 30 seconds)"
+_NOTICE = f"tensorferry: compiling the sim backend for PyTorch {torch.__version__}, once (about a minute)"
 
 # PyTorch's headers take most of the time, so files are compiled in two groups that each read them once. The
 # second group's code runs rarely, so it is not optimised.
 _GROUPS = {
-    "-O2": ("fallback", "host_aliases", "kernels", "memory", "devices"),
-    "-O0": ("autocast", "autograd", "enable"),
+    "-O2": "fallback device_rules host_aliases kernels copies streams memory devices",
+    "-O0": "accelerator_kernels autocast autograd c_api ddp_timer enable generators hooks pinned routing",
 }
-
-
-def load_library() -> ctypes.CDLL:
-    path = built_library()
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise Error(
-            f"sim cannot load its build: {error}.",
-            remedy=f"Delete {path} to have it compiled again. "
-            "If that disk allows no programs, set XDG_CACHE_HOME to a folder on another.",
-        ) from error
 
 
 def built_library() -> Path:
@@ -102,11 +89,13 @@ def _compile(compiler: list[str], scratch: Path) -> Path:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{_SOURCE}",
     ]
-    flags += [f"-isystem{_TORCH / folder}" for folder in ("include", "include/torch/csrc/api/include")]
+    # The headers lie beside `share`. In conda's build that is the environment's, and the package links to it.
+    root = (_TORCH / "share/cmake").resolve().parent.parent
+    flags += [f"-isystem{root / folder}" for folder in ("include", "include/torch/csrc/api/include")]
 
     def compile_group(level: str) -> str:
         unit = scratch / f"group{level}.cpp"
-        unit.write_text("".join(f'#include "{name}.cpp"\n' for name in _GROUPS[level]))
+        unit.write_text("".join(f'#include "{name}.cpp"\n' for name in _GROUPS[level].split()))
         _run([*compiler, *flags, level, "-c", str(unit), "-o", f"{unit}.o"])
         return f"{unit}.o"
 

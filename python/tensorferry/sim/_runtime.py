@@ -1,16 +1,14 @@
 """`torch.sim`: the module that PyTorch expects of a backend, with the same calls as `torch.cuda`."""
 
 import contextlib
-import ctypes
 import types
 from collections.abc import Iterator
 from typing import TypeAlias
 
 import torch
 
-from tensorferry._errors import ArgumentError, Error
-from tensorferry._torch import compat
-from tensorferry.sim._build import load_library
+from tensorferry._errors import ArgumentError
+from tensorferry.sim._library import library, memory_stats
 
 Device: TypeAlias = torch.device | str | int | None
 
@@ -18,30 +16,9 @@ Device: TypeAlias = torch.device | str | int | None
 class Runtime(types.ModuleType):
     Event, Stream = torch.Event, torch.Stream
 
-    def __init__(self) -> None:
+    def __init__(self, count: int) -> None:
         super().__init__("torch.sim", __doc__)
-        self._count = 0
-        self._library = load_library()
-        self._library.ferry_sim_enable.argtypes = [
-            ctypes.c_int,
-            ctypes.c_int64,
-            ctypes.POINTER(ctypes.c_bool),
-            ctypes.POINTER(ctypes.c_char_p),
-        ]
-        self._library.ferry_sim_enable.restype = ctypes.c_char_p
-        self._library.ferry_sim_memory_allocated.restype = ctypes.c_uint64
-        self._library.ferry_sim_max_memory_allocated.restype = ctypes.c_uint64
-
-    def _enable(self, devices: int, memory: int | None) -> None:
-        as_c_int = max(-(2**31), min(devices, 2**31 - 1))
-        bad_argument, remedy = ctypes.c_bool(), ctypes.c_char_p()
-        limit = -1 if memory is None else memory
-        if cause := self._library.ferry_sim_enable(as_c_int, limit, bad_argument, remedy):
-            kind = ArgumentError if bad_argument else Error
-            raise kind(cause.decode(), remedy=(remedy.value or b"").decode())
-        if self._count == 0:
-            self._count = devices
-            compat.register_backend("sim", self)
+        self._count = count
 
     def _index(self, device: Device) -> int:
         if isinstance(device, str | torch.device):
@@ -75,10 +52,10 @@ class Runtime(types.ModuleType):
         return f"simulated device {self._index(device)}"
 
     def current_device(self) -> int:
-        return int(self._library.ferry_sim_current_device())
+        return int(library().current_device())
 
     def set_device(self, device: Device) -> None:
-        self._library.ferry_sim_set_device(self._index(device))
+        library().set_device(self._index(device))
 
     @contextlib.contextmanager
     def device(self, device: Device) -> Iterator[None]:
@@ -89,27 +66,35 @@ class Runtime(types.ModuleType):
         finally:
             self.set_device(previous)
 
-    # Every operation is synchronous, so there is nothing to wait for and only one stream.
+    # Streams
 
     def synchronize(self, device: Device = None) -> None:
-        self._index(device)
+        torch.accelerator.synchronize(self._index(device))
 
     def current_stream(self, device: Device = None) -> torch.Stream:
-        return torch.Stream(device=torch.device("sim", self._index(device)))
+        return torch.accelerator.current_stream(self._index(device))
 
-    def stream(self, stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
-        return self.device(None if stream is None else stream.device)
+    @contextlib.contextmanager
+    def stream(self, stream: torch.Stream | None) -> Iterator[None]:
+        stream = stream or self.current_stream()
+        previous = self.current_stream(stream.device)
+        with self.device(stream.device):
+            torch.accelerator.set_stream(stream)
+            try:
+                yield
+            finally:
+                torch.accelerator.set_stream(previous)
 
     # Memory
 
     def memory_allocated(self, device: Device = None) -> int:
-        return int(self._library.ferry_sim_memory_allocated(self._index(device)))
+        return int(memory_stats(self._index(device)).bytes.current)
 
     def max_memory_allocated(self, device: Device = None) -> int:
-        return int(self._library.ferry_sim_max_memory_allocated(self._index(device)))
+        return int(memory_stats(self._index(device)).bytes.peak)
 
     def reset_peak_memory_stats(self, device: Device = None) -> None:
-        self._library.ferry_sim_reset_peak_memory_stats(self._index(device))
+        library().reset_peak_memory_stats(self._index(device))
 
     def empty_cache(self) -> None:
         """There is no cache: memory is released as soon as its tensor is freed."""

@@ -1,0 +1,18 @@
+"""Is the step between the `ferry run` command and the program: `OPTIONS_JSON ARGUMENT...`."""
+
+import json
+import os
+import sys
+
+from tensorferry._run import report, settings, startup
+
+options, *arguments = sys.argv[1:]
+# The command has set the variable, so that this start shows whether the next one will work.
+if not startup.has_started:
+    sys.exit(
+        f"ferry: {sys.executable} does not read tensorferry.pth, so it would run the program unchanged.\n"
+        "  Install tensorferry into that environment with pip, without --target or PYTHONPATH."
+    )
+settings.update(**json.loads(options))
+report.create()
+os.execv(sys.executable, [sys.executable, *arguments])

@@ -1,0 +1,18 @@
+"""Gives `torch.compile` a backend that needs no GPU, since Inductor would write Triton kernels."""
+
+from typing import Any
+
+from tensorferry._imports import when_imported
+from tensorferry.sim._cuda.patching import private
+
+
+def _compile(graph: Any, inputs: Any, *args: object, **options: object) -> Any:
+    """Traces the forward and backward graphs as Inductor's front end does, and runs their operators."""
+    return private._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+def install() -> None:
+    wrapper = private._TorchCompileInductorWrapper
+    wrapper.__call__ = lambda self, *args, **options: _compile(*args, **options)
+    # This is what `backend="inductor"` reaches when it does not come through torch.compile.
+    when_imported("torch._inductor.compile_fx", lambda module: setattr(module, "compile_fx", _compile))

@@ -1,0 +1,86 @@
+// Allocates "pinned" memory. It is ordinary memory, whose ranges are recorded so that is_pinned() knows them.
+#include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
+
+#include <map>
+#include <mutex>
+
+#include "backend.h"
+
+#if FERRY_TORCH_AT_LEAST(8)
+#include <ATen/core/CachingHostAllocator.h>
+#endif
+
+namespace ferry::sim {
+namespace {
+
+#if FERRY_TORCH_AT_LEAST(8)
+/// There is no cache, so there is nothing to record, empty or count.
+struct HostAllocatorBase : at::HostAllocator {
+  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override { return true; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+};
+#else
+using HostAllocatorBase = c10::Allocator;
+#endif
+
+class PinnedAllocator final : public HostAllocatorBase {
+ public:
+  c10::DataPtr allocate(std::size_t size) override {
+    void* const data = c10::alloc_cpu(size);
+    const std::scoped_lock lock(mutex_);
+    if (data != nullptr) sizes_[address(data)] = size;
+    return {data, data, release, c10::DeviceType::CPU};
+  }
+
+  void copy_data(void* to, const void* from, std::size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+
+  bool holds(const void* pointer) {
+    const std::scoped_lock lock(mutex_);
+    auto block = sizes_.upper_bound(address(pointer));
+    return block != sizes_.begin() && (--block, address(pointer) - block->first < block->second);
+  }
+
+  /// The instance is never destroyed, since tensors can be freed late in a process's exit.
+  static PinnedAllocator& instance() {
+    static auto* const allocator = new PinnedAllocator;
+    return *allocator;
+  }
+
+ private:
+  /// A data loader forks its workers while another one's thread may be pinning a batch.
+  PinnedAllocator() {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  static std::uintptr_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+  static void release(void* data) {
+    const std::scoped_lock lock(instance().mutex_);
+    instance().sizes_.erase(address(data));
+    c10::free_cpu(data);
+  }
+
+  std::mutex mutex_;
+  std::map<std::uintptr_t, std::size_t> sizes_;
+};
+
+}  // namespace
+
+void register_pinned_allocator() {
+#if FERRY_TORCH_AT_LEAST(8)
+  at::setHostAllocator(simulated_type(), &PinnedAllocator::instance(), UINT8_MAX);
+#endif
+}
+
+c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
+
+bool is_pinned(const void* pointer) { return PinnedAllocator::instance().holds(pointer); }
+
+}  // namespace ferry::sim
