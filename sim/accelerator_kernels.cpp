@@ -9,6 +9,7 @@
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "backend.h"
@@ -80,6 +81,28 @@ Tensor cuda_attention(const Tensor& query, const Tensor& key, const Tensor& valu
   }
   return std::get<0>(
       at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, causal, bias, scale));
+}
+
+// Under autocast, CUDA's softmax turns float16 into float32 as it goes, which the CPU's does not.
+
+void softmax(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::span<c10::IValue> arguments = std::span(*stack).last(3);
+  if (std::exchange(arguments[2], false).toBool()) arguments[0] = arguments[0].toTensor().to(at::kFloat);
+  run_on_host(op, stack);
+}
+
+void softmax_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::span<c10::IValue> arguments = std::span(*stack).last(4);
+  const at::ScalarType wanted =
+      std::exchange(arguments[3], arguments[0].toTensor().scalar_type()).toScalarType();
+  run_on_host(op, stack);
+  stack->back() = stack->back().toTensor().to(wanted);
+}
+
+/// Answers a question such as `_use_cudnn_ctc_loss`.
+void say_no(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  torch::jit::drop(*stack, op.schema().arguments().size());
+  stack->emplace_back(false);
 }
 
 // SyncBatchNorm splits batch normalisation into steps, between which the ranks exchange their statistics.
@@ -166,10 +189,19 @@ void register_accelerator_kernels() {
   dense.impl("batch_norm_backward_reduce", reduce_gradient);
   dense.impl("batch_norm_backward_elemt", input_gradient);
 
-  // Generic code calls this by device type, bypassing the dispatcher.
-  if (simulates_cuda())
-    return at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(plain_attention_choice);
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(cpu_attention_choice);
+  // Generic code calls this stub by device type, bypassing the dispatcher.
+  auto& attention_choice = at::native::_fused_sdp_choice_stub;
+  if (!simulates_cuda()) return attention_choice.set_privateuse1_dispatch_ptr(cpu_attention_choice);
+  attention_choice.set_cuda_dispatch_ptr(plain_attention_choice);
+
+  for (const std::string name : {"_softmax", "_log_softmax"}) {
+    dense.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<softmax>());
+    dense.impl((name + "_backward_data").c_str(),
+               torch::CppFunction::makeFromBoxedFunction<softmax_backward>());
+  }
+  for (const char* name : {"_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor", "_use_miopen_ctc_loss",
+                           "_use_miopen_ctc_loss.Tensor"})
+    dense.impl(name, torch::CppFunction::makeFromBoxedFunction<say_no>());
 }
 
 }  // namespace ferry::sim

@@ -123,8 +123,15 @@ void communicate_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys
   if (op.schema().name() == "c10d::barrier") synchronize(current_stream(device));
   // Gloo works on a thread of its own, perhaps after the caller has dropped its tensors.
   HostAliases aliases(HostAliases::Lifetime::keeps_originals);
-  for (c10::IValue& value : arguments)
-    map_tensors(value, [&](const at::Tensor& tensor) { return aliases.to_host(tensor); });
+  // NCCL takes these operators' tensors for flat buffers, whereas gloo would split their first dimension.
+  const std::string& name = op.schema().name();
+  const bool is_flat = name.starts_with("c10d::_") || name.ends_with("tensor_coalesced_");
+  for (c10::IValue& value : arguments) {
+    map_tensors(value, [&](const at::Tensor& tensor) {
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      return is_flat ? aliases.to_host(tensor).view(-1) : aliases.to_host(tensor);
+    });
+  }
   // The keys still say CUDA, so the process group takes its backend for CUDA.
   op.redispatchBoxed(keys, stack);
   for (c10::IValue& result : std::span(*stack).last(op.schema().returns().size()))

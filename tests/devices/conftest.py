@@ -51,9 +51,14 @@ def sim():
 
 
 @pytest.fixture
-def simulation(request):
+def is_simulated(request):
+    return not request.node.get_closest_marker("gpu") or request.config.getoption("ferry_gpus") is not None
+
+
+@pytest.fixture
+def simulation(is_simulated):
     """Skips a test of what only a simulated device does, if the GPU is real."""
-    if request.node.get_closest_marker("gpu") and request.config.getoption("ferry_gpus") is None:
+    if not is_simulated:
         pytest.skip("is about the simulation")
 
 

@@ -276,8 +276,8 @@ def test_a_load_that_does_not_fit_gives_its_memory_back(sim):
     assert sim.memory_allocated(2) <= before
 
 
-def test_host_memory_is_bounded(device):
-    # The devices of sim are in host memory too, so their bytes are taken off.
+def test_host_memory_is_bounded(device, is_simulated):
+    # Simulated devices are in host memory too, so their bytes are taken off.
     code = f"""
         import re, torch, tensorferry as ferry, tensorferry.sim
         if {device.type == "sim"}:
@@ -291,7 +291,7 @@ def test_host_memory_is_bounded(device):
                 peak.write("5")
             before = resident("VmRSS")
             work()
-            print(resident("VmHWM") - before - on_device * {device.type == "sim"})
+            print(resident("VmHWM") - before - on_device * {is_simulated})
 
         model = torch.nn.Linear(8192, 8192, device="{device}")
         ferry.save(model.bias, "a.pt"), ferry.load("a.pt"), ferry.load_into

@@ -86,8 +86,15 @@ def test_with_a_damaged_build(tmp_path):
 
 
 def test_two_processes_compile_once_and_a_third_needs_no_compiler(tmp_path):
+    from tensorferry.sim._build import built_library
+
+    # Compiling again would take a minute, so this compiler slowly hands over the build that the tests use.
+    Path("compiler").write_text(
+        f'#!/bin/sh\nsleep 1\nfor output; do :; done\ncp "{built_library()}" "$output"'
+    )
+    Path("compiler").chmod(0o755)
     code = "import torch, tensorferry.sim as s; s.enable(); print(torch.ones(2, device='sim:3').sum().item())"
-    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "CXX": "./compiler"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen([sys.executable, "-c", code], env=environment, **pipes) for _ in range(2)]
     outputs, errors = zip(*(process.communicate() for process in processes), strict=True)
@@ -105,6 +112,8 @@ def test_two_processes_compile_once_and_a_third_needs_no_compiler(tmp_path):
         ({"devices": 2**32 + 4}, tensorferry.ArgumentError, "1 to 64"),
         ({"devices": "4"}, TypeError, "integer"),
         ({"devices": 2}, tensorferry.Error, "enabled already with devices=4"),
+        ({"device_type": "mps"}, tensorferry.ArgumentError, '"sim" or "cuda"'),
+        ({"device_type": "cuda"}, tensorferry.Error, "enabled already with device_type='sim'"),
         ({"memory": -1}, tensorferry.ArgumentError, "not a size"),
         ({"memory": 2e9}, tensorferry.ArgumentError, "not a size"),
         ({"memory": "plenty"}, tensorferry.ArgumentError, "plenty"),

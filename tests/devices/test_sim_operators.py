@@ -1,4 +1,4 @@
-"""Every operator that PyTorch describes for its own tests gives on a simulated device what it gives on the CPU.
+"""Every operator that PyTorch describes for its own tests gives the CPU's results on a simulated device.
 
 By default a few samples of each are tried. With FERRY_ALL_SAMPLES=1 all of them are.
 """
@@ -66,6 +66,12 @@ def run(op, args, kwargs):
 @pytest.mark.parametrize("op", [case(op) for op in op_db])
 def test_forward_matches_the_cpu(op, device):
     samples = list(itertools.islice(op.sample_inputs(str(device), dtype_for(op)), SAMPLES))
+    # The samples for CUDA include LU without pivoting, which the CPU lacks.
+    samples = [
+        sample
+        for sample in samples
+        if sample.kwargs.get("pivot", True) and not (op.name == "lu" and sample.args[:1] == (False,))
+    ]
     assert samples
     for sample in samples:
         args, kwargs = (sample.input, *sample.args), sample.kwargs
