@@ -41,6 +41,10 @@ target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
 
 include(cmake/tensorferrySim.cmake)
 ferry_add_sim("${PROJECT_SOURCE_DIR}/sim" "${PROJECT_SOURCE_DIR}/include")
+if(PROJECT_IS_TOP_LEVEL AND TARGET ferry_sim)
+  # Only the tests link this build of it, and optimising would take far longer than they do.
+  target_compile_options(ferry_sim PRIVATE -O0)
+endif()
 
 include(cmake/LibTorchLayer.cmake)
 

@@ -1,6 +1,8 @@
 # make demo      install, and run the main job on examples/model.ckpt
 # make demo-libtorch  build examples/libtorch against an installed prefix, and run it
 # make test      run every test, with real PyTorch
+# make test-gpu  build and run the gpu tests and benchmarks on a real GPU, offline; `make gpu-wheels` prepares it
+# make test-conda  run the simulator's tests on conda-forge's CPU-only PyTorch, with micromamba
 # make test-portable  run the fault and I/O tests on the portable implementation of src/os
 # make lint      clang-format, clang-tidy, ruff and mypy; `make format` fixes what they can
 # make stub      generate the extension's type stub, after a change to python/bindings
@@ -37,19 +39,22 @@ CONFIGURE_SANITIZED = $(CONFIGURE_CHECK) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BU
 
 # $(call install_wheel,ON|OFF[,pip options[,ON]]), with or without the C++ tests: both use one build of the core.
 # A last ON chooses the portable src/os.
-install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install --disable-pip-version-check --no-build-isolation \
-  --no-deps --config-settings=build-dir=$(WHEEL_BUILD) --config-settings=cmake.define.FERRY_BUILD_TESTS=$(1) \
-  --config-settings=cmake.define.FERRY_PORTABLE_OS=$(or $(3),OFF) $(2) .
+in_place = --disable-pip-version-check --no-build-isolation --no-deps --config-settings=build-dir=$(WHEEL_BUILD) \
+  --config-settings=cmake.define.FERRY_BUILD_TESTS=$(1) --config-settings=cmake.define.FERRY_PORTABLE_OS=$(or $(3),OFF) $(2)
+install_wheel = $(IN_ENV) "$(PYTHON)" -m pip install $(in_place) .
+build_wheel = rm -rf build/dist; $(IN_ENV) "$(PYTHON)" -m pip wheel --quiet $(in_place) --wheel-dir build/dist .
 
 # A host may have no zlib to link but the one from PyPI that the wheel was built with.
 SAME_ZLIB = $$(sed -nE 's/^ZLIB_(INCLUDE_DIR|LIBRARY_RELEASE):/-D&/p' $(WHEEL_BUILD)/CMakeCache.txt)
 WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
 # These fault tests are about the parsers, so the portable build would tell nothing new.
 ABOUT_PARSING = $(addprefix --ignore=tests/faults/,test_limits.py test_misreading.py test_nothing_runs.py)
+WHEELS ?= build/gpu-wheels
+ON_ONE_GPU = map_location or larger_than
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 .PHONY: demo demo-libtorch install test test-portable test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
-.PHONY: stub deps-build deps-test deps-lint googletest sanitized-build
+.PHONY: test-gpu gpu-wheels test-conda stub deps-build deps-test deps-lint googletest sanitized-build
 .NOTPARALLEL:
 
 demo: install
@@ -77,7 +82,7 @@ stub: install deps-lint
 	"$(PYTHON)" -m ruff check --fix-only python/tensorferry/_core.pyi
 	"$(PYTHON)" -m ruff format python/tensorferry/_core.pyi
 
-test test-portable: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
+test test-portable test-gpu: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
 test: googletest deps-build deps-test
 	@$(call install_wheel,ON,$(WITH_LIBTORCH))
 	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --parallel $(JOBS)
@@ -86,8 +91,33 @@ ifdef ARGS
 else
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL)
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m "not gpu"
-	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices -m gpu -q
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m gpu --ferry-gpus 4
+	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices/test_load_save.py -m gpu --ferry-gpus 1 -k '$(ON_ONE_GPU)'
 endif
+
+# Run this where there is a network, with a Python of the GPU host's version, and carry the folder there.
+gpu-wheels: | $(VENV)
+	"$(PYTHON)" -m pip download --no-deps --only-binary=:all: -r tests/devices/wheels.txt --dest "$(WHEELS)"
+
+test-gpu: export FERRY_OFFLINE = 1
+test-gpu: | $(VENV)
+	@"$(PYTHON)" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU.")'
+	"$(PYTHON)" -m pip install --quiet --no-index --no-deps --find-links "$(WHEELS)" -r tests/devices/wheels.txt
+	@$(call install_wheel,OFF,--no-index $(WITH_LIBTORCH))
+	@$(IN_ENV) cmake --build $(WHEEL_BUILD) --target ferry_cuda_test
+	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices -m gpu -q -rsf $(ARGS); status=$$?; \
+	$(IN_ENV) "$(PYTHON)" bench/run.py --suite cuda --rounds 3 && exit $$status
+
+test-conda: CONDA := $(CURDIR)/build/conda
+test-conda: deps-build
+	test -d $(CONDA) || micromamba create -y -q -p $(CONDA) -c conda-forge pytorch-cpu numpy pip \
+	  python=$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_python_version())')
+	@$(call build_wheel,OFF)
+	$(CONDA)/bin/python -m pip install --quiet pytest hypothesis pyyaml safetensors
+	$(CONDA)/bin/python -m pip install --quiet --force-reinstall build/dist/*.whl
+	PATH="$(CONDA)/bin:$$PATH" python -m pytest -m gpu --ferry-gpus 4 -k 'not lightning and not libtorch' \
+	  $(patsubst %,tests/devices/test_%.py,cuda cuda_refusals sim sim_races sim_rules)
+	PATH="$(CONDA)/bin:$$PATH" python -m pytest tests/run/test_programs.py -k '2018 or today or torchrun'
 
 # It shares the build folder of `make test`, so only src/os is compiled again. Pass or fail, it ends by
 # installing the usual build.
@@ -99,6 +129,7 @@ test-portable: googletest deps-build deps-test
 	status=$$?; $(call install_wheel,ON,$(WITH_LIBTORCH)) && exit $$status
 
 test-installs: deps-build deps-test
+	@$(call build_wheel,OFF)
 	@$(IN_ENV) "$(PYTHON)" -m pytest tests/release/test_installs.py -m installs
 
 lint: lint-format lint-python lint-cpp

@@ -34,6 +34,7 @@ class Job:
     peer: Contender
     target: float | None  # The minimum of the peer's time divided by ours, or None if there is no target.
     memory: Memory | None = None
+    most_behind: float | None = None  # A target in another form: the seconds by which ours may be slower.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class Result:
     @property
     def met(self) -> bool:
         limit = self.job.memory.limit if self.job.memory else None
+        behind = statistics.median(self.ours) - statistics.median(self.peer)
+        if self.job.most_behind is not None and behind > self.job.most_behind:
+            return False
         return self.ratio >= (self.job.target or 0) and (limit is None or (self.peak or 0) <= limit)
 
 

@@ -27,15 +27,22 @@ def milliseconds(seconds: list[float]) -> str:
 def cells(result: Result) -> list[str]:
     job = result.job
     limit = f", {job.memory.limit / MIB:.0f} MiB" if job.memory and job.memory.limit else ""
+    target = (
+        f"{job.target:.3g}x{limit}"
+        if job.target
+        else f"within {job.most_behind:g} s"
+        if job.most_behind
+        else ""
+    )
     return [
         job.ours.name,
         milliseconds(result.ours),
         job.peer.name,
         milliseconds(result.peer),
         f"{result.ratio:.{2 if result.ratio < 10 else 0}f}x",
-        f"{job.target:g}x{limit}" if job.target else "",
+        target,
         "" if result.peak is None else f"{result.peak / MIB:.0f} MiB",
-        "" if not job.target else "met" if result.met else "MISSED",
+        "" if not target else "met" if result.met else "MISSED",
     ]
 
 

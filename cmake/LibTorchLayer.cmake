@@ -24,4 +24,11 @@ target_link_libraries(ferry_torch PUBLIC ferry_core $<BUILD_INTERFACE:${libtorch
 if(PROJECT_IS_TOP_LEVEL)  # For `make bench`.
   add_executable(time_load EXCLUDE_FROM_ALL bench/time_load.cpp)
   target_link_libraries(time_load PRIVATE ferry_torch)
+
+  # For `make test` and `make test-gpu`. libtorch.so brings the CUDA backend, which no symbol refers to.
+  find_library(FERRY_TORCH_LIBRARY torch HINTS "${Torch_DIR}/../../../lib")
+  add_executable(ferry_cuda_test EXCLUDE_FROM_ALL tests/libtorch/cuda_test.cpp)
+  target_compile_options(ferry_cuda_test PRIVATE -O0)
+  target_link_libraries(ferry_cuda_test PRIVATE ferry_torch tensorferry::sim
+    -Wl,--no-as-needed,--allow-shlib-undefined "${FERRY_TORCH_LIBRARY}")
 endif()

@@ -16,6 +16,8 @@ target_compile_definitions(ferry_torch_tests PRIVATE FERRY_SOURCE="${PROJECT_SOU
 target_include_directories(ferry_torch_tests PRIVATE "${PROJECT_BINARY_DIR}/copied")
 target_compile_options(ferry_torch_tests PRIVATE -O0 -Wall -Wextra)
 
+add_dependencies(ferry_torch_tests ferry_cuda_test)
+
 add_test(NAME libtorch_inputs COMMAND ${judge} before "${made}")
 add_test(NAME libtorch COMMAND ferry_torch_tests --gtest_brief=1)
 add_test(NAME libtorch_outputs COMMAND ${judge} after "${made}")

@@ -77,9 +77,9 @@ FORMS = {
 
 @loaders
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_every_form_of_map_location(device, other_device, read, form):
+def test_every_form_of_map_location(device, any_device, read, form):
     torch.save(state_on(device), "a.pt")
-    ours, stock = form(device, other_device)
+    ours, stock = form(device, any_device)
     assert_same(read("a.pt", ours), torch.load("a.pt", stock))
 
 
@@ -101,15 +101,15 @@ def test_a_missing_device_is_named_beside_the_hosts(device, read):
 
 
 @pytest.mark.parametrize("rest", ["cpu", lambda storage, tag: storage])
-def test_place_wins_over_map_location(device, other_device, rest):
+def test_place_wins_over_map_location(device, any_device, rest):
     state = {
         "encoder": {"a": torch.arange(2), "b": torch.arange(3)},
         "head": torch.ones(2),
         "x": torch.ones(1),
     }
     save(state, "a.pt", "cuda:7")
-    loaded = ferry.load("a.pt", rest, place={"encoder": device, "head": other_device.index})
-    assert devices_of(loaded) == {"encoder/a": device, "encoder/b": device, "head": other_device, "x": CPU}
+    loaded = ferry.load("a.pt", rest, place={"encoder": device, "head": any_device.index})
+    assert devices_of(loaded) == {"encoder/a": device, "encoder/b": device, "head": any_device, "x": CPU}
     torch.testing.assert_close(loaded, state, check_device=False)
 
 
@@ -136,12 +136,12 @@ def test_saves_are_what_stock_save_writes(device, write):
 
 @pytest.mark.parametrize("write", [torch.save, ferry.save, save_in_background])
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-def test_sparse_tensors(device, other_device, write, layout):
+def test_sparse_tensors(device, any_device, write, layout):
     sparse = torch.eye(3).to_sparse(layout=layout).to(device)
     write({"sparse": sparse}, "a.pt")
     assert {row.device for row in ferry.inspect("a.pt").tensors} == {str(device)}
     assert_same(torch.load("a.pt")["sparse"], sparse)
-    for target in (device, other_device, CPU):
+    for target in (device, any_device, CPU):
         assert_same(ferry.load("a.pt", {device: target})["sparse"], sparse.to(target))
 
 
@@ -173,8 +173,8 @@ def test_views_are_saved_as_safetensors(device, write):
 
 
 @savers
-def test_storages_larger_than_the_buffers(device, other_device, write):
-    state = [torch.ones(3, dtype=torch.int8, device=device), large().to(device), (-large()).to(other_device)]
+def test_storages_larger_than_the_buffers(device, any_device, write):
+    state = [torch.ones(3, dtype=torch.int8, device=device), large().to(device), (-large()).to(any_device)]
     with torch.inference_mode():
         write(state, "a.pt")
     assert_same(torch.load("a.pt"), state)

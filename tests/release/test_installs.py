@@ -1,9 +1,8 @@
 """From a wheel, an sdist and a git URL, into clean environments outside the checkout.
 
-Run by `make test-installs`, since each way compiles the whole engine and needs a package index.
+Run by `make test-installs`, since the last two compile the whole engine and need a package index.
 """
 
-import os
 import shutil
 import subprocess
 import sys
@@ -78,9 +77,9 @@ def sdist(work, repository):
 
 
 @pytest.fixture
-def wheel(work, sdist):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", work, sdist)
-    (file,) = work.glob("*.whl")
+def wheel():
+    """The Makefile packs it from the build that `make test` has made."""
+    (file,) = ROOT.glob("build/dist/*.whl")
     return file
 
 
@@ -95,7 +94,7 @@ def test_the_sdist_holds_no_build_products(sdist):
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git_url"])
-def test_the_main_job_runs_and_sim_builds(source, request, work):
+def test_the_main_job_runs_and_so_does_ferry_run(source, request):
     prefix = Path("an environment").resolve()
     python, ferry = prefix / "bin/python", prefix / "bin/ferry"
     run(sys.executable, "-m", "venv", "--without-pip", prefix)
@@ -122,5 +121,8 @@ def test_the_main_job_runs_and_sim_builds(source, request, work):
     # PyTorch is lent rather than installed again. The cache is by content, so other sources compile anew.
     (site,) = prefix.glob("lib/python*/site-packages")
     (site / "lent.pth").write_text(sysconfig.get_path("platlib"))
-    assert run(python, "-c", WITH_TORCH, env=os.environ | {"XDG_CACHE_HOME": str(work)}) == "sim:0\n"
-    assert list(work.glob("tensorferry/**/*.so"))
+    assert run(python, "-c", WITH_TORCH) == "sim:0\n"
+    Path("app.py").write_text(
+        "import torch; print(torch.load('model.ckpt')['state_dict']['best_image'].device)"
+    )
+    assert run(ferry, "run", "app.py") == "cuda:0\n"

@@ -1,0 +1,47 @@
+// Trains, saves, loads and moves a module on the last CUDA device, which `--simulate` provides. It needs no
+// GoogleTest, so that a GPU host with no network can build it. tests/devices/test_cuda.py runs it.
+#include <tensorferry/sim.h>
+#include <tensorferry/torch/checkpoint.h>
+#include <tensorferry/torch/move.h>
+#include <torch/cuda.h>
+
+#include <iostream>
+
+namespace {
+
+struct Slope : torch::nn::Module {
+  at::Tensor weight = register_parameter("weight", torch::zeros({1, 1}));
+};
+
+void train(Slope& model, c10::Device gpu) {
+  const at::Tensor x = torch::linspace(0, 3, 16).unsqueeze(1).pin_memory().to(gpu, at::kFloat, true);
+  for (int step = 0; step < 100; ++step) {
+    (x.mm(model.weight) - 2 * x).square().mean().backward();
+    const at::NoGradGuard no_grad;
+    model.weight -= 0.1 * model.weight.grad();
+    model.weight.mutable_grad().reset();
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** /*argv*/) try {
+  if (argc > 1) ferry::sim::enable({.devices = 2, .device_type = "cuda"});
+  TORCH_CHECK(torch::cuda::is_available());
+  const c10::Device gpu(c10::kCUDA, static_cast<c10::DeviceIndex>(torch::cuda::device_count() - 1));
+  torch::manual_seed(0);
+
+  Slope model;
+  ferry::to(model, {.device = gpu});
+  train(model, gpu);
+  torch::cuda::synchronize(gpu.index());
+  ferry::save(model, "trained.pt");
+
+  Slope loaded;
+  ferry::load_into(loaded, "trained.pt", {.map = "auto"});
+  TORCH_CHECK(loaded.weight.device() == gpu && loaded.weight.equal(model.weight));
+  std::cout << gpu << '\n';
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
