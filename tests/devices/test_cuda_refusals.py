@@ -31,9 +31,9 @@ CALLS = {
     "NVML, which": torch.cuda.list_gpu_processes,
     "The CUDA driver": lambda: ctypes.CDLL("libcuda.so.1"),
     "cudaHostRegister": lambda: torch.cuda.cudart().cudaHostRegister(0, 0, 0),
-    "source code": lambda: torch.cuda.jiterator._create_jit_fn("template <typename T> T f(T x) {}")(
-        on_gpu(1)
-    ),
+    "source code": lambda: torch.cuda.jiterator._create_jit_fn(
+        "template <typename T> T f(T x) { return x; }"
+    )(on_gpu(1)),
     "cudnn_convolution": lambda: torch.cudnn_convolution(
         on_gpu(1, 1, 1, 1), on_gpu(1, 1, 1, 1), [0, 0], [1, 1], [1, 1], 1, False, False, False
     ),
@@ -73,9 +73,7 @@ print(values.item())
 """
 
 
-@pytest.mark.skipif(
-    not torch.__config__.show().count("USE_CUDA=ON"), reason="Triton comes with the CUDA build"
-)
+@pytest.mark.skipif(not hasattr(torch._C, "_cudart"), reason="Triton comes with the CUDA build")
 def test_triton_is_refused_and_its_interpreter_works(monkeypatch):
     Path("with_triton.py").write_text(TRITON)
     monkeypatch.syspath_prepend(".")
