@@ -7,7 +7,9 @@ namespace ferry::cli {
 namespace {
 
 Exit run_devices(const Arguments& arguments) {
-  const DeviceReport report = open_for_reading(arguments.operands.front()).device_report();
+  const Checkpoint checkpoint = open_for_reading(arguments.operands.front());
+  const DeviceReport report = checkpoint.device_report();
+  print_new_warnings(checkpoint);
   print_result(arguments.has(kJsonOption.name) ? to_json(report) : to_text(report, use_colour()));
   return Exit::done;
 }

@@ -14,4 +14,7 @@ namespace ferry::cli {
 /// Opens the input of a command that only reads, and warns if the file holds more than the checkpoint.
 [[nodiscard]] Checkpoint open_for_reading(const std::string& file);
 
+/// Prints the warnings that have not been printed yet. Reading the rest of a folder can add some.
+void print_new_warnings(const Checkpoint& checkpoint);
+
 }  // namespace ferry::cli

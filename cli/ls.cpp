@@ -43,6 +43,7 @@ Exit run_ls(const Arguments& arguments) {
   const std::optional<std::size_t> depth = read_depth(arguments);
   const Checkpoint checkpoint = open_for_reading(arguments.operands.front());
   Inventory inventory = checkpoint.inventory({arguments.operands.begin() + 1, arguments.operands.end()});
+  print_new_warnings(checkpoint);
   if (const std::optional<std::string> device = arguments.value("--device")) {
     keep_only_on(detail::parse_device(*device, checkpoint.devices()), inventory);
   }

@@ -48,6 +48,7 @@ bool verify_file(const std::string& file) {
     const Checkpoint checkpoint = open_for_reading(file);
     name = checkpoint.name();
     run_long_work("Verifying", [&](const Progress& progress) { report = checkpoint.verify(progress); });
+    print_new_warnings(checkpoint);
   } catch (const Error& error) {
     print_error(error.what());
     return false;

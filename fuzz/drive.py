@@ -13,7 +13,20 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SEEDS = HERE / "seeds"
-TARGETS = ("pickle", "zip", "torchscript", "pt2", "legacy", "safetensors", "index", "dcp", "selector")
+TARGETS = (
+    "pickle",
+    "zip",
+    "torchscript",
+    "pt2",
+    "legacy",
+    "safetensors",
+    "index",
+    "dcp",
+    "nested",
+    "archive",
+    "folder",
+    "selector",
+)
 LIMITS = ("-max_len=12000", "-timeout=10", "-rss_limit_mb=2048", "-malloc_limit_mb=1024")
 
 
@@ -23,7 +36,14 @@ def checkpoints() -> list[Path]:
 
 
 def seeds(target: str) -> Iterator[bytes]:
-    own = {"index": "index/*.json", "dcp": "dcp/.metadata", "selector": "selector/*"}
+    own = {
+        "index": "index/*.json",
+        "dcp": "dcp/.metadata",
+        "selector": "selector/*",
+        "nested": "nested/*",
+        "archive": "archive/*",
+        "folder": "folder/*.seed",
+    }
     if target in own:
         yield from (file.read_bytes() for file in sorted(SEEDS.glob(own[target])))
         return

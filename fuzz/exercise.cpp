@@ -72,7 +72,7 @@ void check_copy(const Document& document, const Inventory& before, std::string b
   const Document copy = open_document(memory_source("copy", std::move(bytes)));
   require(verify_document(copy).damage.empty(), "the output is intact");
   require(make_inventory(copy).tensors.size() == before.tensors.size(), "the output has every tensor");
-  if (format != OutputFormat::torch || !is_small(before)) return;
+  if (format == OutputFormat::safetensors || !is_small(before)) return;
   for (const Change& change : diff_documents(document, copy, {}).changes)
     require(!change.is_difference(), "the output has the input's value at " + change.path);
 }
@@ -116,6 +116,7 @@ std::string bytes_of(const Layout& layout) {
 void check_rewriting(const Document& document) {
   check_rewriting_as(document, OutputFormat::torch);
   check_rewriting_as(document, OutputFormat::safetensors);
+  if (document.format == Format::joblib) check_rewriting_as(document, OutputFormat::joblib);
 }
 
 void exercise(Document opened) {

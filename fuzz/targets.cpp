@@ -8,8 +8,11 @@
 #include "base/devices.h"
 #include "base/dtype_table.h"
 #include "base/text.h"
+#include "codec/pickle_writer.h"
+#include "codec/tar_reader.h"
 #include "codec/zip_writer.h"
 #include "exercise.h"
+#include "formats/folders/folder_input.h"
 #include "formats/formats.h"
 #include "formats/safetensors/input.h"
 #include "formats/torch/legacy_input.h"
@@ -17,6 +20,7 @@
 #include "formats/torch/zip_input.h"
 #include "graph/selector.h"
 #include "inventory/inventory.h"
+#include "io/sources/latin1.h"
 #include "ops/edit.h"
 
 namespace ferry::fuzz {
@@ -80,6 +84,58 @@ void safetensors(const std::string& input) {
           std::string(reinterpret_cast<const char*>(&size), sizeof size) + input.substr(sizeof size));
 }
 
+/// Reads the input as a joblib file, as bytes that a pickle holds, and as the text that protocol 2 makes of
+/// bytes.
+void nested(const std::string& input) {
+  attempt([&] { exercise(open_document(memory_source("input", input))); });
+  Graph graph;
+  for (const bool native : {true, false}) {
+    const NodeId root = graph.add_tuple({graph.add_bytes(Kind::bytes, input)});
+    const std::string outer = PickleWriter(graph, "input", {.native_bytes = native}).write(root);
+    attempt([&] { exercise(open_document(memory_source("input", outer))); });
+  }
+  attempt([&] {
+    const SourcePtr decoded = text_as_bytes(bytes_as_text(memory_source("input", input)));
+    require(read_string(*decoded, 0, decoded->size()) == input, "bytes survive being written as text");
+    const SourcePtr bytes = text_as_bytes(memory_source("input", input));
+    static_cast<void>(read_string(*bytes, 0, bytes->size()));
+  });
+}
+
+/// Opens the input as it is, and then again with the checksum of each tar header corrected.
+void archive(const std::string& input) {
+  attempt([&] { exercise(open_document(memory_source("input", input))); });
+  constexpr std::size_t kBlock = 512;
+  constexpr std::size_t kChecksum = 148;
+  std::string repaired = input;
+  for (std::size_t at = 0; at + kBlock <= repaired.size(); at += kBlock) {
+    if (!looks_like_tar(std::string_view(repaired).substr(at))) continue;
+    repaired.replace(at + kChecksum, 8, 8, ' ');
+    unsigned sum = 0;
+    for (const char byte : repaired.substr(at, kBlock)) sum += static_cast<unsigned char>(byte);
+    repaired.replace(at + kChecksum, 6, text("{:06o}", sum));
+  }
+  if (repaired != input) attempt([&] { exercise(open_document(memory_source("input", repaired))); });
+}
+
+/// The first line is the name of a file, which gets the rest as its content. It lies in a folder with the
+/// shards of the working folder.
+void folder(const std::string& input) {
+  namespace fs = std::filesystem;
+  const std::string name = input.substr(0, input.find('\n'));
+  if (name.size() == input.size() || name.find_first_of(std::string_view("/\0", 2)) != std::string::npos)
+    return;
+  fs::remove_all("folder");
+  fs::create_directory("folder");
+  for (const fs::directory_entry& entry : fs::directory_iterator(".")) {
+    const bool fits = entry.path().extension() == (name.ends_with("metadata") ? ".distcp" : ".safetensors");
+    if (fits) fs::copy_file(entry.path(), "folder" / entry.path().filename());
+  }
+  std::ofstream("folder/" + name, std::ios::binary) << input.substr(name.size() + 1);
+  attempt([&] { exercise(open_document(fs::path("folder"))); });
+  attempt([&] { exercise(open_whole_folder("folder")); });
+}
+
 /// Writes the input as the file that lists the shards, and opens it. The shards are in the working folder.
 void open_beside_shards(const std::filesystem::path& listing, const std::string& input) {
   std::ofstream(listing, std::ios::binary) << input;
@@ -141,6 +197,9 @@ constexpr auto kTargets = std::to_array<Target>({
     {"--target=safetensors", safetensors},
     {"--target=index", index},
     {"--target=dcp", dcp},
+    {"--target=nested", nested},
+    {"--target=archive", archive},
+    {"--target=folder", folder},
     {"--target=selector", selector},
 });
 

@@ -1,6 +1,7 @@
 """Times `ferry convert` as a whole process, against the Python process that does the same."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -70,6 +71,18 @@ def jobs(folder: Path) -> Iterator[Job]:
             target,
             Memory(partial(peak_anonymous_memory, ours, out), HEAP_LIMIT),
         )
+
+    # skorch keeps a module like this. The peer is the edit of the same file on its own.
+    nested, out = large.with_name("nested.pkl"), folder / "out.pkl"
+    if not nested.exists():
+        nested.write_bytes(pickle.dumps({"module_": large.read_bytes()}))
+    edit: Command = ["ferry", "edit", nested, "--to", "cuda:1", "--format", "pickle", "-o", out]
+    yield Job(
+        processes("ferry edit, L within a pickle", edit, output=out),
+        processes("ferry edit L", ["ferry", "edit", large, "--to", "cuda:1", "-o", out], output=out),
+        target=None,
+        memory=Memory(partial(peak_anonymous_memory, edit, out), HEAP_LIMIT),
+    )
 
     # These jobs discard their output, so they measure memory at ten times the size without waiting for the
     # disk.

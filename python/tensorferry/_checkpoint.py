@@ -8,7 +8,7 @@ from tensorferry._arguments import Selectors, byte_size, check_root, selector_li
 from tensorferry._errors import ArgumentError, warn
 from tensorferry._inventory import Inventory
 from tensorferry._io import pending
-from tensorferry._io.files import File, check_output, opened, write_document
+from tensorferry._io.files import File, check_output, new_warnings, opened, write_document
 from tensorferry._item import Item
 from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
 
@@ -58,7 +58,7 @@ class Checkpoint:
 
     @property
     def warnings(self) -> list[str]:
-        """Sentences on parts of the input that were passed over, and on a cast's overflows in the reads so far."""
+        """Sentences on what was passed over in the input, and on overflows of a cast in the reads so far."""
         return self._document.warnings()
 
     @property
@@ -68,7 +68,8 @@ class Checkpoint:
 
     def inventory(self, selectors: Selectors = ()) -> Inventory:
         """Lists the tensors that the selectors select, or all of them, as `ferry ls` does."""
-        return Inventory(self._document.inventory(selector_list(selectors)))
+        with new_warnings(self._document):
+            return Inventory(self._document.inventory(selector_list(selectors)))
 
     def devices(self) -> list[str]:
         """Returns the devices that its tensors and stored `torch.device` values name, sorted."""
@@ -76,7 +77,8 @@ class Checkpoint:
 
     def device_report(self) -> DeviceReport:
         """Says what is on which device, what is odd, and how to fix it, as `ferry devices` does."""
-        return self._document.device_report()
+        with new_warnings(self._document):
+            return self._document.device_report()
 
     def edit(
         self,

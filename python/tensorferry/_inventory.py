@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorferry import _core
-from tensorferry._io.files import File, opened
+from tensorferry._io.files import File, new_warnings, opened
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,5 +72,5 @@ class Inventory:
 
 def inspect(f: File) -> Inventory:
     """Lists a checkpoint's tensors. It reads no tensor data, builds no objects and needs no PyTorch."""
-    with opened(f) as document:
+    with opened(f) as document, new_warnings(document):
         return Inventory(document.inventory())

@@ -80,7 +80,7 @@ bool Checkpoint::is_sharded() const { return state_->document().is_sharded(); }
 
 std::vector<std::string> Checkpoint::warnings() const {
   const Reading reading(*state_);
-  std::vector<std::string> warnings = detail::input_warnings(reading.document());
+  std::vector<std::string> warnings = state_->warnings();
   for (std::string& warning : detail::overflow_warnings(reading.document()))
     warnings.push_back(std::move(warning));
   return warnings;

@@ -1,5 +1,8 @@
 #include "api/checkpoint_state.h"
 
+#include <algorithm>
+#include <set>
+
 #include "base/fail.h"
 #include "formats/folders/folder_input.h"
 #include "ops/edit.h"
@@ -57,6 +60,16 @@ const Document& CheckpointState::whole() const {
   const std::filesystem::path& folder = document_.origin.folder;
   return whole_.emplace(
       open_whole_folder(std::filesystem::equivalent(*file_, folder, ignored) ? *file_ : folder));
+}
+
+std::vector<std::string> CheckpointState::warnings() const {
+  std::vector<std::string> warnings = input_warnings(document_);
+  const std::scoped_lock lock(mutex_);
+  if (!whole_) return warnings;
+  const std::set<std::string> own(warnings.begin(), warnings.end());
+  std::ranges::copy_if(whole_->warnings, std::back_inserter(warnings),
+                       [&](const std::string& warning) { return !own.contains(warning); });
+  return warnings;
 }
 
 std::optional<EntryId> CheckpointState::find_child(EntryId parent, const Selector& path,

@@ -63,6 +63,9 @@ class CheckpointState {
   /// Returns the whole folder if the document is the unedited weights of one, and otherwise the document.
   [[nodiscard]] const Document& whole() const;
 
+  /// Returns the warnings of the document and, once whole() has read it, those of its folder.
+  [[nodiscard]] std::vector<std::string> warnings() const;
+
   /// Returns the child of `parent` that one segment of `path` names, in constant time after the first call.
   [[nodiscard]] std::optional<EntryId> find_child(EntryId parent, const Selector& path,
                                                   std::size_t position) const;

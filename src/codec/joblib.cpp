@@ -32,8 +32,12 @@ std::optional<JoblibArray> describe_joblib_array(const Graph& graph, NodeId wrap
 NodeId add_joblib_array(Graph& graph, const JoblibArray& array, NodeId data) {
   // Every version of numpy resolves the old name of this module when it unpickles.
   const NodeId callable = graph.add_global("numpy.core.multiarray", "_reconstruct");
+  // joblib loads what was a mapped array as a plain one.
+  const NodeId array_class = graph.global_name(array.array_class) == "memmap"
+                                 ? graph.add_global("numpy", "ndarray")
+                                 : array.array_class;
   const NodeId args = graph.add_tuple(
-      {array.array_class, graph.add_tuple({graph.add_integer(0)}), graph.add_bytes(Kind::bytes, "b")});
+      {array_class, graph.add_tuple({graph.add_integer(0)}), graph.add_bytes(Kind::bytes, "b")});
   const NodeId state = graph.add_tuple(
       {graph.add_integer(1), array.shape, array.dtype, array.fortran ? Graph::kTrue : Graph::kFalse, data});
   return graph.add_object({.callable = callable, .args = args, .state = state});

@@ -3,6 +3,7 @@
 Each gives an error that names a file and a remedy, or loads: with the right values, if it has checksums.
 """
 
+import gzip
 import io
 import json
 import os
@@ -11,6 +12,8 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import joblib
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -18,7 +21,7 @@ import torch.distributed.checkpoint as dcp
 
 import tensorferry as ferry
 from support import FIXTURES, assert_same, tensors_in
-from support.archives import records, write_zip
+from support.archives import records, write_tar, write_zip
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FLIPS = (0x01, 0x02, 0x10, 0xFF)
@@ -58,6 +61,43 @@ def save_distributed(state, folder):
     dcp.save(state, checkpoint_id=folder)
 
 
+def torch_bytes(state):
+    torch.save(state, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def save_gzip(state, file):
+    Path(file).write_bytes(gzip.compress(pickle.dumps(state)))
+
+
+def save_joblib(state, file):
+    joblib.dump(state | {"array": np.arange(3)}, file)
+
+
+def save_tar(state, file):
+    """Leaves out the padding after the first block of zeros, since nothing reads it."""
+    content = pickle.dumps(state)
+    write_tar(file, {"é.pkl": content})
+    os.truncate(file, 4 * 512 + -(-len(content) // 512) * 512)
+
+
+def save_stable_baselines(state, file):
+    write_zip(file, {"policy.pth": torch_bytes(state)}, folder="")
+
+
+def save_nested(state, file):
+    Path(file).write_bytes(pickle.dumps({"inner": pickle.dumps(state)}))
+
+
+def save_without_collectives(state, folder):
+    save_distributed(state, folder)
+    os.rename(f"{folder}/.metadata", f"{folder}/__0.metadata")
+
+
+def save_slices(state, folder):
+    dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(folder, save_distributed=True))
+
+
 # The state, how it is saved, the file within a folder that is damaged, and whether checksums cover that.
 CASES = {
     "zip": (nested, torch.save, "", True),
@@ -70,6 +110,13 @@ CASES = {
     "index": (flat, save_sharded, "model.index.json", True),  # Every key and name in it is checked.
     "shard": (flat, save_sharded, "weight.bin", True),
     "distributed metadata": (flat, save_distributed, ".metadata", False),
+    "gzip": (flat, save_gzip, "", True),
+    "joblib": (flat, save_joblib, "", False),
+    "tar": (flat, save_tar, "", False),
+    "stable-baselines3": (flat, save_stable_baselines, "", True),
+    "nested": (flat, save_nested, "", False),
+    "metadata of one rank": (flat, save_without_collectives, "__0.metadata", False),
+    "safetensors slices": (flat, save_slices, "shard-00001-model-00001-of-00001.safetensors", False),
     "distributed shard": (flat, save_distributed, "__0_0.distcp", True),
 }
 

@@ -1,6 +1,7 @@
 """No command and no default load imports or calls what a file names, in whichever container it lies."""
 
 import contextlib
+import gzip
 import json
 import os
 import pickle
@@ -9,12 +10,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import joblib
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 import tensorferry as ferry
-from support.archives import write_zip
+from support.archives import write_tar, write_zip
 from tensorferry.lightning import FerryIO
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -186,6 +189,58 @@ def test_nothing_that_a_file_names_is_imported(trap, name):
         with contextlib.suppress(Exception):
             pickle.loads(content)
         assert trap.exists(), "the file should be a real trap"
+
+
+def as_bytes(content):
+    """The tensor makes sure that the inner pickle is opened, and written again."""
+    return plain(pickle.dumps({"inner": b"\x80\x02" + TENSOR + content[2:-1] + b"\x86."}))
+
+
+def as_a_joblib_array(content):
+    joblib.dump(np.array([None]), "in.pkl", protocol=2)
+    whole = Path("in.pkl").read_bytes()
+    return plain(whole[: whole.index(b"ub\x80") + 2] + content + b".")
+
+
+def compressed(content):
+    return plain(gzip.compress(content))
+
+
+def in_a_tar(content):
+    return write_tar("in.tar", {"a.pkl": content, "b.pkl": content})
+
+
+def in_stable_baselines(content):
+    return write_zip("in.zip", {"data": content, "policy.pth": Path(zipped(content)).read_bytes()}, folder="")
+
+
+def in_a_folder(content):
+    os.makedirs("folder/step", exist_ok=True)
+    for name in ("pytorch_model.bin", "training_args.bin", "step/__0.metadata"):
+        Path("folder", name).write_bytes(content)
+    return "folder"
+
+
+@pytest.mark.parametrize("name", ["reduce", "shell", "nested file", "hook"])
+def test_nothing_in_a_file_within_a_file_is_imported(trap, name):
+    for container in (as_bytes, as_a_joblib_array, compressed, in_a_tar, in_stable_baselines, in_a_folder):
+        open_in_every_way(container(b"\x80\x02" + CALLS[name] + b"."))
+        assert not trap.exists(), container.__name__
+
+
+@pytest.mark.parametrize(
+    "container", [as_a_joblib_array, compressed, in_a_tar, in_stable_baselines, in_a_folder]
+)
+def test_those_containers_are_real_traps(trap, container):
+    ferry.load(container(b"\x80\x02ctrap\nTrap\n)R."), weights_only=False)
+    assert trap.exists()
+
+
+def test_a_nested_file_stays_bytes_even_if_the_outer_one_is_trusted(trap):
+    inner = ferry.load(as_bytes(b"\x80\x02ctrap\nTrap\n)R."), "meta", weights_only=False)["inner"]
+    assert not trap.exists()
+    assert pickle.loads(inner)[0].is_meta
+    assert trap.exists()
 
 
 @pytest.mark.parametrize("container", [plain, zipped, legacy, as_a_shard, as_a_distributed_value])

@@ -1,6 +1,8 @@
 """Does to torch zip files what ordinary tools and accidents do, with Python's own zipfile."""
 
+import io
 import struct
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -16,6 +18,15 @@ def write_zip(file, contents, *, folder="archive/", compression=zipfile.ZIP_STOR
         for name, content in contents.items():
             with archive.open(folder + name, "w", force_zip64=zip64) as record:
                 record.write(content)
+    return file
+
+
+def write_tar(file, contents, mode="w", dialect=tarfile.PAX_FORMAT):
+    with tarfile.open(file, mode, format=dialect) as archive:
+        for name, content in contents.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
     return file
 
 

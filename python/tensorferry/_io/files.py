@@ -85,6 +85,14 @@ def _emit_warnings(document: _core.Document) -> _core.Document:
     return document
 
 
+@contextlib.contextmanager
+def new_warnings(document: _core.Document) -> Iterator[None]:
+    """Emits the warnings that the block adds to the document, as reading the rest of a folder can."""
+    known = set(document.warnings())
+    yield
+    warn(warning for warning in document.warnings() if warning not in known)
+
+
 def check_output(file: File) -> None:
     f = resolved(file)
     if is_path(f):

@@ -7,6 +7,7 @@
 #include "base/limits.h"
 #include "codec/pickle_builtins.h"
 #include "formats/formats.h"
+#include "formats/safetensors/input.h"
 #include "formats/sharded/dcp_metadata.h"
 #include "formats/sharded/dcp_ranks.h"
 #include "formats/sharded/shard_files.h"
@@ -25,12 +26,50 @@ SourcePtr chunk_source(const ShardFiles& files, const DcpItem& item, const DcpIt
   return slice_source(file, chunk.start, chunk.length);
 }
 
-NodeId assemble(const ShardFiles& files, const DcpItem& item, Document& document) {
+/// With SerializationFormat.SAFETENSORS all tensors of a shard share one safetensors file, which runs from
+/// their recorded start to the shard's end.
+class SafetensorsTails {
+ public:
+  /// Returns that file and the item's node in it, or null if the chunk is a torch file.
+  std::pair<const Document*, NodeId> find(const ShardFiles& files, const DcpItem& item,
+                                          const DcpItem::Chunk& chunk) {
+    const SourcePtr& file = files.at(chunk.file);
+    const auto [known, is_new] = tails_.try_emplace(chunk.file);
+    constexpr std::uint64_t kSignature = 16;
+    if (is_new && lies_within(*file, chunk.start, kSignature) &&
+        looks_like_safetensors(read_string(*file, chunk.start, kSignature))) {
+      Tail& tail =
+          known->second.emplace(open_document(slice_source(file, chunk.start, file->size() - chunk.start)));
+      const std::span<const NodeId> pairs = tail.document.graph.items(tail.document.root);
+      for (std::size_t i = 0; i < pairs.size(); i += 2)
+        tail.nodes.emplace(tail.document.graph.bytes(pairs[i]), pairs[i + 1]);
+    }
+    if (!known->second) return {nullptr, kNoNode};
+    const auto node = known->second->nodes.find(item.key);
+    return {&known->second->document, node == known->second->nodes.end() ? kNoNode : node->second};
+  }
+
+ private:
+  struct Tail {
+    explicit Tail(Document opened) : document(std::move(opened)) {}
+
+    Document document;
+    std::map<std::string_view, NodeId> nodes;
+  };
+
+  std::map<std::string, std::optional<Tail>> tails_;
+};
+
+NodeId assemble(const ShardFiles& files, SafetensorsTails& tails, const DcpItem& item, Document& document) {
   std::vector<ArrayBox> boxes;
   bool in_part = false;
   for (const DcpItem::Chunk& chunk : item.chunks) {
-    const Document part = open_document(chunk_source(files, item, chunk));
-    const Tensor* tensor = part.graph.is(part.root, Kind::tensor) ? &part.graph.tensor(part.root) : nullptr;
+    const auto [tail, node_in_tail] = tails.find(files, item, chunk);
+    std::optional<Document> own;
+    const Document& part =
+        tail != nullptr ? *tail : own.emplace(open_document(chunk_source(files, item, chunk)));
+    const NodeId node = tail != nullptr ? node_in_tail : part.root;
+    const Tensor* tensor = part.graph.is(node, Kind::tensor) ? &part.graph.tensor(node) : nullptr;
     if (tensor == nullptr || tensor->kind != TensorKind::dense || tensor->dtype != item.dtype ||
         !std::ranges::equal(tensor->shape, chunk.sizes) || !has_plain_values(*tensor)) {
       fail_damaged(part.name,
@@ -153,8 +192,9 @@ void read_dcp(const std::filesystem::path& path, const Source& metadata, Documen
 
   document.has_checksums = true;
   Unflattener unflattener(document);
+  SafetensorsTails tails;
   for (const DcpItem& item : merge.items) {
-    unflattener.add(item, item.dtype ? assemble(files, item, document)
+    unflattener.add(item, item.dtype ? assemble(files, tails, item, document)
                                      : read_part(chunk_source(files, item, item.chunks.front()), document));
   }
   document.root = unflattener.root();

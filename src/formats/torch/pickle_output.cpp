@@ -40,7 +40,8 @@ class PlainPickleWriter final : public ViewWriter {
   [[nodiscard]] bool suits_joblib(const NumpyValue& array) const {
     const bool plain = array.array_class == kNoNode ||
                        graph().is_global(array.array_class, "numpy", "ndarray") ||
-                       graph().is_global(array.array_class, "numpy", "matrix");
+                       graph().is_global(array.array_class, "numpy", "matrix") ||
+                       graph().is_global(array.array_class, "numpy.matrixlib.defmatrix", "matrix");
     return plain && !array.is_scalar && array.type.size > 0 &&
            (array.fortran || array.strides == contiguous_strides(array.shape)) &&
            bytes_source(document(), array.data)->size() == array.nbytes;
