@@ -74,9 +74,8 @@ void find_mentions(const Outline& outline, DeviceReport& report) {
     if (const std::optional<Device> value = as_device(graph, entry.node)) {
       report.device_values.push_back({outline.path(id), *value});
       id = std::max(id, entry.end - 1);  // Its arguments are not the user's strings.
-    } else if (graph.is(entry.node, Kind::string)) {
-      const std::optional<Device> named = device_named_by(graph.bytes(entry.node), present);
-      if (named) report.device_strings.push_back({outline.path(id), *named});
+    } else if (const std::optional<Device> named = device_named_by(graph, entry.node, present)) {
+      report.device_strings.push_back({outline.path(id), *named});
     }
   }
   for (const DeviceBinding& binding : bindings_in(outline.document())) {
@@ -178,7 +177,13 @@ DeviceReport report_devices(const Document& document, const std::optional<std::f
   return report;
 }
 
-std::optional<Device> device_named_by(std::string_view content, std::span<const Device> present) {
+std::optional<Device> device_named_by(const Graph& graph, NodeId node, std::span<const Device> present) {
+  if (graph.is(node, Kind::global) && graph.global_module(node) == "torch.cuda" &&
+      graph.global_name(node).ends_with("Tensor"))
+    return Device::from_tag("cuda");
+  if (!graph.is(node, Kind::string)) return std::nullopt;
+  const std::string_view content = graph.bytes(node);
+  if (content.starts_with("torch.cuda.") && content.ends_with("Tensor")) return Device::from_tag("cuda");
   // Without an index, these two words usually mean something other than a device.
   if (content == "meta" || content == "sim") return std::nullopt;
   if (std::optional<Device> known = known_device(content)) return known;

@@ -14,9 +14,9 @@ namespace ferry::detail {
 [[nodiscard]] DeviceReport report_devices(const Document& document,
                                           const std::optional<std::filesystem::path>& file = {});
 
-/// Returns the device that a string is the name of. `present` is sorted, and may add devices of unknown
-/// types.
-[[nodiscard]] std::optional<Device> device_named_by(std::string_view content,
+/// Returns the device that a string is the name of, or that a type such as torch.cuda.FloatTensor implies.
+/// `present` is sorted, and may add devices of unknown types.
+[[nodiscard]] std::optional<Device> device_named_by(const Graph& graph, NodeId node,
                                                     std::span<const Device> present);
 
 /// Returns the devices of the document's storages, wrapper tensors and `torch.device` values, sorted.

@@ -47,8 +47,7 @@ void warn_of_names_left(const Outline& outline, const Edits& edits, EditReport& 
   };
   for (EntryId id = 0; id < outline.size(); ++id) {
     const Entry& entry = outline[id];
-    if (graph.is(entry.node, Kind::string))
-      note(strings, id, device_named_by(graph.bytes(entry.node), known));
+    note(strings, id, device_named_by(graph, entry.node, known));
     const std::optional<Device> value = as_device(graph, entry.node);
     if (value && !graph.object(entry.node).in_program &&
         (value->is_cpu() || entry.slot == Entry::Slot::member))

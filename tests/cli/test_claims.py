@@ -37,6 +37,12 @@ def test_an_edit_names_the_device_strings_that_it_left():
         tensorferry.open("in.pt").edit(map="cpu")
 
 
+def test_a_cuda_tensor_type_is_no_all_clear():
+    save(STATE | {"type": torch.cuda.FloatTensor, "name": "torch.cuda.HalfTensor"}, "in.pt")
+    assert "Nothing to fix" not in ferry("devices", "in.pt").stdout
+    assert "type (cuda) and name (cuda)" in warnings_of("edit", "in.pt", "--to", "cpu", "-o", "out.pt")
+
+
 def test_an_edit_names_the_device_values_that_it_left():
     save(STATE | {"cache": {torch.device("cuda:3"): 1}}, "key.pt", "cuda:3")
     assert "cache/" in warnings_of("edit", "key.pt", "--to", "cpu", "-o", "out.pt")

@@ -115,6 +115,23 @@ def test_a_map_function_reaches_nested_storages():
     assert_same(torch_load(loaded["module_"]), weights())
 
 
+class WithExtraState(torch.nn.Linear):
+    """Transformer Engine's layers keep their scales like this."""
+
+    def get_extra_state(self):
+        return saved(weights(), "cpu")
+
+    def set_extra_state(self, state):
+        self.received = state
+
+
+def test_load_into_gives_extra_state_its_bytes():
+    state = WithExtraState(2, 2).state_dict()
+    tensorferry.load_into(module := WithExtraState(2, 2), save(state, "in.pt"))
+    assert module.received == state["_extra_state"]
+    assert torch.equal(module.weight, state["weight"])
+
+
 def test_every_edit_reaches_into_a_nested_file():
     state = {"module.w": torch.arange(100.0)[:2], "junk": torch.ones(2), "on": torch.device("cuda:3")}
     write("in.pt", saved({"inner": saved(state)}))
