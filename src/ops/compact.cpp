@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/dtype_table.h"
+#include "graph/program.h"
 #include "graph/values.h"
 #include "io/buffer.h"
 #include "io/sources/gather.h"
@@ -140,6 +141,13 @@ std::map<StorageId, std::vector<NodeId>> find_views(const Document& document) {
     // Packed quantized elements share bytes, and a nested tensor's offsets count from its storage's start.
     if (tensor.kind == TensorKind::nested || (is_view && facts(tensor.dtype).per_byte > 1)) {
       for (const StorageId id : storages_of(graph, node)) needed_whole[id] = true;
+    }
+  }
+  // A program that is held as bytes could not be written again with other storages.
+  for (const Document* file : programs_in(document)) {
+    if (file == &document) continue;
+    for (const ProgramRecord& record : file->program->records) {
+      if (record.storage != kNoStorage) needed_whole[record.storage] = true;
     }
   }
   std::map<StorageId, std::vector<NodeId>> views;

@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 
 import tensorferry
 from support import (
+    FIXTURES,
     assert_same,
     device_tags,
     edited,
@@ -31,7 +32,7 @@ from support import (
     refused,
     save,
 )
-from support.archives import write_tar, write_zip
+from support.archives import flip_bit, write_tar, write_zip
 
 
 def weights(count=6):
@@ -141,6 +142,24 @@ def test_every_edit_reaches_into_a_nested_file():
     result = torch_load(load(out)["inner"])
     assert_same(result, {"w": torch.arange(2.0).half(), "on": torch.device("cpu")})
     assert result["w"].untyped_storage().nbytes() == 4
+
+
+def test_a_nested_program_moves_with_its_code():
+    """e3nn keeps its generated code like this."""
+    program = (FIXTURES / "traced_cuda3.pt").read_bytes()
+    write("in.pt", saved({"code": program, "view": torch.ones(1000)[:1]}))
+    assert "code/<code>" in ferry("devices", "in.pt").stdout
+    ferry("edit", write("alone.pt", program), "--to", "cpu", "-o", "expected.pt")
+    expected = Path("expected.pt").read_bytes()
+    assert torch.load(edited("in.pt", "--to", "cpu", "--compact"))["code"] == expected
+    assert tensorferry.load("in.pt", "cpu")["code"] == expected
+    assert "would break" in refused("in.pt", "--cast", "f16", out="cast.pt")
+
+
+def test_a_flipped_bit_in_a_pickle_that_is_too_large_to_hold():
+    write("in.pt", saved({"module_": saved({"w": torch.zeros(17 * 2**20, dtype=torch.uint8)})}))
+    flip_bit("in.pt", "data.pkl", 2**20)
+    assert "checksum" in ferry("ls", "in.pt", status=1).stderr
 
 
 def test_a_nested_file_can_be_the_root():

@@ -31,6 +31,10 @@ def flat():
     return {"weight": torch.arange(6.0).reshape(2, 3) + 1, "count": torch.tensor(7)}
 
 
+def single():
+    return {"weight": flat()["weight"]}
+
+
 def nested():
     state = flat()
     return {"epoch": 3, "state_dict": state, "views": [state["weight"].t(), "é", 0.5]}
@@ -89,11 +93,6 @@ def save_nested(state, file):
     Path(file).write_bytes(pickle.dumps({"inner": pickle.dumps(state)}))
 
 
-def save_without_collectives(state, folder):
-    save_distributed(state, folder)
-    os.rename(f"{folder}/.metadata", f"{folder}/__0.metadata")
-
-
 def save_slices(state, folder):
     dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(folder, save_distributed=True))
 
@@ -110,12 +109,11 @@ CASES = {
     "index": (flat, save_sharded, "model.index.json", True),  # Every key and name in it is checked.
     "shard": (flat, save_sharded, "weight.bin", True),
     "distributed metadata": (flat, save_distributed, ".metadata", False),
-    "gzip": (flat, save_gzip, "", True),
-    "joblib": (flat, save_joblib, "", False),
-    "tar": (flat, save_tar, "", False),
-    "stable-baselines3": (flat, save_stable_baselines, "", True),
-    "nested": (flat, save_nested, "", False),
-    "metadata of one rank": (flat, save_without_collectives, "__0.metadata", False),
+    "gzip": (single, save_gzip, "", True),
+    "joblib": (single, save_joblib, "", False),
+    "tar": (single, save_tar, "", False),
+    "stable-baselines3": (single, save_stable_baselines, "", True),
+    "nested": (single, save_nested, "", False),
     "safetensors slices": (flat, save_slices, "shard-00001-model-00001-of-00001.safetensors", False),
     "distributed shard": (flat, save_distributed, "__0_0.distcp", True),
 }

@@ -10,6 +10,7 @@
 #include "formats/torch/persistent_ids.h"
 #include "graph/outline.h"
 #include "io/filters.h"
+#include "io/transfer/read_blobs.h"
 
 namespace ferry::detail {
 
@@ -40,15 +41,31 @@ const ZipEntry* ArchiveReader::find(std::string_view name) const {
   return found == nullptr ? nullptr : *found;
 }
 
+/// Returns the record as a source. If it is large, it is first checked against the limits.
+SourcePtr ArchiveReader::measured(const ZipEntry& record, const PickleOptions& options) const {
+  Blob blob = zip_.blob(record);
+  locate({&blob, 1});
+  SourcePtr pickle = slice_source(blob.source, blob.offset, blob.stored_size);
+  Cursor cursor(*pickle, document_.name);
+  if (record.size >= kLargePickle) measure_pickle(cursor, options);
+  return pickle;
+}
+
 std::string ArchiveReader::pickle_in(const ZipEntry& record) const {
-  if (record.size >= kLargePickle && record.size <= kMaxPickleBytes) {
-    Blob blob = zip_.blob(record);
-    locate({&blob, 1});
-    const SourcePtr pickle = slice_source(blob.source, blob.offset, blob.stored_size);
-    Cursor cursor(*pickle, document_.name);
-    measure_pickle(cursor);
-  }
+  if (record.size >= kLargePickle && record.size <= kMaxPickleBytes) static_cast<void>(measured(record, {}));
   return zip_.read(record, kMaxPickleBytes);
+}
+
+SourcePtr ArchiveReader::open_pickle(const ZipEntry& record, const PickleOptions& options) const {
+  constexpr std::uint64_t kLargestHeldPickle = 16U << 20U;
+  const Blob blob = zip_.blob(record);
+  if (record.size <= kLargestHeldPickle || record.size > kMaxPickleBytes ||
+      blob.source->access() != Source::Access::random)
+    return memory_source(document_.name, pickle_in(record));
+  SourcePtr pickle = measured(record, options);
+  for (const BlobDamage& damage : read_blobs({&blob, 1}, {}))
+    fail_damaged(document_.name, text("its record {} is unreadable: {}", escaped(record.name), damage.cause));
+  return pickle;
 }
 
 void ArchiveReader::attach_storages(NodeId first, std::string_view data) {

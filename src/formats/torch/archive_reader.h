@@ -35,6 +35,10 @@ class ArchiveReader {
   /// Returns the bytes of a record that holds a pickle, if it is within the limits.
   [[nodiscard]] std::string pickle_in(const ZipEntry& record) const;
 
+  /// Does the same, but leaves a large record in a local file, once it has verified it. Most of such a pickle
+  /// is usually bytes values, which `options` may leave unread.
+  [[nodiscard]] SourcePtr open_pickle(const ZipEntry& record, const PickleOptions& options) const;
+
   /// Gives the storages from node `first` on their data, which is the records in the folder `data`, and lifts
   /// the tensors. Two pickles that name one record share its storage.
   void attach_storages(NodeId first, std::string_view data);
@@ -46,6 +50,7 @@ class ArchiveReader {
   [[nodiscard]] std::size_t index_of(const ZipEntry& record) const {
     return static_cast<std::size_t>(&record - zip_.entries().data());
   }
+  [[nodiscard]] SourcePtr measured(const ZipEntry& record, const PickleOptions& options) const;
   void swap_bytes(NodeId first);
   void swap_bytes(StorageId id, DType dtype);
 
