@@ -33,6 +33,14 @@ def huge(folder: Path) -> Path:
     return path
 
 
+def large_program(folder: Path, ending: str) -> Path:
+    """Returns a program with the tensors of L. It is exported for the ending ".pt2", or traced."""
+    path = folder / f"L-program{ending}"
+    if not path.exists():
+        _in_a_process(_write_program, path, _transformer_shapes())
+    return path
+
+
 def _transformer_shapes() -> Shapes:
     width = 896
     linears = {"qkv": (3, 1), "projection": (1, 1), "up": (4, 1), "down": (1, 4)}
@@ -70,6 +78,28 @@ def _write_random(path: Path, shapes: Shapes) -> None:
 
     torch.manual_seed(0)
     _save({name: torch.rand(shape) for name, shape in shapes.items()}, path)
+
+
+def _write_program(path: Path, shapes: Shapes) -> None:
+    import torch
+    from torch.jit._trace import trace
+
+    class Summing(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.weights = torch.nn.ParameterList(torch.rand(shape) for shape in shapes.values())
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return torch.stack([weight.sum() + torch.ones(1, device=x.device) for weight in self.weights]) + x
+
+    torch.manual_seed(0)
+    unfinished = path.with_stem("partial")
+    if path.suffix == ".pt2":
+        torch.export.save(torch.export.export(Summing(), (torch.ones(1),)), unfinished)
+    else:
+        trace(Summing(), torch.ones(1), check_trace=False).save(str(unfinished))  # type: ignore[no-untyped-call]
+    unfinished.rename(path)
+    os.sync()
 
 
 def _write_huge(path: Path) -> None:

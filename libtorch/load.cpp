@@ -8,6 +8,7 @@
 #include "bridge.h"
 #include "capture.h"
 #include "formats/formats.h"
+#include "graph/program.h"
 #include "materialise.h"
 #include "module_fill.h"
 #include "module_tree.h"
@@ -29,6 +30,10 @@ std::vector<Device> edit_for_loading(Document& document, const LoadOptions& opti
     edits.place.emplace_back(selector, typed_device(device, saved));
   warn(input_warnings(document));
   warn(apply_edits(document, edits).warnings);
+  // A program's code is no value.
+  std::erase_if(document.sections, [](const RootSection& section) {
+    return section.name == kCodeSection || section.name == kBytecodeSection;
+  });
   return saved;
 }
 
@@ -64,10 +69,9 @@ std::pair<KeyReport, std::vector<at::Tensor>> stream_state(const NamedTensors& t
                                                            const std::filesystem::path& path,
                                                            const LoadOptions& options) {
   StateSource source = open_for_module(path, options);
-  const Flattened flattened = flatten_to_state_dict(source.document, state_and_keys_of(targets));
-  source.origin.layout = flattened.layout;
+  flatten_to_state_dict(source.document, state_and_keys_of(targets), source.origin);
   const ModuleFill fill(targets, source, options);
-  warn(left_behind_warnings(source.document, flattened));
+  warn(left_behind_warnings(source.document, source.origin));
   fill.apply();
   return {fill.report(), fill.targets()};
 }
@@ -95,6 +99,7 @@ class LoadedCheckpoint {
     format_ = document.format;
     file = document.name;
     const std::vector<Device> saved = edit_for_loading(document, reading);
+    if (format_ == Format::pt2) document.sections.clear();  // They would pass for keys of its state dict.
     value = materialise(document, saved);
   }
 
@@ -105,7 +110,7 @@ class LoadedCheckpoint {
     source.document.format = format_;
     source.origin.path_prefix = root_path_prefix(source.document, root_);
     apply_edits(source.document, {.root = root_});
-    source.origin.layout = flatten_to_state_dict(source.document, state_and_keys_of({})).layout;
+    flatten_to_state_dict(source.document, state_and_keys_of({}), source.origin);
     return source;
   }
 

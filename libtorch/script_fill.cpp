@@ -54,7 +54,7 @@ ScriptFill::ScriptFill(const torch::jit::Module& module, StateSource& source, co
     const std::vector<NodeId> constants =
         tensors_below(std::ranges::find(document.sections, kConstantsSection, &RootSection::name)->node);
     const std::vector<ScriptValue> live_constants = script_contents(module).constants;
-    std::vector<NodeId> needed = live_constants.empty() ? std::vector<NodeId>() : constants;
+    std::vector<NodeId> needed = constants;
     for (const Restoration& restoration : restorations_)
       std::ranges::copy(tensors_below(restoration.node), std::back_inserter(needed));
     std::vector<NodeId> taken = pairs_;
@@ -67,14 +67,13 @@ ScriptFill::ScriptFill(const torch::jit::Module& module, StateSource& source, co
     source.origin.layout = ModuleLayout::scripted_module;
     read_tensors(needed);
     for (const Restoration& restoration : restorations_) restore(restoration);
-    compare_constants(live_constants, constants);
+    compare_constants(live_constants, constants, !options.root);
   } else {
-    const Flattened flattened =
-        flatten_to_state_dict(document, [](const ModuleTensor& tensor) { return tensor.in_state_dict; });
-    source.origin.layout = flattened.layout;
-    warn(left_behind_warnings(document, flattened));
+    flatten_to_state_dict(
+        document, [](const ModuleTensor& tensor) { return tensor.in_state_dict; }, source.origin);
+    warn(left_behind_warnings(document, source.origin));
     // A frozen module has nothing but constants, so it would accept a file and take nothing from it.
-    if (targets_.empty()) compare_constants(script_contents(module).constants, {});
+    if (targets_.empty()) compare_constants(script_contents(module).constants, {}, false);
   }
   if (!options.strict || (unmatched_.missing_keys.empty() && unmatched_.unexpected_keys.empty())) return;
   // Keys that differ say more, since the state dict may only lie deeper in the file.
@@ -227,20 +226,29 @@ void ScriptFill::restore(const Restoration& restoration) {
 }
 
 void ScriptFill::compare_constants(const std::vector<ScriptValue>& constants,
-                                   const std::vector<NodeId>& in_file) {
-  std::multimap<std::pair<c10::ScalarType, std::vector<std::int64_t>>, at::Tensor> by_shape;
+                                   const std::vector<NodeId>& in_file, bool is_whole_file) {
+  std::multimap<std::pair<c10::ScalarType, std::vector<std::int64_t>>, std::pair<at::Tensor, bool>> by_shape;
   for (const NodeId node : in_file) {
     if (const auto found = tensors_.find(node); found != tensors_.end())
       by_shape.emplace(std::pair(found->second.scalar_type(), found->second.sizes().vec()),
-                       found->second.cpu());
+                       std::pair(found->second.cpu(), false));
   }
   for (const ScriptValue& constant : constants) {
     // A trace turns Python's numbers into scalars, where a script keeps them in its source.
     if (!constant.value.isTensor() || (constant.value.toTensor().dim() == 0 && in_file.empty())) continue;
     const at::Tensor own = constant.value.toTensor().cpu();
-    const auto [first, last] = by_shape.equal_range({own.scalar_type(), own.sizes().vec()});
-    if (std::none_of(first, last, [&](const auto& other) { return same_constant(own, other.second); }))
-      unmatched_.missing_keys.push_back(constant.path);
+    bool found = false;
+    for (auto [other, end] = by_shape.equal_range({own.scalar_type(), own.sizes().vec()}); other != end;
+         ++other) {
+      auto& [tensor, is_matched] = other->second;
+      if (same_constant(own, tensor)) found = is_matched = true;
+    }
+    if (!found) unmatched_.missing_keys.push_back(constant.path);
+  }
+  // Equal constants are saved once, so a weight that was such a twin can change while the other stays.
+  for (const auto& [form, other] : by_shape) {
+    if (is_whole_file && !other.second && !form.second.empty())
+      unmatched_.unexpected_keys.push_back(c10::str("<constants> of shape ", c10::IntArrayRef(form.second)));
   }
 }
 

@@ -44,7 +44,8 @@ class ScriptFill {
   void read_tensors(const std::vector<NodeId>& nodes);
   [[nodiscard]] c10::IValue build(NodeId node, const c10::IValue& like, const std::string& key) const;
   void restore(const Restoration& restoration);
-  void compare_constants(const std::vector<ScriptValue>& constants, const std::vector<NodeId>& in_file);
+  void compare_constants(const std::vector<ScriptValue>& constants, const std::vector<NodeId>& in_file,
+                         bool is_whole_file);
 
   StateSource& source_;
   Graph& graph_;

@@ -50,13 +50,17 @@ FoundState find_state(PythonDocument& wrapper, const std::optional<std::string>&
   std::unordered_map<std::string_view, bool> choices;
   for (const std::string& key : unwanted) choices[key] = false;
   for (const std::string& key : wanted) choices[key] = true;
-  std::string prefix = root_path_prefix(wrapper.document, root);
+  FoundState found{{root_path_prefix(wrapper.document, root)}, {}};
   CheckpointState::edit_in_passing(wrapper.checkpoint, {.map = Device(), .root = root});
-  const Flattened flattened = flatten_to_state_dict(wrapper.document, [&](const ModuleTensor& tensor) {
-    const auto choice = choices.find(tensor.key);
-    return choice == choices.end() ? tensor.in_state_dict : choice->second;
-  });
-  return {{std::move(prefix), flattened.layout}, left_behind_warnings(wrapper.document, flattened)};
+  flatten_to_state_dict(
+      wrapper.document,
+      [&](const ModuleTensor& tensor) {
+        const auto choice = choices.find(tensor.key);
+        return choice == choices.end() ? tensor.in_state_dict : choice->second;
+      },
+      found);
+  found.warnings = left_behind_warnings(wrapper.document, found);
+  return found;
 }
 
 std::optional<DType> streamed_dtype(const StateReader& reader, std::size_t index) {

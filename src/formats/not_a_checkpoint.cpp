@@ -35,6 +35,8 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {"lmgg", "a GGML model, not a PyTorch checkpoint", kOtherFramework},
     {"tjgg", "a GGML model, not a PyTorch checkpoint", kOtherFramework},
     {"TFL3", "a TensorFlow Lite model, not a PyTorch checkpoint", kOtherFramework, 4},
+    {"PTMF", "a TorchScript program in the flatbuffer format, which tensorferry does not read",
+     "If you trust it, load it with torch.jit.jit_module_from_flatbuffer, and call the module's save().", 4},
     {"ET12", "an ExecuTorch program, not a PyTorch checkpoint", kOtherFramework, 4},
     {"\x89HDF", "an HDF5 file, not a PyTorch checkpoint", kOtherFramework},
     {"\x93NUMPY", "a NumPy array, not a PyTorch checkpoint", "Open it with numpy.load."},

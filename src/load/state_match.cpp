@@ -77,6 +77,12 @@ std::string likely_fix(const Document& document, const StateMatch& match, const 
         "The module's keys have the prefix \"{0}.\" and the file's do not: load into its submodule {0}.",
         *child);
   }
+  if (match.unexpected.empty() && !origin.left_behind.empty()) {
+    return text(
+        "The file is a program with weights that have no key, as after freezing or quantizing: {}.\n"
+        "Load a file from before that step, or pass {} to load only the keys that both have.",
+        listed(origin.left_behind, 3), non_strict_argument(language));
+  }
   return text(
       "Build the module as it was when the file was saved, or pass {} to load only the keys that both have.",
       non_strict_argument(language));

@@ -29,20 +29,20 @@ std::string root_path_prefix(const Document& document, const std::optional<std::
   return prefix;
 }
 
-Flattened flatten_to_state_dict(Document& document, const WantsTensor& wants) {
+void flatten_to_state_dict(Document& document, const WantsTensor& wants, StateOrigin& origin) {
   Graph& graph = document.graph;
-  Flattened flattened{module_layout(document)};
+  origin.layout = module_layout(document);
   const bool is_mapping =
       graph.mapping(document.root) != kNoNode || graph.is_call(document.root, "collections", "OrderedDict");
   const bool is_final =
-      flattened.layout == ModuleLayout::dict && (is_mapping || !graph.is(document.root, Kind::object));
-  if (is_final && !document.program) return flattened;
+      origin.layout == ModuleLayout::dict && (is_mapping || !graph.is(document.root, Kind::object));
+  if (is_final && !document.program) return;
 
   const Outline outline(document);
   std::vector<NodeId> pairs;
-  if (flattened.layout != ModuleLayout::dict) {
-    for (const ModuleTensor& tensor : module_tensors(outline, flattened.layout)) {
-      if (flattened.layout == ModuleLayout::pickled_module || wants(tensor))
+  if (origin.layout != ModuleLayout::dict) {
+    for (const ModuleTensor& tensor : module_tensors(outline, origin.layout)) {
+      if (origin.layout == ModuleLayout::pickled_module || wants(tensor))
         pairs.insert(pairs.end(), {graph.add_string(tensor.key), tensor.node});
     }
   } else {
@@ -51,17 +51,16 @@ Flattened flatten_to_state_dict(Document& document, const WantsTensor& wants) {
         pairs.insert(pairs.end(), {graph.add_string(outline[id].segment.text), outline[id].node});
     }
   }
-  if (document.program) flattened.left_behind = tensors_left_behind(outline, pairs);
+  if (document.program) origin.left_behind = tensors_left_behind(outline, pairs);
   Transaction transaction;
   replace_program(document, is_final ? document.root : graph.add_container(Kind::dict, pairs), transaction);
   transaction.commit();
-  return flattened;
 }
 
-std::vector<std::string> left_behind_warnings(const Document& document, const Flattened& flattened) {
-  if (flattened.left_behind.empty()) return {};
+std::vector<std::string> left_behind_warnings(const Document& document, const StateOrigin& origin) {
+  if (origin.left_behind.empty()) return {};
   return {text("{} has tensors outside its state dict, which are not loaded: {}.", document.name,
-               listed(flattened.left_behind))};
+               listed(origin.left_behind))};
 }
 
 }  // namespace ferry::detail

@@ -215,6 +215,32 @@ def test_extra_files_are_kept_and_compared():
     assert [change["path"] for change in changes("a.pt", "b.pt", status=1)] == ["<code>/extra/labels.txt"]
 
 
+def test_programs_within_a_checkpoint_move_with_it_and_are_never_broken():
+    held = {name: (FIXTURES / name).read_bytes() for name in SAMPLES}
+    torch.save(held | {"w": torch.ones(1)}, "m.pt")
+    assert places("m.pt")["traced_cuda3.pt/<code>/__torch__.py:12"] == "cuda:3"
+    out = moved("m.pt", "--to", "cpu", "--drop", "w")
+    for name, content in torch.load(out).items():
+        Path(name).write_bytes(content)
+        output = loaded(name)(torch.tensor(SAMPLES[name]["input"]))
+        torch.testing.assert_close(output, torch.tensor(SAMPLES[name]["output"]))
+    assert "would break" in refused("m.pt", "--cast", "half")
+
+    other = replaced(FIXTURES / "traced_cuda3.pt", b"torch.mul(", b"torch.div(", ".py")
+    torch.save(held | {"traced_cuda3.pt": Path(other).read_bytes(), "w": torch.ones(1)}, "other.pt")
+    (change,) = changes("m.pt", "other.pt", status=1)
+    assert change["path"].startswith("traced_cuda3.pt/<code>/")
+    torch.save({"compiled": Path(compiled("cuda:3")).read_bytes()}, "m.pt")
+    assert "AOTInductor" in refused("m.pt", "--to", "cpu")
+
+
+def test_a_flatbuffer_is_named_with_a_way_to_convert_it():
+    torch.jit.save_jit_module_to_flatbuffer(script(nn.Linear(2, 2)), "m.ff")
+    assert "torch.jit.jit_module_from_flatbuffer" in refused("m.ff")
+    torch.jit.jit_module_from_flatbuffer("m.ff").save("m.pt")
+    assert paths("m.pt") == ["weight", "bias"]
+
+
 # Exported programs
 
 

@@ -130,6 +130,10 @@ def save_programs(folder, model):
     torch.save(
         {name: torch.tensor(sample[name]) for name in ("input", "output")}, folder / "traced_sample.pt"
     )
+    norms = nn.Sequential(nn.LayerNorm(4), nn.LayerNorm(4)).eval()
+    for version in (0, 1):
+        norms[1].bias.data.fill_(version)
+        programs.freeze(programs.script(norms)).save(str(folder / f"program_twins{version}.pt"))
     for kind in programs.MAKERS:
         for seed in (0, 1):
             programs.make(kind, folder / f"program_{kind}{seed}.pt", seed)

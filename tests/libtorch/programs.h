@@ -67,6 +67,12 @@ TEST(Programs, LoadIntoRefusesOtherConstantsAndAcceptsEqualOnes) {
   }
 }
 
+TEST(Programs, LoadIntoNoticesAConstantThatWasTheTwinOfAnother) {
+  torch::jit::Module model = torch::jit::load(program("twins").string());
+  EXPECT_THAT(failure(ErrorKind::mismatch, [&] { load_into(model, program("twins", 1)); }),
+              HasSubstr("<constants> of shape [4]"));
+}
+
 TEST(Programs, LoadIntoRefusesAFileThatLacksThePackedWeights) {
   torch::jit::Module model = torch::jit::load(program("dynamic").string());
   save(Value::dict(), made("nothing.pt"));
@@ -81,6 +87,9 @@ TEST(Programs, LoadIntoFillsAnOrdinaryModuleFromAnExportedProgram) {
   Net net;
   load_into(net, made("net.pt2"));
   EXPECT_EQ(distance(state_dict(net), load(made("net.pt"))), 0);
+  WithHooks<Net> hooked;
+  load_into(hooked, made("net.pt2"));
+  EXPECT_EQ(distance(state_dict(hooked), state_dict(net)), 0);
 }
 
 TEST(Programs, ToMovesAttributesConstantsAndCode) {

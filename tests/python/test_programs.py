@@ -114,3 +114,8 @@ def test_messages_name_only_functions_that_pytorch_has():
     assert [
         name for name in names if not hasattr(getattr(torch, name.split(".")[0]), name.split(".")[1])
     ] == []
+
+
+def test_load_into_says_that_frozen_weights_have_no_keys():
+    with pytest.raises(ferry.Error, match="as after freezing or quantizing: <constants>/0"):
+        ferry.load_into(Centred(), make("frozen", "m.pt"))
