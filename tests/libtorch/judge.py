@@ -132,7 +132,7 @@ def save_programs(folder, model):
     )
     norms = nn.Sequential(nn.LayerNorm(4), nn.LayerNorm(4)).eval()
     for version in (0, 1):
-        norms[1].bias.data.fill_(version)
+        norms[1].bias.data.fill_(version / 2)
         programs.freeze(programs.script(norms)).save(str(folder / f"program_twins{version}.pt"))
     for kind in programs.MAKERS:
         for seed in (0, 1):
