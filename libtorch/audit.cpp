@@ -21,7 +21,8 @@ class Auditor {
     const std::vector<TreeModule> modules = module_tree(module);
     for (const TreeModule& owner : modules) {
       const std::string name = owner.prefix.substr(modules[owner.parent].prefix.size());
-      const ScopeId scope = name.empty() ? 0 : tree_.add_submodule(static_cast<ScopeId>(owner.parent), name);
+      const ScopeId scope =
+          name.empty() ? 0 : tree_.add_live_submodule(static_cast<ScopeId>(owner.parent), name);
       for_each_own_tensor(owner, [&](const std::string& path, Role role, const at::Tensor& tensor) {
         add(path, role, tensor, scope);
         if (role == Role::parameter && tensor.is_leaf() && tensor.grad().defined())
@@ -40,7 +41,7 @@ class Auditor {
 
   Inventory run(const ScriptContents& contents) {
     for (std::size_t i = 1; i < contents.modules.size(); ++i)
-      tree_.add_submodule(static_cast<ScopeId>(contents.modules[i].parent), contents.modules[i].name);
+      tree_.add_live_submodule(static_cast<ScopeId>(contents.modules[i].parent), contents.modules[i].name);
     for (const auto* values : {&contents.attributes, &contents.constants}) {
       for (const ScriptValue& held : *values) {
         if (!held.value.isTensor()) continue;

@@ -1,4 +1,4 @@
-"""Times `ferry.to` against `Module.to` on a model of GPT-2's size, and its walk on few and many objects.
+"""Times `ferry.to` against `Module.to` on a model of GPT-2's size, on many small modules, and on plain data.
 
 Enabling sim cannot be undone, so everything runs in a child process.
 """
@@ -6,6 +6,7 @@ Enabling sim cannot be undone, so everything runs in a child process.
 import functools
 import gc
 import multiprocessing
+import pickle
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -19,7 +20,7 @@ import tensorferry as ferry
 import tensorferry.sim
 from harness import Contender, Job
 
-FEW, MANY = 10_000, 100_000
+FEW, MANY, MILLION = 10_000, 100_000, 1_000_000
 
 
 @functools.cache
@@ -52,6 +53,52 @@ def seconds_for_many(size: int) -> float:
     return time.perf_counter() - start
 
 
+def seconds_of(work: Callable[[], object]) -> float:
+    gc.collect()
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+@functools.cache
+def many_modules() -> nn.Module:
+    return nn.Sequential(*(nn.Sequential(*(nn.Linear(2, 2) for _ in range(100))) for _ in range(MANY // 100)))
+
+
+def seconds_for_modules(ours: bool) -> float:
+    model = many_modules().float()
+    return seconds_of(lambda: (ferry.to if ours else nn.Module.to)(model, torch.float16))
+
+
+@functools.cache
+def records() -> list[dict[str, object]]:
+    return [{"id": index, "tags": [str(index)]} for index in range(MILLION)]
+
+
+def seconds_for_records(ours: bool) -> float:
+    data = records()
+    if ours:
+        return seconds_of(lambda: ferry.to(data, torch.float16))
+    return seconds_of(lambda: pickle.dumps(data))
+
+
+def seconds_with_skipped(size: int) -> float:
+    """Times a move of FEW tensors beside `size` others, which are skipped."""
+    state = {"weights": [torch.ones(2) for _ in range(FEW)], "replay": [torch.ones(2) for _ in range(size)]}
+    return seconds_of(lambda: ferry.to(state, torch.float64, skip="replay"))
+
+
+class Block(ferry.Movable, nn.Module):
+    def __init__(self, shared: object) -> None:
+        super().__init__()
+        self.linear, self.shared = nn.Linear(2, 2), shared
+
+
+def seconds_for_siblings(count: int) -> float:
+    shared = {"vocabulary": {str(index): index for index in range(MANY)}}, [torch.ones(2) for _ in range(FEW)]
+    return seconds_of(nn.Sequential(*(Block(shared) for _ in range(count))).double)
+
+
 def jobs(folder: Path) -> Iterator[Job]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), tensorferry.sim.enable) as child:
 
@@ -63,3 +110,11 @@ def jobs(folder: Path) -> Iterator[Job]:
             yield Job(ours, timed("Module.to", seconds_to_move, False, target), target=0.67)
         at_once = timed(f"ferry.to, {MANY:,} objects", seconds_for_many, MANY)
         yield Job(at_once, timed(f"{MANY // FEW} calls of {FEW:,}", seconds_for_many, FEW), target=0.5)
+        ours = timed(f"ferry.to, {MANY:,} modules", seconds_for_modules, True)
+        yield Job(ours, timed("Module.to", seconds_for_modules, False), target=0.4)
+        ours = timed(f"ferry.to, {MILLION:,} records with no tensor", seconds_for_records, True)
+        yield Job(ours, timed("pickle.dumps", seconds_for_records, False), target=1)
+        ours = timed(f"ferry.to, skipping {MANY:,} tensors", seconds_with_skipped, MANY)
+        yield Job(ours, timed("skipping one", seconds_with_skipped, 1), target=0.67)
+        ours = timed("Module.to, 24 Movables that share data", seconds_for_siblings, 24)
+        yield Job(ours, timed("one Movable", seconds_for_siblings, 1), target=0.5)

@@ -26,6 +26,7 @@ struct LiveRow {
 struct LiveScope {
   ScopeId parent = 0;
   nb::str name;  ///< It may hold lone surrogates, which do not convert to a std::string.
+  bool is_average = false;
 };
 
 template <>
@@ -43,7 +44,8 @@ template <>
 struct Record<LiveScope> {
   using T = LiveScope;
   static constexpr auto kClass = python_class("tensorferry._live.rows.LiveScope");
-  static constexpr std::tuple kFields{Field{"parent", &T::parent}, Field{"name", &T::name}};
+  static constexpr std::tuple kFields{Field{"parent", &T::parent}, Field{"name", &T::name},
+                                      Field{"is_average", &T::is_average}};
 };
 
 namespace {
@@ -58,7 +60,8 @@ Inventory live_inventory(std::vector<LiveRow> rows, const std::vector<LiveScope>
   ScopeTree tree;
   for (const LiveScope& scope : scopes) {
     // A module that no other module encloses is a model of its own.
-    scope.parent == 0 ? tree.add(0, true) : tree.add_submodule(scope.parent, to_bytes(scope.name));
+    scope.parent == 0 || scope.is_average ? tree.add(scope.parent, true)
+                                          : tree.add_live_submodule(scope.parent, to_bytes(scope.name));
   }
   Inventory inventory;
   inventory.tensors.reserve(rows.size());
@@ -78,6 +81,9 @@ Inventory live_inventory(std::vector<LiveRow> rows, const std::vector<LiveScope>
                                  .saved = row.saved});
   }
   mark_strays(inventory.tensors, tree);
+  for (TensorRow& row : inventory.tensors) {  // PyTorch refuses RNG state that is on a device.
+    if (row.role == Role::bookkeeping && row.device.is_accelerator()) row.belongs_on = Device();
+  }
   return inventory;
 }
 

@@ -74,13 +74,24 @@ NB_MODULE(_core, module) {
   module.def("parse_dtype", parse_dtype, "typed"_a);
   module.def("human_size", human_size, "nbytes"_a);
   module.def("parse_size", parse_size, "typed"_a);
+  nb::enum_<DeviceProblem>(module, "DeviceProblem")
+      .value("NONE", DeviceProblem::none)
+      .value("MISMATCH", DeviceProblem::mismatch)
+      .value("GENERATOR", DeviceProblem::generator)
+      .value("NEEDS_HOST", DeviceProblem::needs_host)
+      .value("RNG_STATE", DeviceProblem::rng_state)
+      .value("NEEDS_DEVICE", DeviceProblem::needs_device)
+      .value("NO_VALUES", DeviceProblem::no_values)
+      .value("REPLICAS", DeviceProblem::replicas)
+      .value("STORAGE", DeviceProblem::storage);
   module.def(
-      "is_device_mismatch", [](const nb::str& message) { return is_device_mismatch(to_bytes(message)); },
-      nb::arg("message"));
+      "device_problem", [](const nb::str& message) { return device_problem(to_bytes(message)); },
+      "message"_a);
   bind_devices(module);
   bind_inventory(module);
   bind_live_inventory(module);
   bind_selectors(module);
+  bind_sieve(module);
   bind_item(module);
   bind_reports(module);
   nb::class_<PythonDocument> document(module, "Document");

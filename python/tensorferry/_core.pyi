@@ -3,7 +3,7 @@ The engine, as python/bindings exposes it. None of this is public. `make stub` w
 """
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from collections.abc import Mapping as _Mapping
 from typing import Any, NoReturn, overload
 
@@ -18,7 +18,27 @@ version: str = "0.1.0"
 def escaped(raw: str) -> str: ...
 def parse_dtype(typed: str) -> str: ...
 def parse_size(typed: str) -> int: ...
-def is_device_mismatch(message: str) -> bool: ...
+
+class DeviceProblem(enum.Enum):
+    NONE = 0
+
+    MISMATCH = 1
+
+    GENERATOR = 2
+
+    NEEDS_HOST = 3
+
+    RNG_STATE = 4
+
+    NEEDS_DEVICE = 5
+
+    NO_VALUES = 6
+
+    REPLICAS = 7
+
+    STORAGE = 8
+
+def device_problem(message: str) -> DeviceProblem: ...
 def parse_device(typed: str, known: Sequence[str]) -> str: ...
 
 class Map:
@@ -88,6 +108,26 @@ class Match:
 
 def fail_no_match(subject: str, selector: str, paths: Sequence[str]) -> NoReturn: ...
 def path_text(steps: Sequence[object]) -> str: ...
+
+class Contents(enum.Enum):
+    NOTHING = 0
+
+    BUILTIN = 1
+
+    RECORD = 2
+
+    ARRAY = 3
+
+    RELEVANT = 4
+
+class Sieve:
+    def __init__(self, describe: Callable[[type], object], attributes: Sequence[str]) -> None: ...
+    def items(self, values: Iterable[object], deep: bool) -> list[tuple[int, object]]: ...
+    def entries(
+        self, pairs: Iterable[tuple[object, object]], deep: bool
+    ) -> list[tuple[int, object, object]]: ...
+    def passes(self, value: object | None, deep: bool) -> bool: ...
+    def release(self) -> None: ...
 
 class Item:
     def kind(self) -> str: ...

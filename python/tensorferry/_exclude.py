@@ -17,7 +17,7 @@ from tensorferry import _core
 from tensorferry._arguments import selector_list
 from tensorferry._core import FINGERPRINTS_KEY
 from tensorferry._errors import ArgumentError, warn
-from tensorferry._fingerprints import decode, encode, fingerprint, is_known_to_differ
+from tensorferry._fingerprints import decode, encode, fingerprint, is_known_to_differ, stamp
 from tensorferry._live.hooks import Handle
 from tensorferry._loading.rows import Exclusion
 from tensorferry._torch import compat
@@ -58,26 +58,30 @@ def exclude_frozen(module: nn.Module) -> Handle:
     module = _unwrapped(module)
     # Lightning's `setup` runs once per stage. A later call must not take trained values for pretrained ones.
     earlier = (found.baseline for found in _exclusions(module) if isinstance(found, _FrozenExclusion))
-    baseline = next(filter(None, earlier), None) or _frozen_fingerprints(module)
+    first = next(filter(None, earlier), None)
+    baseline = first or _frozen_fingerprints(module)
     if not baseline:
         problem = f"This {type(module).__name__} has no frozen parameters with values, so nothing is left out"
         warn([f"{problem}. Freeze them first."])
-    return _install(module, _FrozenExclusion(baseline))
+    exclusion = _FrozenExclusion(baseline)
+    if first is None:
+        exclusion.stamp(_parameters(module))
+    return _install(module, exclusion)
 
 
 def exclusion_test(module: nn.Module) -> Callable[[str, torch.Tensor], bool] | None:
     """Returns a test of whether the module's own exclusions leave out a key, or None if it has none.
 
-    The test runs no hook and reads no values, so it assumes that a frozen parameter is unchanged.
+    The test runs no hook, and hashes a frozen parameter only if there is a sign that it has changed.
     """
     if not (exclusions := _exclusions(module)):
         return None
     selectors = [s for one in exclusions if isinstance(one, _Exclusion) for s in one.selectors]
     selects = _core.KeySelectors(selectors).selects
-    frozen = {key for one in exclusions if isinstance(one, _FrozenExclusion) for key in one.baseline}
+    frozen = [one for one in exclusions if isinstance(one, _FrozenExclusion)]
 
     def is_excluded(key: str, tensor: torch.Tensor) -> bool:
-        is_frozen = _core.uncompiled_key(key) in frozen and not (tensor.requires_grad or tensor.is_meta)
+        is_frozen = not tensor.requires_grad and any(one.seems_unchanged(key, tensor) for one in frozen)
         return is_frozen or selects(key)
 
     return is_excluded
@@ -137,9 +141,21 @@ class _FrozenExclusion:
     def __init__(self, baseline: dict[str, str]) -> None:
         self.baseline = baseline
         self._overwritten: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+        self._stamps: dict[str, object] = {}
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, str]]]:
         return type(self), (self.baseline,)
+
+    def stamp(self, parameters: dict[str, torch.Tensor]) -> None:
+        """Records that the parameters have their baseline's values at this moment."""
+        named = {_core.uncompiled_key(name): parameter for name, parameter in parameters.items()}
+        self._stamps = {name: stamp(named[name]) for name in self.baseline}
+
+    def seems_unchanged(self, name: str, tensor: torch.Tensor) -> bool:
+        known = self._stamps.get(_core.uncompiled_key(name))
+        return (known is not None and known == stamp(tensor)) or bool(
+            self._unchanged_fingerprint(name, tensor)
+        )
 
     def save(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
         if _keeps_frozen.get():

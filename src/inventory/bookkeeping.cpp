@@ -33,6 +33,15 @@ bool is_setting(const TensorFacts& tensor) {
          is_among(tensor.field, {"base_lrs", "_last_lr", "max_lrs", "min_lrs", "default_min_lr", "eta_min"});
 }
 
+/// True for the settings that PyTorch's optimizers and schedulers accept as CPU tensors. Any other tensor in
+/// a parameter group is taken for state that the optimizer adds to, such as a running sum.
+bool is_hyperparameter(const TensorFacts& tensor) {
+  if (tensor.holder != Holder::optimizer_settings) return is_setting(tensor);
+  return tensor.elements == 1 &&
+         is_among(tensor.field, {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "betas", "eps",
+                                 "weight_decay", "momentum", "base_momentum", "max_momentum", "dampening"});
+}
+
 /// A step counter is often a float, which would stop counting at 256 in bfloat16.
 bool is_step_counter(const TensorFacts& tensor) {
   // A weight or a step size may have the name too. `ferry.to` casts those, as `Module.to` does. A file cannot
@@ -72,15 +81,13 @@ bool keeps_dtype(const TensorFacts& tensor) {
 }
 
 bool stays_on_host(const TensorFacts& tensor) {
-  if (tensor.holder == Holder::host_data) return true;
+  if (tensor.holder == Holder::host_data || is_rng_state(tensor)) return true;
   if (tensor.in_file) {  // `load_state_dict` puts an optimizer's scalars where the optimizer needs them.
-    return is_setting(tensor) || is_optimizer_scalar(tensor) || is_rng_state(tensor) ||
-           looks_like_bookkeeping(tensor);
+    return is_setting(tensor) || is_optimizer_scalar(tensor) || looks_like_bookkeeping(tensor);
   }
   // A fused step needs its scalars on the device, and a capturable step needs its settings there too.
-  const bool is_read_on_cpu =
-      !tensor.capturable && (is_setting(tensor) || (is_host_scalar(tensor) && !tensor.fused));
-  return tensor.on_cpu && (is_read_on_cpu || is_rng_state(tensor));
+  return tensor.on_cpu && !tensor.capturable &&
+         (is_hyperparameter(tensor) || (is_host_scalar(tensor) && !tensor.fused));
 }
 
 bool names_host_data(std::string_view key) {

@@ -41,8 +41,8 @@ struct TensorFacts {
 /// True if a cast has to leave the tensor as it is.
 [[nodiscard]] bool keeps_dtype(const TensorFacts& tensor);
 
-/// True if the tensor may be on the CPU wherever the weights are. Such a tensor has Role::bookkeeping, so it
-/// is never a stray, and a move of live objects leaves it where it is.
+/// True if the tensor may be on the CPU wherever the weights are. Such a tensor has Role::bookkeeping, and a
+/// move of live objects leaves it on the CPU, or brings it back there.
 [[nodiscard]] bool stays_on_host(const TensorFacts& tensor);
 
 /// True for a key in a file under which everything is Holder::host_data.

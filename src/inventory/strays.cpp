@@ -134,8 +134,10 @@ class StrayRule {
 }  // namespace
 
 bool names_a_copy(std::string_view name) {
-  return has_word(name, {"ema", "swa", "shadow", "teacher", "averaged"});
+  return names_an_average(name) || has_word(name, {"swa", "shadow", "teacher"});
 }
+
+bool names_an_average(std::string_view name) { return has_word(name, {"ema", "averaged"}); }
 
 void mark_strays(std::span<TensorRow> rows, const ScopeTree& tree) { StrayRule(rows, tree).apply(); }
 

@@ -20,6 +20,10 @@ inline constexpr ScopeId kNoScope = std::numeric_limits<ScopeId>::max();
 /// Such a copy is often kept on another device on purpose, so it counts as a model of its own.
 [[nodiscard]] bool names_a_copy(std::string_view name);
 
+/// True for the names among those that stand for a running average. Only these count in a live model, where a
+/// teacher on the CPU is more likely to have been forgotten, and is about to be called.
+[[nodiscard]] bool names_an_average(std::string_view name);
+
 /// The modules and containers that hold an inventory's rows. Scope 0 is the root, and counts as a model.
 struct ScopeTree {
   struct Scope {
@@ -38,8 +42,13 @@ struct ScopeTree {
     return static_cast<ScopeId>(scopes.size() - 1);
   }
 
-  /// Adds the scope of a module that the module `parent` holds under `name`.
+  /// Adds the scope of a module that the module `parent` holds under `name`, in a file.
   ScopeId add_submodule(ScopeId parent, std::string_view name) { return add(parent, names_a_copy(name)); }
+
+  /// Does the same in a live model.
+  ScopeId add_live_submodule(ScopeId parent, std::string_view name) {
+    return add(parent, names_an_average(name));
+  }
 };
 
 /// Sets `belongs_on` of each stray, in linear time. Weights are the rows with Role::parameter, and the home

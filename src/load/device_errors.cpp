@@ -54,27 +54,64 @@ bool demands_same_device(std::string_view message) {
   return false;
 }
 
-constexpr std::array kMismatchPhrases{
-    "not on the expected device",    "expected device * but got",
-    "to be on device * but got",     "to be on device * but found",
-    "to have device * but got",      "to have device * but found",
-    "but expected it to be on",      "but expected them to be on",
-    "to have * devicetype, but got", "object of device type * but got device type",
-    "assign a gradient with device", "assign a gradient located on device",
-    "two different devices",         "placeholder storage has not been allocated",
+struct Wording {
+  DeviceProblem problem;
+  std::string_view phrase;
 };
+
+constexpr auto kWordings = std::to_array<Wording>({
+    {DeviceProblem::generator, "device type for generator but found"},
+    {DeviceProblem::generator, "generator device but found"},
+    {DeviceProblem::needs_host, "should be a 1d cpu int64 tensor, but got 1d"},
+    {DeviceProblem::needs_host, "to be on cpu, but it's on"},
+    {DeviceProblem::needs_host, "batch_sizes should always be on cpu"},
+    {DeviceProblem::needs_host, "batch_sizes tensor should be on cpu"},
+    {DeviceProblem::needs_host, "only dense cpu tensors can be pinned"},
+    {DeviceProblem::no_values, "can't convert meta device type tensor to numpy"},
+    {DeviceProblem::needs_host, "device type tensor to numpy"},
+    {DeviceProblem::rng_state, "rng state must be a torch.bytetensor"},
+    {DeviceProblem::needs_device, "no backend type associated with device type"},
+    {DeviceProblem::needs_device, "tensors must be cuda and dense"},
+    {DeviceProblem::needs_device, "cannot be accessed from triton (cpu tensor?)"},
+    {DeviceProblem::needs_device, "backend, but got tensor with cpu backend"},
+    {DeviceProblem::needs_device, "must be a cuda tensor"},
+    {DeviceProblem::needs_host, "to have cpu backend, but got tensor with"},
+    {DeviceProblem::no_values, "cannot copy out of meta tensor"},
+    {DeviceProblem::no_values, "cannot be called on meta tensors"},
+    {DeviceProblem::replicas, "module must have its parameters and buffers on device"},
+    {DeviceProblem::storage, "attempted to set the storage of a tensor on device"},
+    {DeviceProblem::mismatch, "not on the expected device"},
+    {DeviceProblem::mismatch, "expected device * but got"},
+    {DeviceProblem::mismatch, "to be on device * but got"},
+    {DeviceProblem::mismatch, "to be on device * but found"},
+    {DeviceProblem::mismatch, "to have device * but got"},
+    {DeviceProblem::mismatch, "to have device * but found"},
+    {DeviceProblem::mismatch, "but expected it to be on"},
+    {DeviceProblem::mismatch, "but expected them to be on"},
+    {DeviceProblem::mismatch, "to have * devicetype, but got"},
+    {DeviceProblem::mismatch, "object of device type * but got device type"},
+    {DeviceProblem::mismatch, "assign a gradient with device"},
+    {DeviceProblem::mismatch, "assign a gradient located on device"},
+    {DeviceProblem::mismatch, "two different devices"},
+    {DeviceProblem::mismatch, "encountered different devices"},
+    {DeviceProblem::mismatch, "placeholder storage has not been allocated"},
+});
 
 }  // namespace
 
-bool is_device_mismatch(std::string_view message) {
+DeviceProblem device_problem(std::string_view message) {
   std::string lower = lowercase(message);
   std::ranges::replace(lower, '\n', ' ');
-  // A convolution uses this one message for a wrong device and for a wrong dtype.
-  if (const auto types = find_phrase(lower, "input type (* and * type (* should be the same"))
-    return backend_of_type(types->front()) != backend_of_type(types->back());
-  return demands_same_device(lower) || std::ranges::any_of(kMismatchPhrases, [&](const char* phrase) {
-           return find_phrase(lower, phrase).has_value();
-         });
+  // These messages serve for a wrong device and for a wrong dtype alike.
+  if (const auto types = find_phrase(lower, "input type (* and * type (* should be the same")) {
+    const bool differ = backend_of_type(types->front()) != backend_of_type(types->back());
+    return differ ? DeviceProblem::mismatch : DeviceProblem::none;
+  }
+  if (find_phrase(lower, "cpu int64 tensor, but got 1d cpu")) return DeviceProblem::none;
+  for (const auto& [problem, phrase] : kWordings) {
+    if (find_phrase(lower, phrase)) return problem;
+  }
+  return demands_same_device(lower) ? DeviceProblem::mismatch : DeviceProblem::none;
 }
 
 }  // namespace ferry::detail

@@ -105,6 +105,27 @@ def test_a_parameter_that_is_unfrozen_or_frozen_late_is_saved(model):
     assert saved_paths(model) == saved_keys(model) >= {"0.weight"}
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight[1, 2].add_(1),
+        lambda layer: layer.weight.data.mul_(2),
+        lambda layer: layer.weight.add_(0),
+        lambda layer: layer.load_state_dict(nn.Linear(3, 2).state_dict()),
+        nn.Module.double,
+    ],
+)
+def test_a_frozen_parameter_that_was_changed_or_cast_is_saved(model, change):
+    model[0].requires_grad_(False)
+    ferry.exclude_frozen(model)
+    change(model[0])
+    assert saved_paths(model) == saved_keys(model)
+
+
+def test_a_lazy_module_has_rows():
+    assert {"weight", "running_mean"} <= {row.path for row in ferry.audit(nn.LazyBatchNorm1d())}
+
+
 def test_it_runs_no_state_dict_hook_and_reads_no_frozen_weight(model, monkeypatch):
     ferry.exclude_frozen(model.requires_grad_(False))
     model.register_state_dict_pre_hook(lambda *_: pytest.fail("a hook ran"))
@@ -141,7 +162,7 @@ def strays_in_file(obj, path="saved.pt"):
     return {row.path: torch.device(row.belongs_on) for row in ferry.inspect(path).strays}
 
 
-@pytest.mark.parametrize("name", ["ema", "model_ema", "EMA2", "swa_model", "teacher", "shadow", "averaged"])
+@pytest.mark.parametrize("name", ["ema", "model_ema", "EMA2", "averaged"])
 def test_a_copy_of_the_weights_is_a_model_of_its_own(name, device):
     model = nn.ModuleDict({"net": nn.Linear(9, 9, device=device), name: nn.Sequential(nn.BatchNorm1d(2))})
     assert strays(model) == strays_in_file(model.state_dict()) == {}
@@ -149,6 +170,14 @@ def test_a_copy_of_the_weights_is_a_model_of_its_own(name, device):
     model["schema"] = nn.Linear(1, 1, bias=False)
     expected = {f"{name}.0.running_var": torch.device("cpu"), "schema.weight": device}
     assert strays(model) == strays_in_file(model.state_dict()) == expected
+
+
+@pytest.mark.parametrize("name", ["swa_model", "teacher", "shadow"])
+def test_a_teacher_on_the_cpu_is_a_stray_in_a_live_model_but_not_in_a_file(name, device):
+    model = nn.ModuleDict({"net": nn.Linear(9, 9, device=device), name: nn.Linear(1, 1, bias=False)})
+    assert (strays(model), strays_in_file(model.state_dict())) == ({f"{name}.weight": device}, {})
+    model[name] = torch.optim.swa_utils.AveragedModel(model[name])
+    assert not strays(model)
 
 
 def test_rng_state_in_a_buffer_stays_on_the_host_and_is_no_stray(model, device):
@@ -174,7 +203,7 @@ MODULE_NAMES = [
     "head",
     "ema",
     "model_ema",
-    "teacher",
+    "averaged",
     "schema",
     "net",
     "model",

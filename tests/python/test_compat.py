@@ -168,10 +168,35 @@ def test_subclasses_disabled():
     assert type(-tensor) is type(tensor)
 
 
-def test_overrides_apply():
-    movable = type("Fred", (ferry.Movable, torch.nn.Module), {})()
-    modules = [torch.nn.Linear(1, 1), movable, torch.nn.GRU(1, 1)]
-    assert [compat.overrides_apply(module) for module in modules] == [False, False, True]
+def test_leave_function_mode():
+    mode = torch.overrides.BaseTorchFunctionMode().__enter__()
+    for _ in range(2):
+        compat.leave_function_mode(mode)
+        assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_version_of():
+    tensor = torch.ones(1)
+    assert [compat.version_of(tensor), compat.version_of(tensor.add_(1))] == [0, 1]
+    with torch.inference_mode():
+        assert compat.version_of(torch.ones(1)) == 0
+
+
+def test_contents_identity():
+    tensor = torch.ones(1)
+    identity, tensor.data = compat.contents_identity(tensor), torch.zeros(2)
+    assert compat.contents_identity(tensor) == identity
+    compat.exchange_contents(tensor, torch.ones(3))
+    assert compat.contents_identity(tensor) != identity
+
+
+def test_restore_contents():
+    tensor, other = torch.ones(1), torch.zeros(1)
+    identity = compat.contents_identity(tensor)
+    compat.exchange_contents(tensor, other)
+    for _ in range(2):
+        compat.restore_contents(tensor, other, identity)
+        assert tensor.item() == 1
 
 
 def test_inherited_apply():

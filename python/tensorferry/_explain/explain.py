@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar, overload
 
+from tensorferry._core import DeviceProblem, device_problem
 from tensorferry._errors import ArgumentError
 from tensorferry._explain import wording
 from tensorferry._explain.context import ErrorContext
@@ -93,7 +94,7 @@ def add_explanation(error: BaseException, objs: Iterable[object], tracer: Tracer
     try:
         if not isinstance(error, RuntimeError | ValueError) or _EXPLAINED in vars(error):
             return
-        if wording.is_mismatch(str(error)):
+        if device_problem(str(error)) is DeviceProblem.MISMATCH:
             with compat.subclasses_disabled():
                 note = _note_for(error, objs, tracer or _tracer.get())
             error.add_note(note)

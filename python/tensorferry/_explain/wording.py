@@ -2,10 +2,6 @@
 
 import re
 
-from tensorferry._core import is_device_mismatch as is_mismatch
-
-__all__ = ["bad_gradient", "is_mismatch", "named_devices"]
-
 _BAD_GRADIENT = re.compile(
     r"Function (\S+) returned an invalid gradient at index (\d+) - expected device (\S+) but got (\S+)"
 )

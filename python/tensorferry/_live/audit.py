@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from tensorferry import _core
 from tensorferry._collector import collector_paused
@@ -11,6 +12,7 @@ from tensorferry._exclude import exclusion_test
 from tensorferry._inventory import Inventory
 from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping, number_optimizer_state
 from tensorferry._live.conversion import storage_id, views_a_storage
+from tensorferry._live.deliberate import find_deliberate
 from tensorferry._live.plan import is_recomputed
 from tensorferry._live.rows import LiveRow, LiveScope
 from tensorferry._live.walk import Link, Node, Place, Walk
@@ -50,7 +52,7 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
     """Returns the inventory, and the place that each of its rows describes."""
     number_optimizer_state(walk)
     bookkeeping = find_bookkeeping(walk)
-    modules = [node for node in walk.nodes if node.is_module]
+    deliberate, modules = find_deliberate(walk), walk.modules
     scopes: dict[Node | None, int] = {None: 0} | {node: index + 1 for index, node in enumerate(modules)}
     places = [place for place in walk.places if _is_listed(place)]
     first_rows = {place.node: row for row, place in reversed(list(enumerate(places)))}
@@ -58,12 +60,14 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
     storages: dict[int, int] = {}
     rows = []
     for place in places:
-        tensor = place.node.obj.data if nn.parameter.is_lazy(place.node.obj) else place.node.obj
+        tensor = _as_plain(place.node.obj) if nn.parameter.is_lazy(place.node.obj) else place.node.obj
         role, kind = _role(place, bookkeeping), _kind(tensor)
         parameter = _parameter_of(place, role, bookkeeping)
         nbytes = sum(part.numel() * part.itemsize for part in _parts(tensor, kind))
         storage, storage_nbytes = _storage(tensor, nbytes, storages)
-        may_be_anywhere = place.node in bookkeeping.on_host or is_recomputed(place.node)
+        may_be_anywhere = (
+            place.node in bookkeeping.on_host or place.node in deliberate or is_recomputed(place.node)
+        )
         row = LiveRow(
             path=place.path,
             kind=kind,
@@ -79,8 +83,20 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
             parameter_row=first_rows.get(parameter) if parameter else None,
         )
         rows.append(row)
-    tree = [LiveScope(parent=scopes[node.module], name=str(node.first.name)) for node in modules]
+    tree = [
+        LiveScope(
+            parent=scopes[node.module],
+            name=str(node.first.name),
+            is_average=issubclass(type(node.obj), AveragedModel),
+        )
+        for node in modules
+    ]
     return Inventory(_core.live_inventory(rows=rows, scopes=tree)), places
+
+
+def _as_plain(lazy: torch.Tensor) -> torch.Tensor:
+    """Returns an empty tensor for a lazy one, which refuses to tell its shape."""
+    return torch.empty(0, dtype=lazy.dtype, device=lazy.device)
 
 
 def _enclosing_module(place: Place) -> Node | None:
@@ -97,7 +113,7 @@ def _parameter_of(place: Place, role: str, bookkeeping: Bookkeeping) -> Node | N
 
 def _is_listed(place: Place) -> bool:
     """True if the place gets a row. An optimizer's or an RNN's reference to a parameter does not."""
-    if not issubclass(type(place.node.obj), torch.Tensor):
+    if not place.node.is_tensor:
         return False
     return (
         place.is_registered or not isinstance(place.node.obj, nn.Parameter) or place is place.node.preferred

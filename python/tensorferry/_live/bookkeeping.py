@@ -30,7 +30,7 @@ class _Optimizer(NamedTuple):
 @dataclass
 class Bookkeeping:
     on_host: set[Node] = field(default_factory=set)
-    """The tensors that are neither moved nor cast."""
+    """The tensors that belong on the CPU, and are not cast."""
     keeps_dtype: set[Node] = field(default_factory=set)
     """The tensors that are moved, but not cast."""
     settings: set[Node] = field(default_factory=set)
@@ -44,7 +44,7 @@ class Bookkeeping:
         `group` is the optimizer's parameter group that the tensor belongs to, if any.
         """
         tensor = node.obj
-        if nn.parameter.is_lazy(tensor):
+        if nn.parameter.is_lazy(tensor) or tensor.is_nested:
             return False
         is_uint8 = tensor.dtype is torch.uint8
         # RNG state may be named anywhere along its path. Paths are too slow to build for every tensor.
@@ -69,7 +69,7 @@ def find_bookkeeping(walk: Walk) -> Bookkeeping:
     found = Bookkeeping()
     for optimizer in _optimizers(walk):
         _classify_optimizer(walk, optimizer, found)
-    for node in walk.nodes:
+    for node in walk.others:
         cls = type(node.obj)
         if issubclass(cls, torch.optim.lr_scheduler.LRScheduler):
             _classify_scheduler(walk, instance_dict(node.obj), found)
@@ -79,7 +79,8 @@ def find_bookkeeping(walk: Walk) -> Bookkeeping:
             for sizes in _tensors(walk, node.obj.batch_sizes):
                 found.classify(sizes, Holder.HOST_DATA, "batch_sizes")
     for node in walk.tensors:
-        if node not in found.parameter_of and not issubclass(type(node.obj), nn.Parameter):
+        # Elsewhere only RNG state is bookkeeping, so most tensors need no question to the engine.
+        if node.obj.dtype is torch.uint8 and not issubclass(type(node.obj), nn.Parameter):
             in_module = node.module is not None or node.preferred.is_registered
             found.classify(node, Holder.MODULE if in_module else Holder.OTHER, node.first.name)
     return found
@@ -97,7 +98,7 @@ def number_optimizer_state(walk: Walk) -> None:
 
 
 def _optimizers(walk: Walk) -> Iterator[_Optimizer]:
-    for node in walk.nodes:
+    for node in walk.others:
         if issubclass(type(node.obj), (dict, torch.optim.Optimizer)):
             fields = node.obj if isinstance(node.obj, dict) else instance_dict(node.obj)
             state, groups = dict.get(fields, "state"), dict.get(fields, "param_groups")

@@ -31,6 +31,7 @@ _INTERNAL_PACKAGES = (
     *compat.COMPILER_PACKAGES,
     "torch.fx",
     "torch.jit",
+    "torch.distributed.fsdp",  # FSDP keeps its own records of a module's parameters.
     "torch.utils.hooks",
     "tensorferry._live",  # This covers the list of move hooks, whose closures a module does not own.
 )

@@ -11,10 +11,11 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 
+from tensorferry._core import Contents, Sieve
 from tensorferry._saving.contents import Step, key_step
 from tensorferry._torch import compat
 
@@ -22,6 +23,18 @@ Setter: TypeAlias = Callable[[Any], None]
 Child: TypeAlias = tuple[Step, Any, Setter | None]
 """A child's name, its value, and what replaces it. Without a setter, the holder is rebuilt or refilled."""
 Swap: TypeAlias = Callable[[Any], Any]
+
+_BUILTINS = (dict, list, tuple, set, frozenset, collections.deque, collections.OrderedDict)
+
+
+class Filter(NamedTuple):
+    """Says which children are listed. With `deep`, those that lead to no tensor are left out."""
+
+    sieve: Sieve
+    deep: bool
+
+
+Lister: TypeAlias = Callable[[Any, Filter], Iterator[Child]]
 
 
 def is_module(obj: object) -> bool:
@@ -47,12 +60,22 @@ def slots_of(cls: type) -> list[types.MemberDescriptorType]:
     ]
 
 
-def attributes(obj: object, slots: list[types.MemberDescriptorType]) -> Iterator[Child]:
+def attributes(
+    obj: object, slots: list[types.MemberDescriptorType], only: Filter, ignored: tuple[str, ...] = ()
+) -> Iterator[Child]:
     fields = instance_dict(obj)
     if fields is not obj:  # A dict with attribute access can be its own `__dict__`.
-        for name, value in list(dict.items(fields)):
-            yield str(name), value, partial(dict.__setitem__, fields, name)
-    yield from _slot_values(obj, slots)
+        for _, name, value in only.sieve.entries(dict.items(fields), only.deep):
+            if name not in ignored:
+                yield str(name), value, partial(dict.__setitem__, fields, name)
+    if slots:
+        yield from _sifted(_slot_values, obj, only, slots)
+
+
+def _sifted(
+    parts: Callable[..., Iterator[Child]], obj: object, only: Filter, *args: object
+) -> Iterator[Child]:
+    return (child for child in parts(obj, *args) if only.sieve.passes(child[1], only.deep))
 
 
 def _slot_values(obj: object, slots: list[types.MemberDescriptorType]) -> Iterator[Child]:
@@ -61,11 +84,12 @@ def _slot_values(obj: object, slots: list[types.MemberDescriptorType]) -> Iterat
             yield slot.__name__, slot.__get__(obj), partial(slot.__set__, obj)
 
 
-def _dict_items(obj: dict[Any, Any]) -> Iterator[Child]:
-    for position, (key, value) in enumerate(list(_dict_base(obj).items(obj))):
-        if type(key) is not str:
+def _dict_items(obj: dict[Any, Any], only: Filter) -> Iterator[Child]:
+    for position, key, value in only.sieve.entries(_dict_base(obj).items(obj), only.deep):
+        if type(key) is not str and only.sieve.passes(key, only.deep):
             yield (f"key {position}",), key, None
-        yield key_step(key, position), value, _dict_setter(obj, key, position)
+        if type(key) is str or only.sieve.passes(value, only.deep):
+            yield key_step(key, position), value, _dict_setter(obj, key, position)
 
 
 def _dict_setter(obj: dict[Any, Any], key: object, position: int) -> Setter:
@@ -82,14 +106,14 @@ def _dict_base(obj: object) -> Any:
     return collections.OrderedDict if isinstance(obj, collections.OrderedDict) else dict
 
 
-def _sequence_items(base: Any, obj: object) -> Iterator[Child]:
-    for index, value in enumerate(list(base.__iter__(obj))):
+def _sequence_items(base: Any, obj: object, only: Filter) -> Iterator[Child]:
+    for index, value in only.sieve.items(base.__iter__(obj), only.deep):
         yield index, value, partial(base.__setitem__, obj, index)
 
 
-def _fixed_items(base: Any, obj: object) -> Iterator[Child]:
+def _fixed_items(base: Any, obj: object, only: Filter) -> Iterator[Child]:
     fields = getattr(type(obj), "_fields", ())
-    for index, value in enumerate(list(base.__iter__(obj))):
+    for index, value in only.sieve.items(base.__iter__(obj), only.deep):
         yield fields[index] if index < len(fields) else index, value, None
 
 
@@ -121,35 +145,45 @@ def _proxied(proxy: object) -> dict[Any, Any]:
     return mapping if isinstance(mapping, dict) and "__module__" not in mapping else {}
 
 
-def _proxy_items(proxy: object) -> Iterator[Child]:
-    return _dict_items(_proxied(proxy))
+def _proxy_items(proxy: object, only: Filter) -> Iterator[Child]:
+    return _dict_items(_proxied(proxy), only)
 
 
-def _array_items(array: Any) -> Iterator[Child]:
+def _array_items(array: Any, only: Filter) -> Iterator[Child]:
     def setter(index: int, value: object) -> None:
         array[sys.modules["numpy"].unravel_index(index, array.shape)] = value
 
     if array.dtype == object:
-        for index, value in enumerate(array.flat):
+        for index, value in only.sieve.items(array.flat, only.deep):
             yield index, value, partial(setter, index)
 
 
-_ITEMS: list[tuple[type, Callable[[Any], Iterator[Child]]]] = [
+_ITEMS: list[tuple[type, Lister]] = [
     (dict, _dict_items),
     *((base, partial(_sequence_items, base)) for base in (list, collections.deque)),
     *((base, partial(_fixed_items, base)) for base in (tuple, set, frozenset)),
-    (types.FunctionType, _function_parts),
-    (functools.partial, _partial_parts),
-    (types.MethodType, _method_parts),
+    (types.FunctionType, partial(_sifted, _function_parts)),
+    (functools.partial, partial(_sifted, _partial_parts)),
+    (types.MethodType, partial(_sifted, _method_parts)),
     (types.MappingProxyType, _proxy_items),
 ]
 
 
-def item_lister(cls: type) -> Callable[[Any], Iterator[Child]] | None:
+def item_lister(cls: type) -> Lister | None:
     """Returns the function that lists an instance's children other than its attributes, if it has any."""
     if (numpy := sys.modules.get("numpy")) is not None and issubclass(cls, numpy.ndarray):
         return _array_items
     return next((lister for base, lister in _ITEMS if issubclass(cls, base)), None)
+
+
+def contents_of(cls: type) -> Contents:
+    """Tells the sieve how it can search an instance. One that it cannot search counts as relevant."""
+    if cls in _BUILTINS:
+        return Contents.BUILTIN
+    lister = item_lister(cls)
+    if lister is _array_items:
+        return Contents.ARRAY
+    return Contents.RECORD if lister is None or issubclass(cls, dict | list | tuple) else Contents.RELEVANT
 
 
 def is_immutable(obj: object) -> bool:
@@ -171,31 +205,29 @@ def rebuilt(obj: Any, swap: Swap) -> Any:
     return new
 
 
-def refill(obj: Any, swap: Swap) -> Callable[[], None]:
-    """Swaps a set's members, a dict's keys or a tensor's attributes in place. Returns an undo function."""
+def refill(obj: Any, swap: Swap) -> None:
+    """Swaps a set's members, a dict's keys or a tensor's attributes in place."""
     if isinstance(obj, set):
-        members = list(set.__iter__(obj))
-        _fill(set, obj, [swap(member) for member in members])
-        return partial(_fill, set, obj, members)
-    if isinstance(obj, torch.Tensor):
+        _fill(set, obj, [swap(member) for member in set.__iter__(obj)])
+    elif isinstance(obj, torch.Tensor):
         table = instance_dict(obj)
-        contents = [(name, swap(value)) for name, value in table.items()]
+        _fill(dict, table, [(name, swap(value)) for name, value in table.items()])
     else:
         table = _proxied(obj) if isinstance(obj, types.MappingProxyType) else obj
-        contents = [(swap(key), value) for key, value in _dict_base(table).items(table)]
-    undo = _snapshot_of_dict(table)
-    _fill(_dict_base(table), table, contents)
-    return undo
+        base = _dict_base(table)
+        _fill(base, table, [(swap(key), value) for key, value in base.items(table)])
 
 
 def snapshot(obj: object) -> Callable[[], None]:
     """Returns a function that restores the object's current attributes and items."""
-    tables = [instance_dict(obj)]
+    tables = [obj, instance_dict(obj)]
     if is_module(obj):
         tables += compat.module_tables(cast(torch.nn.Module, obj))
-    steps = [_snapshot_of_dict(table) for table in (obj, *tables) if issubclass(type(table), dict)]
-    if issubclass(type(obj), list):
-        steps.append(partial(_refill_list, obj, list.copy(cast(list[Any], obj))))
+    elif type(obj) is types.MappingProxyType:
+        tables.append(_proxied(obj))
+    steps = [_snapshot_of_dict(table) for table in tables if issubclass(type(table), dict)]
+    bases: tuple[Any, ...] = (list, set, collections.deque)
+    steps += [partial(_fill, b, obj, list(b.__iter__(obj))) for b in bases if issubclass(type(obj), b)]
     steps += [partial(setter, value) for _, value, setter in _slot_values(obj, slots_of(type(obj))) if setter]
 
     def restore() -> None:
@@ -210,14 +242,10 @@ def _snapshot_of_dict(table: Any) -> Callable[[], None]:
     return partial(_fill, base, table, list(base.items(table)))
 
 
-def _refill_list(obj: Any, items: list[Any]) -> None:
-    list.__setitem__(obj, slice(None), items)
-
-
 def _fill(base: Any, obj: Any, contents: list[Any]) -> None:
     base.clear(obj)
-    for item in contents:
-        if base is set:
-            base.add(obj, item)
-        else:
-            base.__setitem__(obj, *item)
+    if base is collections.OrderedDict:
+        for key, value in contents:
+            base.__setitem__(obj, key, value)
+    else:
+        (base.update if base in (dict, set) else base.extend)(obj, contents)

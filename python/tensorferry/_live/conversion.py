@@ -1,9 +1,6 @@
-"""Copies tensors to a new device or dtype, so that views of one storage remain views of one storage."""
+"""The target of a move, and the facts about a tensor that decide how it is copied there."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import torch
 from torch import nn
@@ -11,7 +8,7 @@ from torch import nn
 from tensorferry._torch import compat
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Request:
     """The target of a move. A device or dtype of None stays unchanged."""
 
@@ -35,7 +32,18 @@ class Request:
         return self.dtype if self.dtype is not None and tensor.dtype.is_floating_point else tensor.dtype
 
     def changes(self, tensor: torch.Tensor) -> bool:
-        return tensor.device != self.device_for(tensor) or tensor.dtype != self.dtype_for(tensor)
+        if self.dtype is not None and tensor.dtype != self.dtype and tensor.dtype.is_floating_point:
+            return True
+        return self.device is not None and tensor.device != self.device
+
+    def narrows(self, tensor: torch.Tensor) -> bool:
+        """True if the tensor is cast to a dtype that cannot hold every value of its own."""
+        dtype = self.dtype_for(tensor)
+        return dtype != tensor.dtype and dtype.itemsize <= tensor.dtype.itemsize
+
+    @property
+    def without_dtype(self) -> "Request":
+        return Request(self.device, None, self.non_blocking)
 
     def sharing_key(self, tensor: torch.Tensor) -> object:
         """Returns equal keys for views that can still share a storage. A cast separates different dtypes."""
@@ -44,50 +52,48 @@ class Request:
 
     def apply(self, tensor: torch.Tensor) -> torch.Tensor:
         device, dtype = self.device_for(tensor), self.dtype_for(tensor)
-        if device.type == "cpu" and not tensor.is_cpu and dtype != tensor.dtype:
-            return tensor.to(device).to(dtype)  # Casting during the copy would take device memory.
         if dtype == tensor.dtype:
             return tensor.to(device, non_blocking=self.non_blocking)
+        if not tensor.is_cpu and device == CPU:
+            return tensor.to(device).to(dtype)  # Casting during the copy would take device memory.
         return tensor.to(device, dtype, non_blocking=self.non_blocking)
 
 
-Job: TypeAlias = tuple[torch.Tensor, Request]
+CPU = torch.device("cpu")
+NO_CHANGE = Request()
 
 
 def views_a_storage(tensor: torch.Tensor) -> bool:
     """True for an ordinary strided view of a storage whose class does not override `to`."""
-    if nn.parameter.is_lazy(tensor) or type(tensor).to is not torch.Tensor.to or compat.is_wrapper(tensor):
+    cls = type(tensor)
+    is_subclass = cls is not nn.Parameter and cls is not torch.Tensor
+    if is_subclass and (
+        nn.parameter.is_lazy(tensor) or cls.to is not torch.Tensor.to or compat.is_wrapper(tensor)
+    ):
         return False
     return (
-        tensor.layout == torch.strided
+        tensor.layout is torch.strided
         and not tensor.is_quantized
         and not tensor.is_nested
         and compat.has_storage(tensor)
     )
 
 
+def moves_itself(tensor: torch.Tensor) -> bool:
+    """True for a subclass whose own code decides what becomes of its attributes and inner tensors."""
+    cls = type(tensor)
+    if cls is nn.Parameter or cls is torch.Tensor or nn.parameter.is_lazy(tensor):
+        return False
+    if cls.to is not torch.Tensor.to or compat.is_wrapper(tensor):
+        return True
+    intercepts = any(
+        "__torch_function__" in vars(base) for base in cls.__mro__ if base not in nn.Parameter.__mro__
+    )
+    return intercepts and any(issubclass(type(value), torch.Tensor) for value in vars(tensor).values())
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(getattr(tensor.untyped_storage(), compat.STORAGE_IDENTITY))
-
-
-def batches(jobs: Iterable[Job]) -> Iterable[list[Job]]:
-    """Groups the jobs that have to be done together, because their tensors share a storage."""
-    sharing: dict[object, list[Job]] = defaultdict(list)
-    for tensor, request in jobs:
-        key = (storage_id(tensor), request.sharing_key(tensor)) if views_a_storage(tensor) else id(tensor)
-        sharing[key].append((tensor, request))
-    return sharing.values()
-
-
-def convert(batch: list[Job]) -> list[torch.Tensor]:
-    """Returns the moved values, detached. Call it under `torch.no_grad`."""
-    first, request = batch[0]
-    if nn.parameter.is_lazy(first):
-        return [request.apply(first.data)]
-    if not views_a_storage(first):
-        return [request.apply(first).detach()]
-    with compat.subclasses_disabled():
-        return _convert_views([tensor.detach() for tensor, _ in batch], request)
 
 
 def view_of(
@@ -102,26 +108,3 @@ def span(tensor: torch.Tensor) -> tuple[int, int]:
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
     first = int(tensor.storage_offset())
     return first * tensor.itemsize, (first + reach) * tensor.itemsize
-
-
-def _convert_views(tensors: list[torch.Tensor], request: Request) -> list[torch.Tensor]:
-    first = tensors[0]
-    spans = [span(tensor) for tensor in tensors if tensor.numel() > 0]
-    if not spans or (len(tensors) == 1 and first.is_contiguous()):
-        return [request.apply(tensor) for tensor in tensors]
-    # Only the part of the storage that the tensors use is moved.
-    widest = max(tensor.itemsize for tensor in tensors)
-    begin, end = min(low for low, _ in spans) // widest * widest, max(high for _, high in spans)
-    unit = first.dtype if request.dtype_for(first) != first.dtype else torch.uint8
-    flat = torch.empty(0, dtype=unit, device=first.device)
-    flat.set_(first.untyped_storage(), begin // unit.itemsize, ((end - begin) // unit.itemsize,), (1,))
-    storage = request.apply(flat).untyped_storage()
-    moved = []
-    for tensor in tensors:
-        offset = int(tensor.storage_offset()) - begin // tensor.itemsize if tensor.numel() > 0 else 0
-        view = view_of(storage, request.dtype_for(tensor), offset, like=tensor)
-        bits = {"conj": tensor.is_conj(), "neg": tensor.is_neg()}
-        if any(bits.values()):
-            compat.set_lazy_bits(view, {name: True for name in bits if bits[name]})
-        moved.append(view)
-    return moved

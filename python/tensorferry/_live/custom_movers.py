@@ -1,49 +1,69 @@
-"""Finds the custom code that moves a type: a registered mover, or the type's own `to` method."""
+"""The table of registered movers, which holds all that is known about particular classes."""
 
-import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
-
-import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from tensorferry._live.move import Move
 
 T = TypeVar("T")
 MoverFunction: TypeAlias = Callable[[Any, Move], Any]
 
-_registered: dict[type, MoverFunction] = {}
+_registered: dict[type | str, MoverFunction] = {}
 
 
-def register_mover(cls: type[T], mover: Callable[[T, Move], T | None]) -> None:
+def register_mover(cls: type[T] | str, mover: Callable[[T, Move], T | None]) -> None:
     """Says how instances of `cls` and its subclasses move. They are then not looked into.
 
+    `cls` is a class, or its package and name such as "diffusers.SchedulerMixin", which needs no import.
     `mover(obj, move)` returns the moved object, or None if it worked in place. `move(x)` converts a part.
     """
-    if not isinstance(cls, type) or not callable(mover):
-        raise TypeError("register_mover takes a class and then a function of (obj, move).")
-    _registered[cls] = mover
+    is_name = isinstance(cls, str) and "." in cls
+    if not (isinstance(cls, type) or is_name) or not callable(mover):
+        raise TypeError(
+            'register_mover takes a class or "package.Class", and then a function of (obj, move).'
+        )
+    _registered[_short_name(*cls.rsplit(".", 1)) if isinstance(cls, str) else cls] = mover
 
 
 def registered_mover(cls: type) -> MoverFunction | None:
-    return next((_registered[base] for base in cls.__mro__ if base in _registered), None)
+    for base in cls.__mro__:
+        if mover := _registered.get(base) or _registered.get(
+            _short_name(str(base.__module__), base.__name__)
+        ):
+            return mover
+    return None
 
 
-def has_to_method(cls: type) -> bool:
-    if issubclass(cls, torch.nn.Module | torch.Tensor | PackedSequence):
-        return False
-    return inspect.isfunction(getattr(cls, "to", None))
+def _short_name(module: str, name: str) -> str:
+    return f"{module.partition('.')[0]}.{name}"
 
 
-def call_to_method(obj: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
-    """Calls the object's `to` if that accepts the arguments, so that the object can update its own state."""
-    method = type(obj).to
-    signature = inspect.signature(method)
-    takes_dtype = any(p.name == "dtype" or p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    arguments = () if device is None else (device,)
-    keywords = {"dtype": dtype} if dtype is not None and takes_dtype else {}
-    try:
-        signature.bind(obj, *arguments, **keywords)
-    except TypeError:
-        return None
-    return method(obj, *arguments, **keywords) if arguments or keywords else None
+def register_default(name: str, mover: MoverFunction) -> None:
+    """Registers a mover unless the user has already chosen one under this name."""
+    if name not in _registered:
+        register_mover(name, mover)
+
+
+def leave(obj: object, move: Move) -> None:
+    """The mover of a class whose tensors belong where they are."""
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Takes a mover's place for a class that moves by the usual rules, once `prepare` has seen it.
+
+    `prepare(node, plan, changes)` runs before any tensor moves. It refuses the move, or updates what the
+    object records about its devices. It returns True if it has added or removed tensors.
+    """
+
+    prepare: Callable[[Any, Any, Any], bool | None]
+
+    def __call__(self, obj: object, move: Move) -> None:
+        move(obj)
+
+
+def replacing_mover(cls: type) -> MoverFunction | None:
+    """Returns the mover that takes the place of the usual rules for the class, if it has one."""
+    mover = registered_mover(cls)
+    return None if isinstance(mover, Preparation) else mover

@@ -15,13 +15,13 @@ from torch import nn
 
 from tensorferry._errors import warn
 from tensorferry._live.changes import Changes
-from tensorferry._live.conversion import Request, storage_id, views_a_storage
-from tensorferry._live.move import ConvertUnseen, mark_moving, moving_ids
+from tensorferry._live.conversion import storage_id, views_a_storage
+from tensorferry._live.move import mark_moving, moving_ids
 from tensorferry._live.mover import Mover, walk_for_move
 from tensorferry._live.plan import is_recomputed, list_paths
 from tensorferry._live.probe import effect_of
 from tensorferry._live.to_empty import RegisteredViews
-from tensorferry._live.walk import Link, Node, Walk
+from tensorferry._live.walk import Depth, Link, Node, Walk, new_sieve
 
 Convert: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
@@ -29,19 +29,29 @@ Convert: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 class _ApplyCall:
     """Records what one `.to()` has done so far.
 
-    PyTorch visits a module once for each of its parents, and siblings may share an unregistered tensor.
+    PyTorch visits a module once for each of its parents, and siblings may share unregistered data.
     """
 
     def __init__(self, convert: Convert) -> None:
         self.effect = effect_of(convert)
+        self._sieve = new_sieve()
         self._finished: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._finished_holders: dict[int, object] = {}  # A dict or a list cannot be weakly referenced.
         self._moved: dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
 
     def has_finished(self, obj: object) -> bool:
-        return id(obj) in self._finished
+        return id(obj) in self._finished_holders or id(obj) in self._finished
 
-    def finish(self, modules: list[nn.Module]) -> None:
+    def finish(self, modules: list[nn.Module], holders: list[object]) -> None:
         self._finished.update({id(module): module for module in modules})
+        self._finished_holders.update({id(holder): holder for holder in holders})
+
+    def walk(self, module: nn.Module) -> Walk:
+        """Walks the module, but not the data that an earlier walk of this call has been through."""
+        return walk_for_move(module, self._depth_of, self._sieve)
+
+    def _depth_of(self, node: Node) -> Depth:
+        return Depth.NOTHING if self.has_finished(node.obj) else Depth.RELEVANT
 
     def record_replacements(self, walk: Walk, changes: Changes) -> None:
         for node in walk.tensors:
@@ -77,26 +87,22 @@ def apply_and_move(
     def apply() -> Any:
         return original(convert, *args, **kwargs)
 
-    if isinstance(convert, ConvertUnseen):
+    if id(module) in moving_ids.get():
         return apply()
     call = _call_of(convert)
     if call.has_finished(module):  # A second `to_empty` would discard what its hook has made.
         return module if call.effect.discards_values else apply()
-    if id(module) in moving_ids.get():
-        return apply()
     if call.effect.shares_memory:
         _share_memory(module)
     if call.effect.request.is_empty:
         return apply()
-    result = _move_with_apply(module, call, apply, recurse=args[0] if args else kwargs.get("recurse", True))
-    _warn_of_meta_tensors(module, call.effect.request)
-    return result
+    return _move_with_apply(module, call, apply, recurse=args[0] if args else kwargs.get("recurse", True))
 
 
 def _move_with_apply(module: nn.Module, call: _ApplyCall, apply: Callable[[], Any], *, recurse: bool) -> Any:
     request = call.effect.request
-    with walk_for_move(module) as walk, Mover(request) as mover:
-        own = [node for node in walk.nodes if node.registered]
+    with call.walk(module) as walk, Mover(request) as mover:
+        had_meta = request.needs_values and any(node.obj.is_meta for node in walk.tensors)
         skipped = _nodes_to_skip(walk, call, recurse=recurse)
         modules = [node.obj for node in walk.nodes if node.is_module and node not in skipped]
         known = call.known_replacements(walk)
@@ -108,14 +114,17 @@ def _move_with_apply(module: nn.Module, call: _ApplyCall, apply: Callable[[], An
             skipped |= views.restore(mover.changes)
         else:
             skipped |= _left_to_apply(walk)
-        with_hooks = mover.run(walk, skipped, own)
+        with_hooks = mover.run(walk, skipped, within_apply=True)
+        holders = [n.obj for n in walk.others if n not in skipped and mover.changes.current(n.obj) is n.obj]
         call.record_replacements(walk, mover.changes)
     if not call.effect.discards_values:  # The old unregistered tensors have been freed, which makes room.
         with mark_moving(modules):
             result = apply()
-    call.finish(modules)
+    call.finish(modules, holders)
     with Mover(request) as mover:
         mover.call_hooks(with_hooks)
+    if had_meta:
+        _warn_of_meta_tensors(module)
     return result
 
 
@@ -163,9 +172,7 @@ def _share_memory(module: nn.Module) -> None:
                 node.obj.share_memory_()
 
 
-def _warn_of_meta_tensors(module: nn.Module, request: Request) -> None:
-    if not request.needs_values:
-        return
+def _warn_of_meta_tensors(module: nn.Module) -> None:
     with walk_for_move(module) as walk:
         unregistered = [
             node for node in walk.tensors if not node.preferred.is_registered and not is_recomputed(node)

@@ -1,4 +1,4 @@
-"""The objects that a move passes to user code: to hooks, registered movers and overrides of `_apply`."""
+"""The object that a move passes to user code: to hooks and registered movers."""
 
 import contextlib
 import contextvars
@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
-
-from tensorferry._live.conversion import Request
 
 T = TypeVar("T")
 
@@ -45,13 +43,3 @@ class Move:
 
     def __repr__(self) -> str:
         return f"Move(device={self.device!r}, dtype={self.dtype!r})"
-
-
-class ConvertUnseen:
-    """The conversion for an override of `_apply`. It skips the tensors that the move has already seen."""
-
-    def __init__(self, request: Request, seen: set[int]) -> None:
-        self._request, self._seen = request, seen
-
-    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if id(tensor) in self._seen else self._request.apply(tensor)

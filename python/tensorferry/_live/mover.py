@@ -1,36 +1,46 @@
 """Runs the steps of a move in order, and undoes them all if one fails.
 
-A move makes a plan, converts the tensors, runs the objects' custom move code, updates their `device`
-attributes, and finally calls the hooks.
+A move makes a plan, runs the objects' own moving code from the outside in, converts the tensors that are left
+to it, runs the registered movers, updates `device` attributes, and finally calls the hooks.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from tensorferry._collector import collector_paused
+from tensorferry._core import Sieve
 from tensorferry._errors import warn
-from tensorferry._live import custom_movers, placement
+from tensorferry._live import libraries, placement  # noqa: F401 (Importing the table registers it.)
+from tensorferry._live.authority import Judge, Scope, has_owners
+from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping
 from tensorferry._live.changes import Changes
-from tensorferry._live.conversion import Request
-from tensorferry._live.custom_code import CustomCode
-from tensorferry._live.device_attributes import update_device_attributes
+from tensorferry._live.containers import instance_dict
+from tensorferry._live.conversion import NO_CHANGE, Request
+from tensorferry._live.custom_movers import Preparation, registered_mover, replacing_mover
+from tensorferry._live.device_attributes import device_attributes
+from tensorferry._live.leftovers import Leftovers, left_on_purpose
 from tensorferry._live.move import Move, mark_moving, moving_ids
-from tensorferry._live.plan import make_plan
-from tensorferry._live.tensors import move_tensors
-from tensorferry._live.walk import Node, Walk
+from tensorferry._live.own_code import OwnCode
+from tensorferry._live.plan import SKIP, Plan, make_plan, refuse_missing_data
+from tensorferry._live.tensors import Converter, move_tensors
+from tensorferry._live.walk import Depth, Link, Node, Walk
 
 
-def walk_for_move(obj: object) -> Walk:
+def walk_for_move(
+    obj: object, depth_of: Callable[[Node], Depth] | None = None, sieve: Sieve | None = None
+) -> Walk:
     # A registered mover may call `move(obj)` on its own object, which then moves by the usual rules.
     delegated_class = type(obj) if id(obj) in moving_ids.get() else None
 
     def is_opaque(cls: type) -> bool:
-        return cls is not delegated_class and custom_movers.registered_mover(cls) is not None
+        return cls is not delegated_class and replacing_mover(cls) is not None
 
-    return Walk([(None, obj)], is_opaque)
+    with collector_paused():
+        return Walk([(None, obj)], is_opaque, depth_of, sieve)
 
 
 class Mover:
@@ -43,41 +53,29 @@ class Mover:
         self._finished = False
 
     def __enter__(self) -> Self:
+        # A KeyboardInterrupt can come between a `with torch.no_grad()` and its end.
+        self.changes.on_undo(torch.set_grad_enabled, torch.is_grad_enabled())
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
-            with torch.inference_mode(False), torch.no_grad():
-                self.changes.undo()
+            self.changes.undo()
         # A hook may store its Move, which refers to this object and must not keep old tensors alive.
         self.changes.clear()
         self._hooks_called.clear()
         self._finished = True
 
-    def run(self, walk: Walk, skipped: set[Node], left_to_caller: Iterable[Node] = ()) -> list[nn.Module]:
+    def run(self, walk: Walk, skipped: set[Node], *, within_apply: bool = False) -> list[nn.Module]:
         """Moves everything but `skipped`, and returns the modules whose hooks are due, innermost first.
 
-        The caller runs the `_apply` of the modules in `left_to_caller`.
+        With `within_apply`, the caller runs the `_apply` of the registered modules.
         """
-        with collector_paused():
-            skipped = skipped | self.changes.reuse_replacements(walk.tensors)
-            plan = make_plan(walk, self._request, skipped)
-            warn(plan.warnings)
-            move_tensors(walk, plan, self.changes)
-
-        already_moving = moving_ids.get()
-        nodes = [node for node in walk.nodes if node not in skipped and id(node.obj) not in already_moving]
-        modules = [node for node in nodes if node.is_module]
-        custom_code = CustomCode(
-            plan, self.changes, Move(self._request.device, self._request.dtype, self._move)
-        )
-        with mark_moving(node.obj for node in modules):
-            delegated = custom_code.run_movers(nodes, skipped)
-            custom_code.run_apply_overrides(walk, modules, delegated.union(left_to_caller))
-        for node in nodes:
-            if node not in delegated:
-                update_device_attributes(node.obj, self._request, self.changes)
-        return [node.obj for node in reversed(modules) if placement.has_move_hooks(node.obj)]
+        move = Move(self._request.device, self._request.dtype, self._move)
+        with _Pass(self._request, self.changes, walk, skipped, within_apply) as this:
+            with collector_paused():
+                this.move_tensors()
+            this.run_movers(move)
+            return this.finish()
 
     def call_hooks(self, modules: list[nn.Module]) -> None:
         for module in modules:
@@ -99,3 +97,163 @@ class Mover:
         with walk_for_move(self.changes.current(obj)) as walk:
             self.call_hooks(self.run(walk, set()))
         return self.changes.current(obj)
+
+
+class _Pass(contextlib.ExitStack):
+    """The part of a move that covers one object. It walks again whenever other code has changed that."""
+
+    def __init__(
+        self, request: Request, changes: Changes, walk: Walk, skipped: set[Node], within_apply: bool
+    ) -> None:
+        super().__init__()
+        self._request, self._changes, self._first_walk, self._walk = request, changes, walk, walk
+        self._skipped = skipped | changes.reuse_replacements(walk.tensors)
+        self._left_to_apply = frozenset(id(n.obj) for n in walk.modules if within_apply and n.registered)
+        self._converter = Converter()
+        self._own_code = OwnCode(self._converter, changes)
+        self._bases: dict[int, torch.Tensor] = {}
+        self._scopes: dict[Node, Scope] = {}
+        self._exceptions: dict[Node, Request] = {}
+        self.callback(self._converter.clear)
+        self.callback(self._own_code.clear)
+
+    def move_tensors(self) -> None:
+        plan, bookkeeping = self._first_plan()
+        if self._prepare(plan):
+            self._walk_again()
+            plan, bookkeeping = self._first_plan()
+        refuse_missing_data(plan)
+        self._bases = {id(node.obj): base for node, base in plan.bases.items()}
+        self._converter.expect(plan)
+        if has_owners(self._walk):
+            self._run_own_code(plan)
+            bookkeeping = find_bookkeeping(self._walk)
+        plan = self._final_plan(plan, bookkeeping)
+        warn(plan.warnings)
+        move_tensors(plan, self._converter, self._changes)
+
+    def _first_plan(self) -> tuple[Plan, Bookkeeping]:
+        """Plans the move as if no object had a way of its own."""
+        bookkeeping = find_bookkeeping(self._walk)
+        exceptions = dict.fromkeys(self._skipped, SKIP)
+        # A tensor subclass may have a registered mover.
+        if classes := {cls for cls in self._walk.classes if replacing_mover(cls)}:
+            exceptions |= {node: SKIP for node in self._walk.tensors if type(node.obj) in classes}
+        self._exceptions = exceptions
+        return make_plan(self._walk, self._request, bookkeeping, exceptions, self._bases), bookkeeping
+
+    def _prepare(self, plan: Plan) -> bool:
+        """Lets the table of libraries refuse or prepare the move. Returns True if the walk is out of date."""
+        movers = {cls: registered_mover(cls) for cls in self._walk.classes}
+        steps = {cls: mover.prepare for cls, mover in movers.items() if isinstance(mover, Preparation)}
+        nodes = (
+            [n for n in self._walk.nodes if type(n.obj) in steps and n not in self._skipped] if steps else []
+        )
+        return any([steps[type(node.obj)](node, plan, self._changes) for node in nodes])  # noqa: C419
+
+    def _walk_again(self) -> None:
+        skipped = {id(node.obj) for node in self._skipped}
+
+        def depth_of(node: Node) -> Depth:
+            return Depth.NOTHING if id(node.obj) in skipped else Depth.RELEVANT
+
+        root = self._changes.current(self._walk.roots[0].node.obj)
+        self._walk = self.enter_context(walk_for_move(root, depth_of if skipped else None))
+        self._skipped = {node for node in self._walk.nodes if id(node.obj) in skipped} if skipped else set()
+
+    def _run_own_code(self, plan: Plan) -> None:
+        while True:
+            walk, moving = self._walk, moving_ids.get()
+            movers = {cls for cls in walk.classes if replacing_mover(cls)}
+            exempt = {
+                node
+                for node in (*walk.modules, *walk.others)
+                if node in self._skipped or id(node.obj) in moving or type(node.obj) in movers
+            }
+            judge = Judge(walk, done=self._own_code.done, exempt=exempt, left_to_apply=self._left_to_apply)
+            verdicts = judge.run(self._request)
+            self._scopes = verdicts.scopes
+            if not verdicts.due:
+                return
+            if self._own_code.run(walk, plan, verdicts.due, self._skipped):
+                self._walk_again()
+                if self._own_code.restore_identities(walk, self._walk):
+                    self._walk_again()
+                plan = self._first_plan()[0]
+
+    def _final_plan(self, first: Plan, bookkeeping: Bookkeeping) -> Plan:
+        """Plans what is left to do, once the owners' code has run."""
+        request, leftovers, claimed = self._request, Leftovers(), []
+        may_narrow = request.dtype is not None and request.dtype is not torch.float64
+        everywhere = Scope(request)
+        for node in self._walk.tensors if self._scopes or may_narrow else ():
+            if node in self._exceptions or (not self._scopes and type(node.obj) is nn.Parameter):
+                continue
+            scope = self._scopes.get(node, everywhere)
+            if id(node.obj) in self._own_code.put_back:
+                leftovers.requests[node] = self._own_code.put_back[id(node.obj)]
+            elif scope.speaker is None:
+                leftovers.judge_forgotten(node, scope, bookkeeping)
+            elif id(scope.speaker.obj) in self._left_to_apply and scope.is_meant:
+                leftovers.requests[node] = SKIP
+            else:
+                leftovers.judge_claimed(node, scope)
+                claimed.append(node)
+        plan = first
+        if self._scopes or leftovers.uncast:
+            plan = make_plan(
+                self._walk, request, bookkeeping, leftovers.requests | self._exceptions, self._bases
+            )
+            self._converter.expect(plan)
+        for node in claimed:
+            if not (
+                node in bookkeeping.on_host
+                or node in bookkeeping.keeps_dtype
+                or node.first.link is Link.GRADIENT
+            ):
+                is_new = self._first_walk.find(node.obj) is None
+                was_handled = is_new or id(node.obj) in self._own_code.converted
+                planned = plan.requests.get(node, NO_CHANGE)
+                leftovers.note_if_left(node, self._scopes[node], planned, request, was_handled=was_handled)
+        plan.warnings += leftovers.warnings(request.dtype)
+        return plan
+
+    def run_movers(self, move: Move) -> None:
+        movers = {cls: mover for cls in self._walk.classes if (mover := replacing_mover(cls))}
+        if not movers:
+            return
+        nodes = [node for node in self._active(self._walk.nodes) if type(node.obj) in movers]
+        results: dict[Node, object] = {}
+        with mark_moving(node.obj for node in self._active(self._walk.modules)):
+            for node in nodes:
+                obj = self._changes.current(node.obj)
+                self._changes.snapshot_attributes(obj)
+                with mark_moving([obj]):
+                    result = movers[type(node.obj)](obj, move)
+                if result is not None and result is not obj and result is not self._changes.current(obj):
+                    results[node] = result
+                if move.device is not None:
+                    with contextlib.suppress(TypeError):  # Not every object can be weakly referenced.
+                        left_on_purpose[obj if result is None else result] = "its registered mover"
+        self._changes.replace(results)
+
+    def finish(self) -> list[nn.Module]:
+        """Updates the `device` attributes, and returns the modules whose hooks are due."""
+        movers = {cls for cls in self._walk.classes if replacing_mover(cls)}
+        hooked, everywhere = [], Scope(self._request)
+        for node in self._active([*self._walk.modules, *self._walk.others]):
+            fields, scope = instance_dict(node.obj), self._scopes.get(node, everywhere)
+            if node.is_module and placement.DEVICE in fields and not scope.request.is_empty:
+                hooked.append(node.obj)
+            if ("device" in fields or "_device" in fields) and type(node.obj) not in movers:
+                speaker = None if node.is_module else scope.speaker
+                has_run = speaker is not None and id(speaker.obj) in self._own_code.ran
+                request = scope.unasked if has_run else scope.request
+                self._changes.set_attributes(node.obj, device_attributes(node.obj, request))
+        return hooked[::-1]
+
+    def _active(self, nodes: list[Node]) -> list[Node]:
+        moving = moving_ids.get()
+        if not moving and not self._skipped:
+            return nodes
+        return [node for node in nodes if node not in self._skipped and id(node.obj) not in moving]

@@ -33,3 +33,5 @@ class LiveScope:
     """The number of the nearest enclosing module, or 0 if there is none."""
     name: str
     """The attribute or key under which it is held."""
+    is_average: bool
+    """True if its class says that it is a running average of other weights."""

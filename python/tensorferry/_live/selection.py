@@ -1,26 +1,101 @@
-"""Finds the live objects that a selector selects. The engine does the matching, as it does in a file."""
+"""Finds the live objects that `skip` selects. The engine does the matching, as it does in a file."""
+
+import contextlib
+from collections.abc import Iterator
 
 from tensorferry import _core
 from tensorferry._live.bookkeeping import number_optimizer_state
-from tensorferry._live.walk import Node, Place, Walk
+from tensorferry._live.mover import walk_for_move
+from tensorferry._live.own_way import own_way
+from tensorferry._live.plan import is_trainable_leaf
+from tensorferry._live.walk import Depth, Link, Node, Place, Walk
 
 _MAX_PATHS_FOR_HINT = 100_000
+_MAX_LISTED_ITEMS = 1000
 
 
-def select(walk: Walk, selectors: list[str], subject: str) -> set[Node]:
-    """Returns the selected nodes and their descendants. A selector without a match raises ArgumentError."""
+@contextlib.contextmanager
+def walk_with_skipped(obj: object, selectors: list[str]) -> Iterator[tuple[Walk, set[Node]]]:
+    """Yields a walk that has kept out of what is selected, and the selected nodes with their descendants.
+
+    A selector without a match raises ArgumentError.
+    """
+    with walk_for_move(obj, _Guide(selectors).depth_of if selectors else None) as walk:
+        skipped = _select(obj, walk, selectors)
+        if not (skipped and _has_loose_parameters(walk, skipped)):
+            yield walk, skipped
+            return
+    # An optimizer has parameters of modules that the walk has not seen, so those may be among the skipped.
+    with walk_for_move(obj) as walk:
+        yield walk, _select(obj, walk, selectors)
+
+
+class _Guide:
+    """Keeps a walk out of what the selectors select."""
+
+    def __init__(self, selectors: list[str], *, only_searching: bool = False) -> None:
+        self._states: dict[Node | None, list[_core.Match]] = {None: [_core.Match(s) for s in selectors]}
+        self._selected: set[Node | None] = set()
+        self._only_searching = only_searching
+
+    def depth_of(self, node: Node) -> Depth:
+        origin, step = node.first.segment()
+        before = self._states[origin]
+        states = before if step is None else [s for state in before if (s := state.step(step)) is not None]
+        self._states[node] = states
+        if node.first.holder in self._selected or any(state.selected for state in states):
+            self._selected.add(node)
+            return Depth.RELEVANT if _is_within_reach_of_an_owner(node) else Depth.NOTHING
+        # The path of a submodule's attribute starts at the outermost module.
+        may_match = states or (node.first.link is Link.SUBMODULE and before)
+        if self._only_searching:
+            return Depth.EVERYTHING if may_match else Depth.NOTHING
+        # Listing every child is quicker than searching one that turns out to be selected.
+        is_large = isinstance(node.obj, dict | list | tuple) and len(node.obj) > _MAX_LISTED_ITEMS
+        return Depth.EVERYTHING if may_match and not is_large else Depth.RELEVANT
+
+
+def _is_within_reach_of_an_owner(node: Node) -> bool:
+    """True if a holder's own moving code may convert what the node holds, which then has to be known."""
+    place = node.first
+    while (holder := place.holder) is not None:
+        way = own_way(type(holder.obj))
+        if holder.is_module:
+            return way is not None and place.link is Link.ATTRIBUTE and place.name in way.names_in(holder.obj)
+        if way is not None:
+            return True
+        place = holder.first
+    return False
+
+
+def _has_loose_parameters(walk: Walk, skipped: set[Node]) -> bool:
+    return any(
+        node not in skipped and is_trainable_leaf(node.obj) and all(p.link is Link.ITEM for p in node.places)
+        for node in walk.tensors
+        if node.first.link is Link.ITEM
+    )
+
+
+def _select(obj: object, walk: Walk, selectors: list[str]) -> set[Node]:
     if selectors:
         number_optimizer_state(walk)
     selected: set[Node] = set()
     for selector in selectors:
         subtrees = _matches(walk, selector)
-        if not subtrees:
+        if not subtrees and not _matches_anything(obj, selector):
             paths = [place.path for place in walk.places[:_MAX_PATHS_FOR_HINT]]
-            _core.fail_no_match(subject, selector, paths)
+            _core.fail_no_match(f"this {type(obj).__name__}", selector, paths)
         for top in subtrees:
             if top not in selected:
                 selected.update(top.subtree())
     return selected
+
+
+def _matches_anything(obj: object, selector: str) -> bool:
+    """Also looks where a move need not: inside what else is skipped, and at data that has no tensors."""
+    with walk_for_move(obj, _Guide([selector], only_searching=True).depth_of) as walk:
+        number_optimizer_state(walk)
+        return bool(_matches(walk, selector))
 
 
 def _matches(walk: Walk, selector: str) -> list[Node]:

@@ -11,8 +11,8 @@ from tensorferry._collector import collector_paused
 from tensorferry._device_map import Device, device_tag
 from tensorferry._errors import ArgumentError, DeviceError
 from tensorferry._live.conversion import Request
-from tensorferry._live.mover import Mover, walk_for_move
-from tensorferry._live.selection import select
+from tensorferry._live.mover import Mover
+from tensorferry._live.selection import walk_with_skipped
 from tensorferry._torch import host
 
 T = TypeVar("T")
@@ -39,12 +39,13 @@ def to(
         non_blocking: As in `Tensor.to`.
     """
     request, selectors = _request(device_or_dtype, dtype, non_blocking), selector_list(skip)
-    with collector_paused():
-        walk = walk_for_move(obj)
-    with walk, Mover(request) as mover:
-        skipped = select(walk, selectors, f"this {type(obj).__name__}")
-        if not request.is_empty:
-            mover.call_hooks(mover.run(walk, skipped))
+    with collector_paused(), walk_with_skipped(obj, selectors) as (walk, skipped), Mover(request) as mover:
+        try:
+            if not request.is_empty:
+                mover.call_hooks(mover.run(walk, skipped))
+        except BaseException:
+            mover.changes.undo()  # The Mover tries again, in case a second Ctrl-C keeps this from starting.
+            raise
         moved: T = mover.changes.current(obj)
         return moved
 

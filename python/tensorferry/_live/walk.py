@@ -8,9 +8,8 @@ has the reference is the place's holder. A tensor is "registered" if it is a par
 from __future__ import annotations
 
 import enum
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -18,12 +17,24 @@ import torch
 from torch import nn
 
 from tensorferry import _core
+from tensorferry._core import Contents, Sieve
 from tensorferry._live import boundaries, containers
-from tensorferry._live.containers import Child, Setter
+from tensorferry._live.containers import Filter, Lister, Setter
+from tensorferry._live.conversion import moves_itself
+from tensorferry._live.custom_movers import registered_mover
+from tensorferry._live.device_attributes import DEVICE_ATTRIBUTES
 from tensorferry._saving.contents import Step
 from tensorferry._torch import compat
 
-_PLAIN_CONTAINERS = frozenset({dict, list, tuple, set, OrderedDict})
+_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+
+
+class Depth(enum.Enum):
+    """How much of an object's contents a walk lists."""
+
+    NOTHING = enum.auto()  # A module's parameters, buffers and submodules are listed even so.
+    RELEVANT = enum.auto()  # The children that lead to a tensor, or to something else that a move changes.
+    EVERYTHING = enum.auto()  # Every child that holds anything.
 
 
 class Link(enum.Enum):
@@ -46,7 +57,7 @@ class Place:
     link: Link
     name: Step | None  # The key, index or attribute name in the holder. A root may have none.
     setter: Setter | None
-    node: Node = field(init=False)
+    node: Node
 
     def segment(self) -> tuple[Node | None, Step | None]:
         """Returns the object at which the path's last segment starts, and that segment.
@@ -77,17 +88,19 @@ class Place:
         return in_table and self.holder is not None and self.holder.registered
 
 
-@dataclass(slots=True, eq=False)
 class Node:
     """One object. Its children are listed once, under `first`, the place at which the walk found it."""
 
+    __slots__ = ("children", "first", "is_module", "is_tensor", "module", "obj", "places", "registered")
+
     obj: Any
     first: Place
+    places: list[Place]
+    children: list[Place]
     module: Node | None  # The nearest module that encloses it.
     is_module: bool
-    registered: bool = False  # True for an outermost module and for its submodules at any depth.
-    places: list[Place] = field(default_factory=list)
-    children: list[Place] = field(default_factory=list)
+    is_tensor: bool
+    registered: bool  # True for an outermost module and for its submodules at any depth.
 
     @property
     def preferred(self) -> Place:
@@ -104,11 +117,25 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class _TypeInfo:
-    opaque: bool
-    never_entered: bool
-    infrastructure: bool
-    items: Callable[[Any], Iterator[Child]] | None
+    is_tensor: bool
+    is_module: bool
+    is_entered: bool
+    items: Lister | None
     slots: list[Any]
+
+
+def new_sieve() -> Sieve:
+    """Returns the engine's search for children that are worth a visit. Walks may share one."""
+    return Sieve(_describe, DEVICE_ATTRIBUTES)
+
+
+def _describe(cls: type) -> tuple[Contents, bool, list[Any]]:
+    if issubclass(cls, torch.Tensor | nn.Module) or registered_mover(cls) is not None:
+        return Contents.RELEVANT, False, []
+    if boundaries.is_never_entered(cls) or boundaries.is_infrastructure(cls):
+        return Contents.NOTHING, False, []
+    getters = [slot.__get__ for slot in containers.slots_of(cls)]
+    return containers.contents_of(cls), cls.__dictoffset__ != 0, getters
 
 
 class Walk:
@@ -119,119 +146,127 @@ class Walk:
     """
 
     def __init__(
-        self, roots: Iterable[tuple[str | None, object]], opaque: Callable[[type], bool] | None = None
+        self,
+        roots: Iterable[tuple[str | None, object]],
+        opaque: Callable[[type], bool] | None = None,
+        depth_of: Callable[[Node], Depth] | None = None,
+        sieve: Sieve | None = None,
     ) -> None:
         """Each root may have a name, which starts its paths. The walk does not enter `opaque` types."""
         self.nodes: list[Node] = []
         self.places: list[Place] = []
-        self.tensors: list[Node] = []
         self.roots: list[Place] = []
+        # These three divide the nodes among them.
+        self.tensors: list[Node] = []
+        self.modules: list[Node] = []
+        self.others: list[Node] = []
         self._by_id: dict[int, Node] = {}
         self._type_infos: dict[type, _TypeInfo] = {}
-        self._opaque = opaque
+        self._opaque, self._depth_of = opaque, depth_of
+        self._sieve = sieve or new_sieve()
+        self._relevant, self._everything = Filter(self._sieve, True), Filter(self._sieve, False)
         for name, root in roots:
             self.roots.append(self._link(None, Link.ROOT, name, root, None))
         pending = self.roots[::-1]
         while pending:
-            place = pending.pop()
-            self.places.append(place)
-            if place.node.first is place:
-                self._expand(place.node)
-                pending += place.node.children[::-1]
+            self.places.append(place := pending.pop())
+            if (node := place.node).first is place:
+                self.nodes.append(node)
+                if node.is_tensor:
+                    self._expand_tensor(node)
+                else:
+                    self._expand(node)
+                if node.children:
+                    pending += node.children[::-1]
+        self._sieve.release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for place in self.places:
-            del place.node
         for node in self.nodes:
-            node.obj = None
-            node.places.clear()
-            node.children.clear()
+            del node.obj, node.first, node.places, node.children
 
     def find(self, obj: object) -> Node | None:
         return self._by_id.get(id(obj))
 
+    @property
+    def classes(self) -> Iterable[type]:
+        """The classes of the nodes."""
+        return self._type_infos.keys()
+
     def _type_info(self, cls: type) -> _TypeInfo:
-        if (info := self._type_infos.get(cls)) is None:
-            is_opaque = self._opaque is not None and self._opaque(cls)
-            never, infrastructure = boundaries.is_never_entered(cls), boundaries.is_infrastructure(cls)
-            info = _TypeInfo(
-                opaque=is_opaque,
-                never_entered=never and not is_opaque,
-                infrastructure=infrastructure and not is_opaque,
-                items=containers.item_lister(cls),
-                slots=containers.slots_of(cls),
-            )
-            self._type_infos[cls] = info
+        is_opaque = self._opaque is not None and self._opaque(cls)
+        info = self._type_infos[cls] = _TypeInfo(
+            is_tensor=issubclass(cls, torch.Tensor),
+            is_module=issubclass(cls, nn.Module),
+            is_entered=not (is_opaque or boundaries.is_never_entered(cls)),
+            items=containers.item_lister(cls),
+            slots=containers.slots_of(cls),
+        )
         return info
 
     def _link(
-        self, holder: Node | None, link: Link, name: Step | None, obj: object, setter: Setter | None
+        self, holder: Node | None, link: Link, name: Step | None, obj: Any, setter: Setter | None
     ) -> Place:
-        place = Place(holder, link, name, setter)
-        node = self._by_id.get(id(obj))
-        if node is None:
-            module = holder if holder is None or holder.is_module else holder.module
-            node = self._by_id[id(obj)] = Node(obj, place, module, containers.is_module(obj))
-        place.node = node
-        node.places.append(place)
+        known = self._by_id.get(id(obj))
+        place = Place(holder, link, name, setter, node := known or Node())
         if holder is not None:
             holder.children.append(place)
-        if node.first is place and link is not Link.SUBMODULE and node.is_module:
+        if known is not None:
+            known.places.append(place)
+            return place
+        info = self._type_infos.get(type(obj)) or self._type_info(type(obj))
+        self._by_id[id(obj)] = node
+        node.obj, node.first, node.places, node.children = obj, place, [place], []
+        node.module = holder if holder is None or holder.is_module else holder.module
+        node.is_tensor, node.registered = info.is_tensor, False
+        node.is_module = info.is_module and compat.is_initialised(obj)
+        if node.is_module and link is not Link.SUBMODULE:
             self._link_registered(node)
         return place
 
     def _link_registered(self, top: Node) -> None:
-        top.registered = top.module is None
+        links = Link.PARAMETER, Link.BUFFER, Link.SUBMODULE
         pending = [top]
         while pending:
             node = pending.pop()
-            if self._type_info(type(node.obj)).opaque:
+            node.registered = top.module is None
+            if not self._type_infos[type(node.obj)].is_entered:
                 continue
-            links = Link.PARAMETER, Link.BUFFER, Link.SUBMODULE
-            for table, link in zip(compat.module_tables(node.obj), links, strict=True):
-                for name, child in list(table.items()):
+            tables = compat.module_tables(node.obj)
+            for table, link in zip(tables, links, strict=True):
+                for name, child in table.items():
                     if child is not None:
                         self._link(node, link, name, child, partial(table.__setitem__, name))
-            for place in reversed(node.children):
-                if place.link is Link.SUBMODULE and place.node.first is place:
-                    place.node.registered = top.registered
-                    pending.append(place.node)
+            if tables[-1]:
+                pending += [p.node for p in reversed(node.children) if p.node.is_module and p.node.first is p]
 
     def _expand(self, node: Node) -> None:
-        self.nodes.append(node)
-        obj, cls = node.obj, type(node.obj)
-        info = self._type_info(cls)
-        if info.never_entered or info.opaque or boundaries.is_shared_function(obj):
-            return
-        if issubclass(cls, torch.Tensor):
-            self._expand_tensor(node)
+        (self.modules if node.is_module else self.others).append(node)
+        obj, only = node.obj, self._relevant
+        if self._depth_of is not None:
+            if (depth := self._depth_of(node)) is Depth.NOTHING:
+                return
+            only = self._everything if depth is Depth.EVERYTHING else only
+        info = self._type_infos[type(obj)]
+        if not info.is_entered or (not node.is_module and boundaries.is_shared_function(obj)):
             return
         if info.items is not None:
-            self._add(node, Link.ITEM, info.items(obj))
-        attributes = containers.attributes(obj, info.slots)
-        if node.is_module:
-            attributes = (child for child in attributes if child[0] not in compat.MODULE_TABLES)
-        self._add(node, Link.ATTRIBUTE, attributes)
+            for name, value, setter in info.items(obj, only):
+                self._link(node, Link.ITEM, name, value, setter)
+        ignored = compat.MODULE_TABLES if node.is_module else ()
+        for name, value, setter in containers.attributes(obj, info.slots, only, ignored):
+            self._link(node, Link.ATTRIBUTE, name, value, setter)
 
     def _expand_tensor(self, node: Node) -> None:
         self.tensors.append(node)
         tensor = node.obj
-        if nn.parameter.is_lazy(tensor):
+        is_plain = type(tensor) in _PLAIN_TENSORS
+        if not is_plain and (nn.parameter.is_lazy(tensor) or not self._type_infos[type(tensor)].is_entered):
             return
         if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
             self._link(node, Link.GRADIENT, "grad", tensor.grad, None)
-        # A wrapper subclass keeps its data in its attributes, and moves those itself.
-        if not compat.is_wrapper(tensor):
-            attributes = containers.attributes(tensor, [])
-            self._add(node, Link.ATTRIBUTE, ((name, value, None) for name, value, _ in attributes))
-
-    def _add(self, node: Node, link: Link, children: Iterable[Child]) -> None:
-        for name, value, setter in children:
-            cls = type(value)
-            info = self._type_infos.get(cls) or self._type_info(cls)
-            is_empty = cls in _PLAIN_CONTAINERS and not value and not containers.instance_dict(value)
-            if not (info.never_entered or info.infrastructure or is_empty):
-                self._link(node, link, name, value, setter)
+        if tensor.__dict__ and (is_plain or not moves_itself(tensor)):
+            for name, value, _ in containers.attributes(tensor, [], self._relevant):
+                self._link(node, Link.ATTRIBUTE, name, value, None)

@@ -99,12 +99,6 @@ def convert_tensors(module: Any, convert: Callable[[torch.Tensor], torch.Tensor]
     module._apply(convert)
 
 
-def overrides_apply(module: torch.nn.Module) -> bool:
-    """True if the module's class overrides `_apply`. The override in `Movable` does not count."""
-    owners = [cls for cls in type(module).__mro__ if "_apply" in vars(cls)]
-    return any(cls is not torch.nn.Module and cls.__module__ != "tensorferry" for cls in owners)
-
-
 def inherited_apply(parent: Any) -> Callable[..., Any]:
     """Returns the `_apply` of `parent`, which is what `super()` gives inside an override."""
     method: Callable[..., Any] = parent._apply
@@ -120,7 +114,8 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 def module_tables(module: torch.nn.Module) -> list[Any]:
     """Returns the module's dicts of parameters, buffers and submodules."""
-    return [vars(module)[name] for name in MODULE_TABLES]
+    fields = module.__dict__
+    return [fields["_parameters"], fields["_buffers"], fields["_modules"]]
 
 
 def is_initialised(module: object) -> bool:
@@ -145,11 +140,19 @@ def is_scheduler_state(fields: dict[Any, Any]) -> bool:
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """True for a subclass that defines `__torch_dispatch__`, and so may have no data of its own."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    cls = type(tensor)
+    if cls is torch.nn.Parameter or cls is torch.Tensor:
+        return False
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hasattr(cls, "__tensor_flatten__")
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
     return bool(_torch._C._has_storage(tensor))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Returns the number of in-place changes that autograd has counted. It counts none in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -166,7 +169,7 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def can_assign_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     """True if `tensor.data = data` works. It does not between meta and a real device."""
-    if torch.nn.parameter.is_lazy(tensor):
+    if type(tensor) is not torch.nn.Parameter and torch.nn.parameter.is_lazy(tensor):
         return bool(_torch._has_compatible_shallow_copy_type(tensor.data, data))
     plain = not is_wrapper(tensor) and tensor.layout in (torch.strided, torch.sparse_coo)
     # An inference tensor would become a normal one without a version counter, which autograd rejects.
@@ -176,13 +179,32 @@ def can_assign_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
 
 
 def exchange_contents(tensor: Any, other: Any) -> None:
-    """Like `swap_tensors`, but `tensor` keeps its class, attributes and hooks, and may have views."""
-    hooks, later_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    """Like `swap_tensors`, but `tensor` keeps its class, attributes, slots and hooks, and may have views."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     _torch._C._swap_tensor_impl(tensor, other)
-    if is_wrapper(tensor):  # Its data is in its attributes.
-        for name in vars(other).keys() & vars(tensor).keys():
-            vars(tensor)[name], vars(other)[name] = vars(other)[name], vars(tensor)[name]
-    if hooks is not None:  # Assigning registers them with the new contents.
+    _register_hooks(tensor, *hooks)
+
+
+def restore_contents(tensor: Any, other: Any, identity: int) -> None:
+    """Undoes `exchange_contents` if that has happened. `identity` is what the tensor's was before."""
+    if contents_identity(tensor) != identity:
+        exchange_contents(tensor, other)
+
+
+def leave_function_mode(mode: object) -> None:
+    """Ends a `with` block of a TorchFunctionMode if an interrupt has kept it from ending."""
+    if _torch.overrides._get_current_function_mode() is mode:
+        _torch.overrides._pop_mode()
+
+
+def contents_identity(tensor: Any) -> int:
+    """Returns a number that changes when the tensor's contents are exchanged, and not when `data` is set."""
+    return int(tensor._cdata)
+
+
+def _register_hooks(tensor: Any, hooks: object, later_hooks: object) -> None:
+    """Assigning the hooks registers them with the tensor's present contents."""
+    if hooks is not None:
         tensor._backward_hooks = hooks
     if later_hooks is not None:
         tensor._post_accumulate_grad_hooks = later_hooks

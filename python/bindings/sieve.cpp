@@ -1,0 +1,220 @@
+// Finds the children of a Python container that a walk over live objects has to visit. A vocabulary or a list
+// of a million records holds no tensor, and Python would take seconds to find that out.
+#include <unordered_map>
+
+#include "bindings.h"
+
+namespace ferry::python {
+namespace {
+
+/// How the sieve treats the instances of a class.
+enum class Contents : std::uint8_t {
+  nothing,   ///< A walk never enters them.
+  builtin,   ///< They are built-in containers, which may be iterated without running a user's code.
+  record,    ///< They hold attributes, and also items if the class derives from dict, list or tuple.
+  array,     ///< They are numpy arrays, which matter only if their elements are objects.
+  relevant,  ///< A walk visits them whatever they hold.
+};
+
+class Sieve {
+ public:
+  /// `describe(cls)` returns the class's Contents, whether its instances have a `__dict__`, and the getters
+  /// of its slots. A record is relevant if it has one of `attributes`, whatever the value is.
+  Sieve(nb::callable describe, std::vector<nb::str> attributes)
+      : describe_(std::move(describe)), attributes_(std::move(attributes)) {}
+
+  /// Returns (position, item) for each relevant item. Without `deep`, any holder that is not empty counts.
+  nb::list items(const nb::iterable& values, bool deep) {
+    nb::list found;
+    std::size_t position = 0;
+    for (const nb::handle value : values) {
+      if (passes(value, deep)) found.append(nb::make_tuple(position, value));
+      ++position;
+    }
+    return found;
+  }
+
+  /// Returns (position, key, value) for each pair whose key or value is relevant.
+  nb::list entries(const nb::iterable& pairs, bool deep) {
+    nb::list found;
+    std::size_t position = 0;
+    for (const nb::handle pair : pairs) {
+      const auto both = nb::cast<nb::tuple>(pair);
+      if (passes(both[1], deep) || passes(both[0], deep))
+        found.append(nb::make_tuple(position, both[0], both[1]));
+      ++position;
+    }
+    return found;
+  }
+
+  [[nodiscard]] bool passes(nb::handle value, bool deep) {
+    const std::optional<bool> known = known_answer(value);
+    return known ? *known : !deep || search(value);
+  }
+
+  /// Lets go of the relevant objects, which a move may replace. What is known to be irrelevant stays known.
+  void release() {
+    std::erase_if(answers_, [](const auto& entry) { return entry.second.is_relevant; });
+  }
+
+ private:
+  struct Class {
+    nb::object type;  ///< Holding it stops its address from being reused.
+    Contents contents = Contents::relevant;
+    bool has_dict = false;
+    std::vector<nb::object> slots;
+  };
+
+  struct Answer {
+    nb::object holder;
+    bool is_relevant = false;
+  };
+
+  /// A holder that is being searched. Its unsearched children are those of `pending` from `first_child` on.
+  struct Level {
+    nb::object holder;
+    std::size_t first_child = 0;
+    bool is_remembered = false;
+  };
+
+  /// A holder with fewer children is quicker to search again than to remember, unless it is shared.
+  static constexpr std::size_t kManyChildren = 64;
+
+  const Class& class_of(nb::handle value) {
+    const nb::handle type = value.type();
+    if (const auto found = classes_.find(type.ptr()); found != classes_.end()) return found->second;
+    auto [contents, has_dict, slots] =
+        nb::cast<std::tuple<Contents, bool, std::vector<nb::object>>>(describe_(type));
+    return classes_[type.ptr()] = {nb::borrow(type), contents, has_dict, std::move(slots)};
+  }
+
+  /// Returns whether the value is relevant, or nothing if that takes a search.
+  std::optional<bool> known_answer(nb::handle value) {
+    const Contents contents = class_of(value).contents;
+    if (contents == Contents::nothing || contents == Contents::relevant)
+      return contents == Contents::relevant;
+    if (contents == Contents::array) return nb::cast<bool>(value.attr("dtype").attr("hasobject"));
+    if (contents == Contents::builtin && nb::len(value) == 0) return false;
+    const auto found = answers_.find(value.ptr());
+    return found == answers_.end() ? std::nullopt : std::optional(found->second.is_relevant);
+  }
+
+  /// Searches depth first, without recursion. At the first relevant object, all that encloses it is relevant.
+  bool search(nb::handle root) {
+    std::vector<Level> levels;
+    std::vector<nb::object> pending;
+    bool found = enter(nb::borrow(root), levels, pending);
+    while (!found && !levels.empty()) {
+      if (pending.size() == levels.back().first_child) {
+        if (levels.back().is_remembered) remember(levels.back().holder, false);
+        levels.pop_back();
+        continue;
+      }
+      nb::object next = std::move(pending.back());
+      pending.pop_back();
+      const std::optional<bool> known = known_answer(next);
+      found = known ? *known : enter(std::move(next), levels, pending);
+    }
+    for (const Level& level : levels) remember(level.holder, true);
+    return found;
+  }
+
+  /// Starts a level for the holder, and returns true if one of its own children is known to be relevant.
+  bool enter(nb::object holder, std::vector<Level>& levels, std::vector<nb::object>& pending) {
+    const bool is_shared = Py_REFCNT(holder.ptr()) > 2;  // One reference is its holder's, and one is ours.
+    // A cycle leads back to a shared holder. It matters only if that is immutable, and so may be rebuilt.
+    if (is_shared) remember(holder, PyTuple_Check(holder.ptr()) || PyFrozenSet_Check(holder.ptr()));
+    Level& level = levels.emplace_back(Level{std::move(holder), pending.size(), is_shared});
+    std::size_t children = 0;
+    const bool found = any_child(level.holder, [&](nb::handle child) {
+      ++children;
+      const std::optional<bool> known = known_answer(child);
+      if (!known) pending.push_back(nb::borrow(child));
+      return known.value_or(false);
+    });
+    level.is_remembered |= children >= kManyChildren;
+    return found;
+  }
+
+  template <typename Test>
+  bool any_child(nb::handle holder, const Test& test) {
+    const Class& type = class_of(holder);
+    if (any_item(holder, type, test)) return true;
+    for (const nb::object& getter : type.slots) {
+      const nb::object value = nb::steal(PyObject_CallFunctionObjArgs(getter.ptr(), holder.ptr(), nullptr));
+      if (!value.is_valid()) PyErr_Clear();  // The slot is empty.
+      if (value.is_valid() && test(value)) return true;
+    }
+    if (!type.has_dict) return false;
+    const nb::object fields = nb::steal(PyObject_GenericGetDict(holder.ptr(), nullptr));
+    if (!fields.is_valid()) nb::raise_python_error();
+    for (const nb::str& name : attributes_) {
+      if (PyDict_Contains(fields.ptr(), name.ptr()) == 1) return true;
+    }
+    return any_entry(fields, test);
+  }
+
+  template <typename Test>
+  static bool any_item(nb::handle holder, const Class& type, const Test& test) {
+    PyObject* const object = holder.ptr();
+    if (PyDict_Check(object)) return any_entry(holder, test);
+    if (PyList_Check(object)) {
+      for (Py_ssize_t i = 0; i < PyList_Size(object); ++i) {
+        if (test(PyList_GetItem(object, i))) return true;
+      }
+    } else if (PyTuple_Check(object)) {
+      for (Py_ssize_t i = 0; i < PyTuple_Size(object); ++i) {
+        if (test(PyTuple_GetItem(object, i))) return true;
+      }
+    } else if (type.contents == Contents::builtin) {
+      for (const nb::handle item : holder) {
+        if (test(item)) return true;
+      }
+    }
+    return false;
+  }
+
+  template <typename Test>
+  static bool any_entry(nb::handle dict, const Test& test) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, &key, &value) != 0;) {
+      if (test(value) || (!PyUnicode_CheckExact(key) && test(key))) return true;
+    }
+    return false;
+  }
+
+  void remember(const nb::object& holder, bool is_relevant) {
+    answers_[holder.ptr()] = {holder, is_relevant};
+  }
+
+  nb::callable describe_;
+  std::vector<nb::str> attributes_;
+  std::unordered_map<PyObject*, Class> classes_;
+  std::unordered_map<PyObject*, Answer> answers_;
+};
+
+}  // namespace
+
+void bind_sieve(nb::module_& module) {
+  nb::enum_<Contents>(module, "Contents")
+      .value("NOTHING", Contents::nothing)
+      .value("BUILTIN", Contents::builtin)
+      .value("RECORD", Contents::record)
+      .value("ARRAY", Contents::array)
+      .value("RELEVANT", Contents::relevant);
+  nb::class_<Sieve>(module, "Sieve")
+      .def(nb::init<nb::callable, std::vector<nb::str>>(), "describe"_a, "attributes"_a,
+           nb::sig("def __init__(self, describe: collections.abc.Callable[[type], object], "
+                   "attributes: collections.abc.Sequence[str]) -> None"))
+      .def("items", &Sieve::items, "values"_a, "deep"_a,
+           nb::sig("def items(self, values: collections.abc.Iterable[object], deep: bool) -> "
+                   "list[tuple[int, object]]"))
+      .def("entries", &Sieve::entries, "pairs"_a, "deep"_a,
+           nb::sig("def entries(self, pairs: collections.abc.Iterable[tuple[object, object]], deep: bool) -> "
+                   "list[tuple[int, object, object]]"))
+      .def("passes", &Sieve::passes, "value"_a.none(), "deep"_a)
+      .def("release", &Sieve::release);
+}
+
+}  // namespace ferry::python

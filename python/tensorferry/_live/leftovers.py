@@ -1,0 +1,138 @@
+"""Chooses what happens to the tensors that may be where they are, or as precise as they are, on purpose.
+
+Where that cannot be told, the choice is the one that changes no result silently, and a warning names it.
+"""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributions import Distribution, Transform
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tensorferry._live import placement
+from tensorferry._live.authority import Scope
+from tensorferry._live.bookkeeping import Bookkeeping
+from tensorferry._live.conversion import Request, views_a_storage
+from tensorferry._live.own_way import own_way
+from tensorferry._live.plan import is_recomputed, list_paths, trainable_base
+from tensorferry._live.walk import Link, Node
+from tensorferry._loading.module_memory import was_freed
+
+left_on_purpose: Any = WeakIdKeyDictionary()
+"""The storages that an owner's code, and the objects that a registered mover, were seen to leave behind.
+
+`audit` runs no such code, so this is how it knows. It maps each storage to the name of that code.
+"""
+
+
+@dataclass
+class Leftovers:
+    requests: dict[Node, Request] = field(default_factory=dict)
+    """The tensors that do not simply get the move's request."""
+    left: dict[str, list[Node]] = field(default_factory=lambda: defaultdict(list))
+    """The tensors that may have been forgotten, by the code that left them."""
+    uncast: list[Node] = field(default_factory=list)
+    rounded: list[Node] = field(default_factory=list)
+
+    def judge_claimed(self, node: Node, scope: Scope) -> None:
+        """Judges a tensor that an owner speaks for. It gets only what the owner could not be asked for."""
+        assert scope.speaker is not None
+        tensor, owner, request = node.obj, scope.speaker.obj, scope.unasked
+        is_weight = any(place.link in (Link.PARAMETER, Link.BUFFER) for place in node.places)
+        if request.narrows(tensor) and not (is_weight or is_batch(owner) or _is_exact(tensor, request)):
+            request = request.without_dtype
+            self.uncast.append(node)
+        self.requests[node] = request
+
+    def judge_forgotten(self, node: Node, scope: Scope, bookkeeping: Bookkeeping) -> None:
+        """Judges a tensor that no owner speaks for. A cast is the only thing that can harm it silently."""
+        tensor, request = node.obj, scope.request
+        self.requests[node] = request
+        if not request.narrows(tensor) or not _is_loose(node, bookkeeping):
+            return
+        module = node.module
+        if module is None or placement.has_move_hooks(module.obj):
+            keeps = tensor.numel() == 1 and _overflows(tensor, request)
+        elif _is_exact(tensor, request):
+            keeps = False
+        elif not (keeps := scope.is_inside_owner or _overflows(tensor, request)):
+            self.rounded.append(node)
+        if keeps:
+            self.requests[node] = request.without_dtype
+            self.uncast.append(node)
+
+    def note_if_left(
+        self, node: Node, scope: Scope, planned: Request, request: Request, *, was_handled: bool
+    ) -> None:
+        """Remembers and reports a claimed tensor that will not be where the move was asked to put it.
+
+        `was_handled` is true if the owner's code made the tensor, or converted it.
+        """
+        assert scope.speaker is not None
+        tensor, code = node.obj, str(own_way(type(scope.speaker.obj)))
+        is_behind = planned.device_for(tensor) != request.device_for(tensor)
+        is_uncast = planned.dtype_for(tensor) != request.dtype_for(tensor) and scope.unasked.dtype is None
+        if is_behind and views_a_storage(tensor):
+            left_on_purpose[tensor.untyped_storage()] = code
+        if (is_behind or is_uncast) and not (scope.is_meant or was_handled or is_recomputed(node)):
+            self.left[code].append(node)
+
+    def warnings(self, dtype: torch.dtype | None) -> list[str]:
+        found = [
+            f"{code} does not convert {list_paths(nodes)}, so ferry.to does not either. "
+            "If that is an oversight, add them to it, or convert them in a ferry.register_mover function."
+            for code, nodes in self.left.items()
+        ]
+        if self.uncast:
+            found.append(
+                f"{list_paths(self.uncast)} kept their dtype, because {dtype} would change their values and "
+                "their holder's own `to` does not cast them. To cast one, assign the result of its own `to`."
+            )
+        if self.rounded:
+            found.append(
+                f"{list_paths(self.rounded)} lost precision as {dtype}. Module.to does not cast plain "
+                "attributes, so if one is precise on purpose, exempt it with skip=."
+            )
+        return found
+
+
+def _is_loose(node: Node, bookkeeping: Bookkeeping) -> bool:
+    """True for a tensor that something holds, and that is no weight and does not have to match one."""
+    if node.first.holder is None or isinstance(node.obj, nn.Parameter) or is_recomputed(node):
+        return False
+    if issubclass(type(node.first.holder.obj), Distribution | Transform):  # Its parts need one dtype.
+        return False
+    if node in bookkeeping.parameter_of or node in bookkeeping.keeps_dtype or node in bookkeeping.on_host:
+        return False
+    is_plain = all(place.link in (Link.ATTRIBUTE, Link.ITEM) for place in node.places)
+    return is_plain and _has_values(node.obj) and trainable_base(node.obj) is None
+
+
+def is_batch(owner: object) -> bool:
+    """True for a mapping, a named tuple or a dataclass. Those hold data, and not tables of their own."""
+    cls = type(owner)
+    is_mapping = hasattr(cls, "keys") and hasattr(cls, "__getitem__")
+    return is_mapping or issubclass(cls, tuple) or dataclasses.is_dataclass(cls)
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return views_a_storage(tensor) and not tensor.is_meta and not was_freed(tensor)
+
+
+def _is_exact(tensor: torch.Tensor, request: Request) -> bool:
+    """True if the cast changes no value. A lone number does not count, since it may be a loss scale."""
+    if not _has_values(tensor) or tensor.numel() == 1:
+        return False
+    values = tensor.detach().cpu()
+    return torch.equal(values.to(request.dtype_for(tensor)).to(values.dtype), values)
+
+
+def _overflows(tensor: torch.Tensor, request: Request) -> bool:
+    values = tensor.detach().cpu()
+    if values.itemsize < 2 or request.dtype_for(tensor).itemsize < 2:  # 8-bit floats have few operators.
+        return False
+    return bool((values.to(request.dtype_for(tensor)).isinf() & values.isfinite()).any())
