@@ -54,6 +54,8 @@ class Sieve {
 
   /// Lets go of the relevant objects, which a move may replace. What is known to be irrelevant stays known.
   void release() {
+    levels_.clear();
+    pending_.clear();
     std::erase_if(answers_, [](const auto& entry) { return entry.second.is_relevant; });
   }
 
@@ -70,15 +72,16 @@ class Sieve {
     bool is_relevant = false;
   };
 
-  /// A holder that is being searched. Its unsearched children are those of `pending` from `first_child` on.
+  /// A holder that is being searched. Its unsearched children are those of `pending_` from `first_child` on.
   struct Level {
     nb::object holder;
     std::size_t first_child = 0;
+    std::uint64_t visits_before = 0;
     bool is_remembered = false;
   };
 
-  /// A holder with fewer children is quicker to search again than to remember, unless it is shared.
-  static constexpr std::size_t kManyChildren = 64;
+  /// A holder that takes fewer visits is quicker to search again than to remember.
+  static constexpr std::uint64_t kManyVisits = 64;
 
   const Class& class_of(nb::handle value) {
     const nb::handle type = value.type();
@@ -101,38 +104,43 @@ class Sieve {
 
   /// Searches depth first, without recursion. At the first relevant object, all that encloses it is relevant.
   bool search(nb::handle root) {
-    std::vector<Level> levels;
-    std::vector<nb::object> pending;
-    bool found = enter(nb::borrow(root), levels, pending);
-    while (!found && !levels.empty()) {
-      if (pending.size() == levels.back().first_child) {
-        if (levels.back().is_remembered) remember(levels.back().holder, false);
-        levels.pop_back();
+    levels_.clear();
+    pending_.clear();
+    bool found = enter(nb::borrow(root));
+    while (!found && !levels_.empty()) {
+      if (const Level& level = levels_.back(); pending_.size() == level.first_child) {
+        if (level.is_remembered || visits_ - level.visits_before >= kManyVisits)
+          remember(level.holder, false);
+        levels_.pop_back();
         continue;
       }
-      nb::object next = std::move(pending.back());
-      pending.pop_back();
+      nb::object next = std::move(pending_.back());
+      pending_.pop_back();
       const std::optional<bool> known = known_answer(next);
-      found = known ? *known : enter(std::move(next), levels, pending);
+      found = known ? *known : enter(std::move(next));
     }
-    for (const Level& level : levels) remember(level.holder, true);
+    // Only a chain needs remembering: a walk would search it again from each of its links.
+    if (levels_.size() > 1) {
+      for (const Level& level : levels_) remember(level.holder, true);
+    }
     return found;
   }
 
   /// Starts a level for the holder, and returns true if one of its own children is known to be relevant.
-  bool enter(nb::object holder, std::vector<Level>& levels, std::vector<nb::object>& pending) {
-    const bool is_shared = Py_REFCNT(holder.ptr()) > 2;  // One reference is its holder's, and one is ours.
-    // A cycle leads back to a shared holder. It matters only if that is immutable, and so may be rebuilt.
-    if (is_shared) remember(holder, PyTuple_Check(holder.ptr()) || PyFrozenSet_Check(holder.ptr()));
-    Level& level = levels.emplace_back(Level{std::move(holder), pending.size(), is_shared});
-    std::size_t children = 0;
-    const bool found = any_child(level.holder, [&](nb::handle child) {
-      ++children;
+  bool enter(nb::object holder) {
+    // One reference is that of its own holder, and one is ours. A cycle through the root is caught next time.
+    const bool is_shared = !levels_.empty() && Py_REFCNT(holder.ptr()) > 2;
+    Level& level = levels_.emplace_back(Level{std::move(holder), pending_.size(), visits_});
+    const bool found = any_child(level.holder, [this](nb::handle child) {
+      ++visits_;
       const std::optional<bool> known = known_answer(child);
-      if (!known) pending.push_back(nb::borrow(child));
+      if (!known) pending_.push_back(nb::borrow(child));
       return known.value_or(false);
     });
-    level.is_remembered |= children >= kManyChildren;
+    // A cycle leads back to a shared holder. That matters only if it is immutable, and so may be rebuilt.
+    level.is_remembered = is_shared && pending_.size() > level.first_child;
+    if (level.is_remembered)
+      remember(level.holder, PyTuple_Check(level.holder.ptr()) || PyFrozenSet_Check(level.holder.ptr()));
     return found;
   }
 
@@ -192,6 +200,9 @@ class Sieve {
   std::vector<nb::str> attributes_;
   std::unordered_map<PyObject*, Class> classes_;
   std::unordered_map<PyObject*, Answer> answers_;
+  std::vector<Level> levels_;
+  std::vector<nb::object> pending_;
+  std::uint64_t visits_ = 0;
 };
 
 }  // namespace

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
 import tensorferry as ferry
+from support.advice import results_after_advice
 from support.explained import no_swallowed_failure, note_of  # noqa: F401
 from support.planted_bugs import BUGS, Net, run
 
@@ -23,7 +25,7 @@ def is_unsure(note):
 
 @both_ways
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.run.__name__)
-def test_a_planted_bug_is_named(bug, trace, device):
+def test_a_planted_bug_is_named_and_cured(bug, trace, device):
     note = note_of(lambda: bug.run(device), trace=trace)
     assert note.startswith(bug.culprit), note
     assert bug.says in note
@@ -31,6 +33,7 @@ def test_a_planted_bug_is_named(bug, trace, device):
     assert "place: decoy" not in note
     assert is_unsure(note) == (not bug.sure and not trace), note
     assert len(note.splitlines()) <= 6
+    torch.testing.assert_close(*results_after_advice(bug, device, trace))
 
 
 class Decoder(nn.Module):
@@ -179,6 +182,92 @@ def test_names_cannot_control_the_terminal(device):
     note = note_of(lambda: run(device, lambda self, x: x + self.table[key], table={key: torch.ones(4)}))
     assert "\x1b" not in note
     assert len(note.splitlines()) == 4
+
+
+def test_a_tensor_that_is_changed_in_place_is_not_to_be_copied(device):
+    def accumulate(totals):
+        for total in totals():
+            total += torch.ones(4, device=device)
+
+    note = note_of(lambda: accumulate(lambda: [torch.zeros(4)]))
+    assert "a copy here would not do" in note
+    assert "total = " not in note
+
+
+def test_rng_state_of_the_wrong_dtype_is_no_device_error():
+    state = torch.get_rng_state().float()
+    with pytest.raises(TypeError) as caught, ferry.explain():
+        torch.set_rng_state(state)
+    assert not vars(caught.value)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("Pointer argument (at 1) cannot be accessed from Triton (cpu tensor?)"),
+        RuntimeError("Expected tensor to have CUDA Backend, but got tensor with CPU Backend"),
+    ],
+)
+def test_kernels_that_need_a_gpu(error, device):
+    """These kernels cannot run here, so a function raises their errors in their place."""
+
+    def step(self, x):
+        return kernel(x, self.scale)
+
+    def __torch_function__(*tensors):  # A frame of this name counts as a part of PyTorch.
+        if any(tensor.is_cpu for tensor in tensors):
+            raise type(error)(*error.args)
+        return sum(tensors)
+
+    kernel = __torch_function__
+    model = Net(step, scale=torch.ones(4)).to(device)
+    x = torch.ones(4, device=device)
+    note = note_of(lambda: model(x))
+    assert note.startswith("scale (float32 [4]) is on cpu")
+    assert f'ferry.to(model, "{device}")' in note
+    assert ferry.to(model, device)(x).tolist() == [2] * 4
+    alone = torch.ones(4)
+    assert "alone (float32 [4]) is on cpu, but this operation takes only" in note_of(lambda: kernel(alone))
+
+
+@pytest.mark.gpu
+def test_a_collective_on_a_cpu_tensor(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("cuda:gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        stats = {"count": torch.ones(1)}
+        note = note_of(lambda: dist.all_reduce(stats["count"]))
+        assert note.startswith(
+            "stats/count (float32 [1]) is on cpu, but this operation takes only tensors on cuda"
+        )
+        assert 'ferry.to(stats, "cuda:0")' in note
+        dist.all_reduce(ferry.to(stats, "cuda:0")["count"])
+        assert stats["count"].item() == 1
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_data_parallel():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+
+    def step(self, x):
+        return self.fc(x) * self.scale
+
+    net, x = Net(step, scale=torch.full((4,), 2.0)), torch.ones(2, 4)
+    expected, model = net(x), nn.DataParallel(net, [0, 1])
+    note = note_of(lambda: model(x))
+    assert note.startswith(
+        "module.fc.weight (float32 [4, 4]) is on cpu, but DataParallel copies its module from"
+    )
+    assert note.endswith('ferry.to(model, "cuda:0").')
+    ferry.to(model, "cuda:0")
+    note = note_of(lambda: model(x))
+    assert note.startswith("module.scale (float32 [4]) is on cuda:0 in every replica.\n")
+    assert 'self.register_buffer("scale", ..., persistent=False) in Net' in note
+    net.register_buffer("scale", vars(net).pop("scale"), persistent=False)
+    torch.testing.assert_close(model(x).cpu(), expected)
 
 
 def test_the_example_prints_what_the_manual_shows(sim, capsys):

@@ -52,6 +52,8 @@ OTHERS = [
     "Input type (CUDAIntType) and weight type (torch.cuda.FloatTensor) should be the same",
     "Input type (CPUComplexFloatType) and weight type (CPUFloatType) should be the same",
     "Input type (c10::Half) and bias type (float) should be the same",
+    "'lengths' argument should be a 1D CPU int64 tensor, but got 1D cpu Float tensor",
+    "'lengths' argument should be a 1D CPU int64 tensor, but got 2D cpu Long tensor",
     "CUDA error: device-side assert triggered",
     "CUDA out of memory. Tried to allocate 2.00 GiB",
 ]
@@ -226,7 +228,7 @@ def test_none_of_the_users_code_runs(x):
 
 
 def test_a_failure_of_its_own_does_not_hide_the_error(model, x, caplog, monkeypatch):
-    monkeypatch.setattr("tensorferry._explain.explain.diagnose", lambda *_: throw(ZeroDivisionError()))
+    monkeypatch.setattr("tensorferry._explain.problems.diagnose", lambda *_: throw(ZeroDivisionError()))
     with pytest.raises(RuntimeError, match="same device") as caught, ferry.explain():
         model(x)
     assert caught.value.__context__ is None

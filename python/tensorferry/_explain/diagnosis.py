@@ -48,8 +48,19 @@ def _traced_operands(message: str, tracer: Tracer | None, in_source: list[Operan
     ordered: dict[Operand, Operand] = {}
     for name in (name for name in in_source if not name.within):
         if seen := next((seen for seen in traced if seen.shares_memory(name)), None):
-            ordered.setdefault(seen, replace(seen, text=name.text, tensor=name.tensor))
+            ordered.setdefault(
+                seen, replace(seen, text=name.text, tensor=name.tensor, variable=name.variable)
+            )
     return [*ordered.values(), *(seen for seen in traced if seen not in ordered)]
+
+
+def diagnose_host_operands(context: ErrorContext, tracer: Tracer | None) -> Diagnosis:
+    """Finds the CPU tensors that were given to something that takes only tensors on a device."""
+    if not context.user_frames:
+        return Diagnosis([])
+    frame, finder = context.user_frames[-1], OriginFinder(context, tracer)
+    operands = [found for found in ExpressionReader(frame).operands() if found.device.type == "cpu"]
+    return Diagnosis(_distinct(context, [found for one in operands for found in finder.suspects(one, frame)]))
 
 
 def _source_operands(context: ErrorContext) -> tuple[list[Operand], Frame | None]:
@@ -68,7 +79,8 @@ def _source_operands(context: ErrorContext) -> tuple[list[Operand], Frame | None
 
 def _split_operands(context: ErrorContext, operands: list[Operand]) -> tuple[list[Operand], Operand]:
     """Returns the operands that are on the wrong device, and one that is on the right device."""
-    strays = {operand: held for operand in operands if (held := context.held(operand)) and held.is_stray}
+    held_operands = {operand: held for operand in operands if (held := context.held(operand))}
+    strays = {operand: held for operand, held in held_operands.items() if context.is_stray(held)}
     for held in strays.values():
         well_placed = [operand for operand in operands if str(operand.device) == held.row.belongs_on]
         if well_placed:
@@ -91,7 +103,7 @@ def _candidates(context: ErrorContext, message: str) -> list[Suspect]:
     then the inputs that are not on a device of the weights.
     """
     devices = named_devices(message)
-    strays = [held for held in context.held_tensors if held.is_stray]
+    strays = [held for held in context.held_tensors if context.is_stray(held)]
     strays = [held for held in strays if held.row.device in devices or not devices]
     running = context.running[-1][1] if context.running else None
     strays.sort(key=lambda held: held.module is not running)

@@ -9,11 +9,9 @@ from typing import ParamSpec, TypeVar, overload
 
 from tensorferry._core import DeviceProblem, device_problem
 from tensorferry._errors import ArgumentError
-from tensorferry._explain import wording
 from tensorferry._explain.context import ErrorContext
-from tensorferry._explain.diagnosis import diagnose
-from tensorferry._explain.note import write_gradient_note, write_note
-from tensorferry._explain.source import frames_of
+from tensorferry._explain.problems import note_for
+from tensorferry._explain.source import Frame, frames_of
 from tensorferry._explain.tracing import Tracer
 from tensorferry._torch import compat
 
@@ -63,7 +61,7 @@ def explain(error: BaseException, /, *objs: object) -> str | None: ...  # type: 
 @overload
 def explain(*objs: object, trace: bool = False) -> Explaining: ...
 def explain(*objs: object, trace: bool = False) -> Explaining | str | None:
-    """Adds a note that names the tensor to a device mismatch error. Other exceptions pass untouched.
+    """Adds a note that names the tensor to an error about devices. Other exceptions pass untouched.
 
     Use it in a `with` statement, or as a decorator. Given an exception that was already caught as its first
     argument, it adds the note at once and returns it, or returns None if the error is not about devices.
@@ -90,22 +88,31 @@ def explain(*objs: object, trace: bool = False) -> Explaining | str | None:
 
 
 def add_explanation(error: BaseException, objs: Iterable[object], tracer: Tracer | None = None) -> None:
-    """Adds the note to a device mismatch error, unless it has one already. Other errors are not changed."""
+    """Adds the note to an error about devices, unless it has one already. Other errors are not changed."""
     try:
-        if not isinstance(error, RuntimeError | ValueError) or _EXPLAINED in vars(error):
+        if _EXPLAINED in vars(error) or _problem_of(error) is DeviceProblem.NONE:
             return
-        if device_problem(str(error)) is DeviceProblem.MISMATCH:
-            with compat.subclasses_disabled():
-                note = _note_for(error, objs, tracer or _tracer.get())
+        original, frames = _first_raised(error)
+        with compat.subclasses_disabled():
+            context = ErrorContext(frames, objs)
+            note = note_for(context, _problem_of(original), str(original), tracer or _tracer.get())
+        if note is not None:
             error.add_note(note)
             vars(error)[_EXPLAINED] = note
     except Exception:  # A failure to explain must not replace the user's error.
         logging.getLogger("tensorferry").debug("Could not explain a device mismatch.", exc_info=True)
 
 
-def _note_for(error: BaseException, objs: Iterable[object], tracer: Tracer | None) -> str:
-    message = str(error)
-    if gradient := wording.bad_gradient(message):
-        return write_gradient_note(*gradient)
-    context = ErrorContext(frames_of(error.__traceback__), objs)
-    return write_note(context, diagnose(context, message, tracer), traced=tracer is not None)
+def _problem_of(error: BaseException | None) -> DeviceProblem:
+    is_possible = isinstance(error, RuntimeError | ValueError | TypeError)
+    return device_problem(str(error)) if is_possible else DeviceProblem.NONE
+
+
+def _first_raised(error: BaseException) -> tuple[BaseException, list[Frame]]:
+    """Returns PyTorch's own error and the frames down to it, where a library has raised another from it."""
+    frames, cause = frames_of(error.__traceback__), error.__cause__
+    if cause is None or _problem_of(cause) is DeviceProblem.NONE:
+        return error, frames
+    inner = frames_of(cause.__traceback__)
+    shared = {id(frame.frame) for frame in inner}
+    return cause, [frame for frame in frames if id(frame.frame) not in shared] + inner

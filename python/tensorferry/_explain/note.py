@@ -7,7 +7,7 @@ from tensorferry._explain.advice import advise
 from tensorferry._explain.context import ErrorContext
 from tensorferry._explain.diagnosis import Diagnosis
 from tensorferry._explain.operands import Operand
-from tensorferry._explain.origins import Origin, Suspect
+from tensorferry._explain.origins import Origin
 
 _MAX_CANDIDATES = 8
 _MAX_OTHER_SUSPECTS = 3
@@ -16,7 +16,7 @@ _TRACE_HINT = "Run it under ferry.explain(trace=True) to follow values back to t
 
 def write_note(context: ErrorContext, diagnosis: Diagnosis, *, traced: bool) -> str:
     suspects = diagnosis.suspects
-    where = [f"in {context.user_frames[-1].describe()}"] if context.user_frames else []
+    where = location(context)
     if not suspects:
         headline = "tensorferry could not tell which tensor it is."
         lines = ["It could not see the operands, and found nothing out of place in a model or optimizer."]
@@ -25,7 +25,11 @@ def write_note(context: ErrorContext, diagnosis: Diagnosis, *, traced: bool) -> 
     else:
         headline, lines = _finding(context, diagnosis)
     is_settled = diagnosis.is_sure and suspects[0].origin is not Origin.UNKNOWN
-    return _joined(headline, where + lines + ([] if traced or is_settled else [_TRACE_HINT]))
+    return joined(headline, where + lines + ([] if traced or is_settled else [_TRACE_HINT]))
+
+
+def location(context: ErrorContext) -> list[str]:
+    return [f"in {context.user_frames[-1].describe()}"] if context.user_frames else []
 
 
 def write_gradient_note(node: str, index: str, expected: str, found: str) -> str:
@@ -37,7 +41,7 @@ def write_gradient_note(node: str, index: str, expected: str, found: str) -> str
         node = f"{function}.backward"
         reason = f"Each gradient must be on the device of the matching input of {function}.forward."
         remedy = f'Return it with .to("{expected}").'
-    return _joined(
+    return joined(
         f"Gradient {index} from {node} is on {found}; its input is on {expected}.", [reason, remedy]
     )
 
@@ -52,16 +56,16 @@ def _finding(context: ErrorContext, diagnosis: Diagnosis) -> tuple[str, list[str
         lines.append("tensorferry could not see the operation itself, so it is not sure.")
     lines += advise(context, first, diagnosis.other)
     # A tensor that was made on an earlier line has no name of its own, so it is not listed.
-    names = [_name(context, suspect.operand) for suspect in rest if _shown(suspect) is suspect.operand]
+    names = [_name(context, suspect.operand) for suspect in rest if suspect.shown is suspect.operand]
     if names:
         lines.append(f"Also out of place: {', '.join(_truncated(names, _MAX_OTHER_SUSPECTS))}.")
-    headline = f"{_describe(context, _shown(first))}{_other_operand_clause(context, diagnosis.other)}."
+    headline = f"{describe(context, first.shown)}{_other_operand_clause(context, diagnosis.other)}."
     return headline, lines
 
 
 def _candidates(context: ErrorContext, diagnosis: Diagnosis) -> tuple[str, list[str]]:
     suspects = diagnosis.suspects
-    listed = _truncated([_describe(context, suspect.operand) for suspect in suspects], _MAX_CANDIDATES)
+    listed = _truncated([describe(context, suspect.operand) for suspect in suspects], _MAX_CANDIDATES)
     remedy = advise(context, suspects[0], diagnosis.other)[-1]
     lines = ["The candidates:", *(f"  {line}" for line in listed), f"If it is the first: {remedy}"]
     return (
@@ -70,17 +74,11 @@ def _candidates(context: ErrorContext, diagnosis: Diagnosis) -> tuple[str, list[
     )
 
 
-def _shown(suspect: Suspect) -> Operand:
-    """Returns the operand to name in the note. A tensor made on an earlier line is named by its variable."""
-    is_new = suspect.origin in (Origin.CREATED, Origin.PLACED)
-    return suspect.through if is_new and suspect.through else suspect.operand
-
-
 def _truncated(items: list[str], most: int) -> list[str]:
     return items if len(items) <= most else [*items[:most], f"and {len(items) - most} more"]
 
 
-def _joined(headline: str, lines: list[str]) -> str:
+def joined(headline: str, lines: list[str]) -> str:
     return "\n  ".join(_core.escaped(line) for line in [headline, *lines])
 
 
@@ -93,7 +91,7 @@ def _name(context: ErrorContext, operand: Operand) -> str:
     return held.row.path if held else operand.text
 
 
-def _describe(context: ErrorContext, operand: Operand) -> str:
+def describe(context: ErrorContext, operand: Operand) -> str:
     held = context.held(operand)
     tensor = held.operand.tensor if held else operand.tensor
     if tensor is None or nn.parameter.is_lazy(tensor):

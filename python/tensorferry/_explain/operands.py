@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tensorferry._explain.source import Frame, describe_line, shortened
+from tensorferry._explain.source import Frame, describe_line, root_variable, shortened
 from tensorferry._explain.values import UNKNOWN, elements, entries, is_a, is_module, value_of, weights_of
 from tensorferry._live.containers import instance_dict
 from tensorferry._live.conversion import storage_id, views_a_storage
@@ -113,10 +113,17 @@ class ExpressionReader:
             ]
         return operands
 
+    def arguments(self) -> list[tuple[str, object]]:
+        """Returns the text and the value of each argument of the failing operation, where that is known."""
+        parts = self._arguments(self._frame.expression) if self._frame.expression else []
+        return [(text_of(part), value) for part in parts if (value := self._value(part)) is not UNKNOWN]
+
     def sources(self, node: ast.AST) -> list[Operand]:
         """Returns the tensors and calls that decide the device of an expression's value."""
         if (value := self._value(node)) is not UNKNOWN:
-            return [replace(found, variable=_variable(node)) for found in tensors_in(value, text_of(node))]
+            return [
+                replace(found, variable=root_variable(node)) for found in tensors_in(value, text_of(node))
+            ]
         match node:
             case ast.Attribute(_, name) if name in _METADATA_ATTRIBUTES:
                 return []
@@ -218,9 +225,3 @@ class ExpressionReader:
 
 def _listed(node: ast.expr) -> list[ast.expr]:
     return node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
-
-
-def _variable(node: ast.AST) -> str | None:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None

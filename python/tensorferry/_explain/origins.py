@@ -13,7 +13,7 @@ _MAX_STEPS_BACK = 200
 
 
 class Origin(enum.Enum):
-    HELD = enum.auto()  # A model or an optimizer holds it.
+    HELD = enum.auto()  # A model, an optimizer or a helper holds it.
     INPUT = enum.auto()
     CREATED = enum.auto()  # A factory made it without a `device`.
     PLACED = enum.auto()  # It was explicitly put on its device.
@@ -27,6 +27,12 @@ class Suspect:
     operand: Operand
     through: Operand | None = None  # The value that was computed from it and took part in the operation.
     guessed: bool = False
+
+    @property
+    def shown(self) -> Operand:
+        """The operand to name in the note. A tensor made on an earlier line is named by its variable."""
+        is_new = self.origin in (Origin.CREATED, Origin.PLACED)
+        return self.through if is_new and self.through else self.operand
 
 
 def operands_in_user_code(context: ErrorContext, operand: Operand) -> list[Operand]:
@@ -71,11 +77,20 @@ class OriginFinder:
         name = operand if frame else with_user_name(self._context, operand)
         if self._is_from_other_part(operand):
             return [Suspect(Origin.SPLIT, Operand(name.within, name.device) if name.within else name)]
-        if found := self._direct_origin(operand):
-            return [found]
+        found = self._direct_origin(operand)
         calls = [] if frame else operands_in_user_code(self._context, operand)
-        if len(calls) == 1 and not calls[0].within and (found := self._direct_origin(calls[0])):
-            return [found]  # It was made on the failing line itself.
+        # An input of one of PyTorch's modules has no name of the user's if the line itself computed it.
+        is_unnamed = bool(calls) and not any(
+            call.shares_memory(operand) and not call.within for call in calls
+        )
+        if found and not (
+            found.origin is Origin.INPUT and is_unnamed and not self._context.running[0][0].is_user_code
+        ):
+            return [found]
+        if len(calls) == 1 and not calls[0].within and (made := self._direct_origin(calls[0])):
+            return [made]  # It was made on the failing line itself.
+        if found:
+            return [replace(found, operand=name)]
         self._steps = 0
         found_earlier = self._traced(operand) or self._from_source(operand, frame)
         if not found_earlier:
@@ -87,7 +102,9 @@ class OriginFinder:
         if operand.device.type == "cpu" or operand.device not in devices or len(devices) < 2:
             return False
         held = self._context.held(operand)
-        return not held.is_stray if held else not (operand.placed_at or self._as_input(operand))
+        return (
+            not self._context.is_stray(held) if held else not (operand.placed_at or self._as_input(operand))
+        )
 
     def _direct_origin(self, operand: Operand) -> Suspect | None:
         """Returns a suspect if the operand is itself an origin: created, moved, held or passed in."""
@@ -95,11 +112,11 @@ class OriginFinder:
             return Suspect(
                 Origin.CREATED if operand.created_at else Origin.PLACED, operand, guessed=operand.guessed
             )
-        if self._context.held(operand):
+        held, given = self._context.held(operand), self._as_input(operand)
+        # A helper that supplies the model's input, such as a replay buffer, is right to keep it on the CPU.
+        if held and not (given and self._context.is_in_helper(held)):
             return Suspect(Origin.HELD, operand, guessed=operand.guessed)
-        if given := self._as_input(operand):
-            return Suspect(Origin.INPUT, given, guessed=operand.guessed)
-        return None
+        return Suspect(Origin.INPUT, given, guessed=operand.guessed) if given else None
 
     def _as_input(self, operand: Operand) -> Operand | None:
         """Returns the operand under the caller's or the parameter's name, if it is an input of the model."""

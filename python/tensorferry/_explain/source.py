@@ -10,16 +10,21 @@ import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 
 _EXPLAIN_FOLDER = os.path.dirname(__file__) + os.sep
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+# These packages take tensors from the user's code, and raise their own errors about them.
+_CONSUMERS = tuple(
+    f"-packages{os.sep}{name}{os.sep}" for name in ("triton", "numpy", "matplotlib", "sklearn")
+)
 # Python freezes runpy into the interpreter, unless it runs with -X frozen_modules=off.
 _LAUNCHERS = (os.sep + "contextlib.py", os.sep + "runpy.py", "<frozen runpy>")
 # PyTorch wraps a dispatch mode in these files' functions to keep torch.compile out of it.
 _MODE_WRAPPERS = (os.sep + "_compile.py", os.sep + "eval_frame.py")
+_COLLECTIVES = ("all_reduce", "reduce", "broadcast", "all_gather", "recv", "irecv")
 _LONGEST_QUOTE = 100
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
@@ -28,7 +33,13 @@ def is_library_code(code: types.CodeType) -> bool:
     """True for the code of PyTorch, of tensorferry and of what starts a script. The rest is user code."""
     if code.co_name == "__torch_function__":  # An override acts as a PyTorch operation, whoever wrote it.
         return True
-    return code.co_filename.startswith(_LIBRARIES) or code.co_filename.endswith(_LAUNCHERS)
+    return is_library_file(code.co_filename)
+
+
+def is_library_file(name: str) -> bool:
+    return (
+        name.startswith(_LIBRARIES) or name.endswith(_LAUNCHERS) or any(part in name for part in _CONSUMERS)
+    )
 
 
 def shortened(text: str, most: int = _LONGEST_QUOTE) -> str:
@@ -97,10 +108,18 @@ class Frame:
 
     @cached_property
     def _tree(self) -> ast.AST:
-        try:
-            return ast.parse("".join(linecache.getlines(self.code.co_filename, self.frame.f_globals)))
-        except (SyntaxError, ValueError):
-            return ast.Module([], [])
+        return _parsed("".join(linecache.getlines(self.code.co_filename, self.frame.f_globals)))
+
+    @cached_property
+    def _nodes(self) -> list[ast.AST]:
+        """The nodes that reach into the frame's line, outer ones first."""
+        nodes = [self._tree]
+        for node in nodes:
+            for child in ast.iter_child_nodes(node):
+                first = min(getattr(n, "lineno", 0) for n in (child, *getattr(child, "decorator_list", ())))
+                if first <= self.line <= getattr(child, "end_lineno", self.line):
+                    nodes.append(child)
+        return nodes
 
     @cached_property
     def _span(self) -> tuple[tuple[int, int], tuple[int, int]] | None:
@@ -113,11 +132,11 @@ class Frame:
             return None
         start, end = self._span
         found: ast.expr | ast.stmt | None = None
-        for node in ast.walk(self._tree):  # Outer nodes come first.
+        for node in self._nodes:
             # If a method call is on a later line than its object, its position starts at the method's name.
             if isinstance(node, ast.expr | ast.AugAssign) and (node.end_lineno, node.end_col_offset) == end:
                 found = node if (node.lineno, node.col_offset) <= start else found
-        assignments = (node for node in ast.walk(self._tree) if isinstance(node, ast.Assign))
+        assignments = (node for node in self._nodes if isinstance(node, ast.Assign))
         return next((node for node in assignments if found in node.targets), found)
 
     def loaded_names(self) -> list[ast.expr]:
@@ -150,9 +169,40 @@ class Frame:
         return sorted(found, key=lambda binding: binding.line)
 
     @cached_property
+    def written(self) -> set[str]:
+        """The variables through which the failing line, or a loop around it, changes a tensor in place."""
+        parts: list[ast.AST | None] = [self.expression, *self._loops]
+        nodes = (node for part in parts if part is not None for node in ast.walk(part))
+        return {name for node in nodes for target in _changed_by(node) if (name := root_variable(target))}
+
+    def iterated(self, targets: set[str] | None = None) -> set[str]:
+        """Returns the variables from which the loops around the line take values for the `targets`."""
+        found: set[str] = set()
+        for loop in reversed(self._loops):  # An inner loop may go through an outer loop's variable.
+            if targets is None or not _names_in(loop.target).isdisjoint(targets | found):
+                found |= _names_in(loop.iter)
+        return found
+
+    @cached_property
+    def loop_variables(self) -> set[str]:
+        return {name for loop in self._loops for name in _names_in(loop.target)}
+
+    @cached_property
+    def names(self) -> set[str]:
+        """The variables in the failing expression."""
+        return _names_in(self.expression) if self.expression else set()
+
+    @cached_property
+    def _loops(self) -> list[ast.For]:
+        """The loops around the line, outermost first."""
+        loops = [node for node in self._statements if isinstance(node, ast.For)]
+        around = [loop for loop in loops if loop.lineno <= self.line <= (loop.end_lineno or 0)]
+        return sorted(around, key=lambda loop: loop.lineno)
+
+    @cached_property
     def _statements(self) -> list[ast.stmt]:
         scope = self._tree
-        for node in ast.walk(self._tree):
+        for node in self._nodes:
             if isinstance(node, _SCOPES) and node.lineno <= self.line <= (node.end_lineno or 0):
                 scope = node
         statements, pending = [], list(ast.iter_child_nodes(scope))
@@ -161,6 +211,47 @@ class Frame:
                 statements += [node] if isinstance(node, ast.stmt) else []
                 pending += ast.iter_child_nodes(node)
         return statements
+
+
+@lru_cache(maxsize=16)
+def _parsed(source: str) -> ast.AST:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def root_variable(node: ast.AST) -> str | None:
+    """Returns the variable that a chain of attributes, subscripts and in-place methods starts with."""
+    while isinstance(node, ast.Attribute | ast.Subscript) or (
+        isinstance(node, ast.Call) and _is_in_place(node)
+    ):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _is_in_place(call: ast.Call) -> bool:
+    return (
+        isinstance(call.func, ast.Attribute) and call.func.attr.endswith("_") and call.func.attr[-2:] != "__"
+    )
+
+
+def _changed_by(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.AugAssign(target):
+            return [target]
+        case ast.Assign(targets):
+            return [target for target in targets if isinstance(target, ast.Attribute | ast.Subscript)]
+        case ast.Call(ast.Attribute(owner, name), arguments, keywords):
+            outputs = [keyword.value for keyword in keywords if keyword.arg == "out"]
+            if name in _COLLECTIVES or (name.startswith("_foreach_") and _is_in_place(node)):
+                return arguments[:1]
+            return [owner, *outputs] if _is_in_place(node) else outputs
+    return []
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
 
 
 def _span(position: tuple[int | None, ...]) -> tuple[tuple[int, int], tuple[int, int]] | None:

@@ -118,7 +118,7 @@ def _immutable_holders(nodes: dict[Node, object]) -> list[Node]:
     """Returns the immutable objects that hold the nodes, directly or through each other, innermost first."""
     order: list[Node] = []
     seen: set[Node] = set()
-    pending = [(node, False) for node in nodes]
+    pending = [(node, False) for node in nodes if len(node.places) > 1 or node.first.setter is None]
     while pending:
         node, finished = pending.pop()
         if finished:

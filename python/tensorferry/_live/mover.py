@@ -29,6 +29,8 @@ from tensorferry._live.plan import SKIP, Plan, make_plan, refuse_missing_data
 from tensorferry._live.tensors import Converter, move_tensors
 from tensorferry._live.walk import Depth, Link, Node, Walk
 
+_WEIGHTS = (Link.PARAMETER, Link.BUFFER)
+
 
 def walk_for_move(
     obj: object, depth_of: Callable[[Node], Depth] | None = None, sieve: Sieve | None = None
@@ -187,7 +189,7 @@ class _Pass(contextlib.ExitStack):
         may_narrow = request.dtype is not None and request.dtype is not torch.float64
         everywhere = Scope(request)
         for node in self._walk.tensors if self._scopes or may_narrow else ():
-            if node in self._exceptions or (not self._scopes and type(node.obj) is nn.Parameter):
+            if node in self._exceptions or (not self._scopes and node.first.link in _WEIGHTS):
                 continue
             scope = self._scopes.get(node, everywhere)
             if id(node.obj) in self._own_code.put_back:

@@ -53,7 +53,10 @@ def list_paths(nodes: list[Node], limit: int = 8) -> str:
 
 def is_trainable_leaf(tensor: torch.Tensor) -> bool:
     """True for a tensor that some optimizer may hold, and that therefore has to keep its identity."""
-    if type(tensor) is nn.Parameter or isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor):
+    cls = type(tensor)
+    if cls is nn.Parameter or (
+        cls is not torch.Tensor and (isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor))
+    ):
         return True
     return tensor.requires_grad and tensor.is_leaf and trainable_base(tensor) is None
 
@@ -85,10 +88,11 @@ def make_plan(
         tensor = node.obj
         if not views_a_storage(tensor):
             continue
-        if type(tensor) is not nn.Parameter:
-            if moves_itself(tensor):
-                continue
-            if (base := known_bases.get(id(tensor), trainable_base(tensor))) is not None:
+        if type(tensor) is not nn.Parameter and type(tensor) is not torch.Tensor and moves_itself(tensor):
+            continue
+        if compat.view_base(tensor) is not None:
+            base = known_bases.get(id(tensor), trainable_base(tensor))
+            if base is not None:
                 bases[node] = base
         storage = tensor.untyped_storage()
         sharing.setdefault(getattr(storage, compat.STORAGE_IDENTITY), []).append(node)

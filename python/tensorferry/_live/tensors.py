@@ -131,7 +131,7 @@ def _put_in_place(
 
 def replacement(old: torch.Tensor, values: torch.Tensor, base: torch.Tensor | None = None) -> torch.Tensor:
     """Builds the replacement of a tensor that need not keep its identity. `base` has been moved already."""
-    if moves_itself(old):
+    if (type(old) is torch.Tensor and base is None and not old.__dict__) or moves_itself(old):
         return values
     new = values
     if base is not None and storage_id(base) == storage_id(values):
