@@ -79,6 +79,15 @@ def test_a_split_sequential(device, other_device, trace):
     assert note.startswith(f"input inside 1 (float32 [4]) is on {other_device}; the other operand, 1.weight,")
 
 
+def test_the_advice_for_a_split_model_moves_only_the_stray(device, other_device):
+    inner = Net(lambda self, x: x * self.scale, scale=torch.ones(4)).to(device)
+    model = Net(lambda self, x: self.inner(self.fc(x).to(device))).to(other_device)
+    model.inner, x = inner, torch.ones(4, device=other_device)
+    assert f'model.inner.scale = ferry.to(model.inner.scale, "{device}")' in note_of(lambda: model(x))
+    model.inner.scale = ferry.to(model.inner.scale, device)
+    assert (model(x).device, model.fc.weight.device) == (device, other_device)
+
+
 def test_where_the_source_misleads_candidates_are_listed_and_tracing_decides(device):
     def step(self, x):
         chosen = max(self.low, self.high, key=torch.sum) * 2

@@ -7,6 +7,7 @@ import itertools
 import random
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -341,6 +342,12 @@ def interrupted(work, at):
 
 @pytest.mark.parametrize("target", [torch.float64, "meta"])
 def test_an_interrupt_at_any_line_leaves_everything_moved_or_nothing(target):
+    # Raising from a trace function inside an `except` block leaves that exception current for the thread.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(interrupt_everywhere, target).result()
+
+
+def interrupt_everywhere(target):
     def make():
         model = holding(pair=(torch.ones(1), {torch.ones(1)}), part=Pipeline(net=nn.Linear(1, 1, bias=False)))
         model.weight.grad, model.device = torch.ones(2, 2), CPU

@@ -105,6 +105,11 @@ def _for_held(context: ErrorContext, held: HeldTensor, operand: Operand, target:
     ):
         move = f"{name} = {move}"  # These come back as new objects, or may.
     remedy = f"Move the model with {move}"
+    is_split = len({device for device in context.weight_devices if device.type != "cpu"}) > 1
+    if is_split and module is not None and (part := context.expression_for(_smallest_part(place))):
+        move = f"ferry.to({part}, {target})"  # The rest of the model is on other devices on purpose.
+        move = move if place.link is Link.PARAMETER else f"{part} = {move}"
+        remedy = f"Move it with {move}"
     if code := context.left_by(held):
         return [
             f"{code[0].upper()}{code[1:]} leaves it there, and so does ferry.to.",
@@ -158,6 +163,11 @@ def _entry(place: Place) -> Place:
     while place.holder is not None and not place.holder.is_module and place.holder.first.holder is not None:
         place = place.holder.first
     return place
+
+
+def _smallest_part(place: Place) -> Place:
+    """Returns the place of a weight's layer, or of the attribute that holds any other tensor."""
+    return place.holder.first if place.link is Link.PARAMETER and place.holder else _entry(place)
 
 
 def _module_node(place: Place) -> Node:

@@ -65,16 +65,12 @@ def _devices_being_left(node: Node, plan: Plan, baked: set[torch.device]) -> set
     """
     while isinstance(node.module and node.module.obj, torch.fx.GraphModule) and node.module:
         node = node.module
-    tensors = [inner for inner in node.subtree() if inner.is_tensor and not _is_fake(inner.obj)]
+    tensors = [inner for inner in node.subtree() if inner.is_tensor]
     devices = {inner.obj.device for inner in tensors if inner in plan.requests}
     if not tensors:
         accelerators = {device for device in baked if device.type != "cpu"}
         devices = accelerators or baked
     return devices - {plan.request.device}
-
-
-def _is_fake(tensor: torch.Tensor) -> bool:
-    return type(tensor).__name__ == "FakeTensor"
 
 
 def _warn_of_baked_dtypes(node: Node, plan: Plan) -> None:
@@ -100,7 +96,8 @@ def refuse_baked_torchscript(node: Node, plan: Plan, changes: Changes) -> None:
         raise Error(
             f"Nothing was moved, because the TorchScript code of {node.first.path} "
             f"has {stuck[0]} written into it.",
-            remedy=f"Move the original model to {plan.request.device}, and trace it again there.",
+            remedy=f"Move the original model to {plan.request.device}, and trace it again there. "
+            f"For a saved one, run: ferry edit FILE --to {plan.request.device} -o OUT",
         )
 
 

@@ -43,7 +43,7 @@ class Leftovers:
         assert scope.speaker is not None
         tensor, owner, request = node.obj, scope.speaker.obj, scope.unasked
         is_weight = any(place.link in (Link.PARAMETER, Link.BUFFER) for place in node.places)
-        if request.narrows(tensor) and not (is_weight or is_batch(owner) or _is_exact(tensor, request)):
+        if request.narrows(tensor) and not (is_weight or is_batch(owner) or _is_safe(tensor, request)):
             request = request.without_dtype
             self.uncast.append(node)
         self.requests[node] = request
@@ -57,9 +57,11 @@ class Leftovers:
         module = node.module
         if module is None or placement.has_move_hooks(module.obj):
             keeps = tensor.numel() == 1 and _overflows(tensor, request)
+        elif scope.is_inside_owner:
+            keeps = not _is_safe(tensor, request)
         elif _is_exact(tensor, request):
             keeps = False
-        elif not (keeps := scope.is_inside_owner or _overflows(tensor, request)):
+        elif not (keeps := _overflows(tensor, request)):
             self.rounded.append(node)
         if keeps:
             self.requests[node] = request.without_dtype
@@ -89,7 +91,7 @@ class Leftovers:
         ]
         if self.uncast:
             found.append(
-                f"{list_paths(self.uncast)} kept their dtype, because {dtype} would change their values and "
+                f"{list_paths(self.uncast)} kept their dtype, because {dtype} may be too coarse for them and "
                 "their holder's own `to` does not cast them. To cast one, assign the result of its own `to`."
             )
         if self.rounded:
@@ -123,10 +125,12 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return views_a_storage(tensor) and not tensor.is_meta and not was_freed(tensor)
 
 
-def _is_exact(tensor: torch.Tensor, request: Request) -> bool:
+def _is_safe(tensor: torch.Tensor, request: Request) -> bool:
     """True if the cast changes no value. A lone number does not count, since it may be a loss scale."""
-    if not _has_values(tensor) or tensor.numel() == 1:
-        return False
+    return tensor.numel() != 1 and _has_values(tensor) and _is_exact(tensor, request)
+
+
+def _is_exact(tensor: torch.Tensor, request: Request) -> bool:
     values = tensor.detach().cpu()
     return torch.equal(values.to(request.dtype_for(tensor)).to(values.dtype), values)
 

@@ -93,7 +93,6 @@ _MOVERS: dict[str, MoverFunction] = {
     "torch.GraphModule": Preparation(graphs.retarget_graph),
     "torch.ScriptModule": Preparation(graphs.refuse_baked_torchscript),
     "torch.GradScaler": _move_loss_scale,
-    "torch.FakeTensor": leave,
     "accelerate.AlignDevicesHook": Preparation(_retarget_dispatch_hook),
     # A scheduler keeps float32 tables on the host, and fetches what each step needs.
     "diffusers.SchedulerMixin": leave,

@@ -138,6 +138,8 @@ class _Conversions(TorchFunctionMode):
             return func(*args, **kwargs)
         probe = func(torch.empty(0, dtype=_PROBE, device=tensor.device), *args[1:], **kwargs)
         dtype = None if probe.dtype is _PROBE else probe.dtype
+        if func is not torch.Tensor.to and not tensor.is_floating_point():  # As in `mask.float()`.
+            return func(*args, **kwargs)
         is_computed = tensor.grad_fn is not None and node not in self._plan.bases
         if dtype not in (None, move.dtype, tensor.dtype) or is_computed or not views_a_storage(tensor):
             return func(*args, **kwargs)
