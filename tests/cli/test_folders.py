@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,6 +17,7 @@ import transformers
 import tensorferry
 from support import assert_same, ferry, listing, paths, save
 from support.archives import flip_bit
+from support.processes import run_two_ranks
 
 KEY = "transformer.wpe.weight"
 
@@ -262,14 +262,7 @@ def written(tmp_path_factory):
     if not dist.is_gloo_available():
         pytest.skip("PyTorch was built without gloo")
     folder = tmp_path_factory.mktemp("dcp")
-    search = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"PYTHONPATH": search, "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([sys.executable, __file__, rank], cwd=folder, env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(__file__, folder)
     torch.save({"global_step": 7}, folder / "lightning/meta.pt")
     return folder
 

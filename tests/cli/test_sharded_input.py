@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import tensorferry
 from support.command import ferry, listing
 from support.compare import assert_same
+from support.processes import run_two_ranks
 
 needs_gloo = pytest.mark.skipif(not dist.is_gloo_available(), reason="needs gloo")
 
@@ -169,14 +170,7 @@ def write_as_a_rank(rank):
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dcp")
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([sys.executable, __file__, rank], cwd=folder, env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(__file__, folder)
     for name in ("job", "flat"):
         dcp_to_torch_save(folder / name, folder / f"{name}.pt")
     return folder

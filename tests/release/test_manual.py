@@ -1,9 +1,11 @@
 """The manual's commands print what it shows. tests/devices runs its Python, and tests/libtorch its C++."""
 
 import os
+import pickle
 import re
 import shutil
 import subprocess
+from pathlib import Path
 from subprocess import PIPE, STDOUT
 
 import pytest
@@ -11,7 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from support import FIXTURES
-from support.archives import flip_bit
+from support.archives import flip_bit, write_tar, write_zip
 from support.manual import PAGES, ROOT, blocks, pages_with
 
 
@@ -39,6 +41,13 @@ def test_commands_print_what_is_shown(page):
 def test_commands_without_output_succeed():
     torch.save({"w": torch.ones(2)}, "big.pt")
     dcp.save({"w": torch.ones(2)}, checkpoint_id="step_1000")
+    weights = Path("big.pt").read_bytes()
+    Path("net.pkl").write_bytes(pickle.dumps({"module_": weights}))
+    write_tar("asr.nemo", {"model_weights.ckpt": weights})
+    write_zip("ppo.zip", {"policy.pth": weights, "pytorch_variables.pth": weights}, folder="")
+    for folder in ("output/checkpoint-500", "pipeline/unet"):
+        os.makedirs(folder)
+        Path(folder, "pytorch_model.bin").write_bytes(weights)
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [line for line in lines if line.startswith("ferry ")]
     assert commands

@@ -48,8 +48,6 @@ struct Candidate {
   std::string variant;
   std::size_t rank;
   std::string name;
-
-  auto operator<=>(const Candidate&) const = default;
 };
 
 std::optional<Candidate> as_weights(const std::string& name) {
@@ -127,7 +125,7 @@ void choose_weights(const fs::path& folder, const std::vector<std::string>& name
   for (const std::string& name : names) {
     if (std::optional<Candidate> candidate = as_weights(name)) candidates.push_back(std::move(*candidate));
   }
-  std::ranges::sort(candidates);
+  std::ranges::sort(candidates, {}, [](const Candidate& one) { return std::tie(one.variant, one.rank); });
   if (!candidates.empty()) {
     survey.is_ambiguous =
         !candidates.front().variant.empty() && candidates.front().variant != candidates.back().variant;
