@@ -166,15 +166,25 @@ def test_children_inherit_the_simulation_and_choose_among_its_gpus():
     assert run_python(code, CUDA_VISIBLE_DEVICES="") == "4\n2 cuda:1\nTrue\n"
 
 
-# A driver that records which GPUs it would have shown, each time that a process loads it.
+# A driver that finds no GPU, and records which ones it was allowed to look for each time that it was started.
 DRIVER = r"""
 #include <stdio.h>
 #include <stdlib.h>
-__attribute__((constructor)) static void record(void) {
+#include <string.h>
+static int no_device(void) { return 100; }
+int cuDriverGetVersion(int* version) { return *version = 99000, 0; }
+int cuInit(unsigned flags) {
   const char* visible = getenv("CUDA_VISIBLE_DEVICES");
   FILE* log = fopen("driver.log", "a");
   fprintf(log, "[%s]\n", visible ? visible : "all");
-  fclose(log);
+  return fclose(log), no_device();
+}
+int cuGetProcAddress_v2(const char* name, void** function, int version, long flags, int* status) {
+  *function = !strcmp(name, "cuInit")               ? (void*)cuInit
+              : !strcmp(name, "cuDriverGetVersion") ? (void*)cuDriverGetVersion
+              : !strcmp(name, "cuGetProcAddress")   ? (void*)cuGetProcAddress_v2
+                                                    : (void*)no_device;
+  return status ? *status = 0 : 0;
 }
 """
 

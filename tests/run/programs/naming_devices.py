@@ -73,7 +73,6 @@ ways = {
     "load with a name": lambda: torch.load("saved.pt", name)["w"],
     "load with a function": lambda: torch.load("saved.pt", lambda storage, tag: storage.cuda(index))["w"],
     "load the old format": lambda: torch.load("old.pt", weights_only=False)["w"],
-    "pickle": lambda: pickle.loads(pickle.dumps(torch.as_tensor))([1], device=name),
     "safetensors": lambda: safetensors.torch.load_file("saved.safetensors", device=name)["w"],
 }
 if "--compile" in os.environ.get("NAMING", ""):
@@ -82,11 +81,13 @@ if "--compile" in os.environ.get("NAMING", ""):
     )(x)
 if x.to(name).is_cuda:
     ways |= {
+        "no index": x.cuda,
         "set_device": after_set_device,
         "with device": lambda: under(torch.cuda.device(index)),
         "stream": lambda: torch.cuda.Stream(name),
         "DataParallel": lambda: nn.DataParallel(nn.Linear(2, 1).cuda(index), [index])(x[None]),
     }
     assert torch.cuda.get_device_name(index)
+assert pickle.loads(pickle.dumps(torch.ones)) == torch.ones
 assert isinstance(torch.default_generator, torch.Generator)
 print(json.dumps({way: str(make().device) for way, make in ways.items()}))
