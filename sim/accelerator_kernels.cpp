@@ -99,6 +99,15 @@ void softmax_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   stack->back() = stack->back().toTensor().to(wanted);
 }
 
+/// CUDA's histogram takes integers too, which libraries use to count the tokens of each expert.
+void histogram(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::IValue& values = std::span(*stack).last(op.schema().arguments().size()).front();
+  const at::ScalarType wanted = values.toTensor().scalar_type();
+  if (c10::isIntegralType(wanted, false)) values = values.toTensor().to(at::kDouble);
+  run_on_host(op, stack);
+  stack->back() = stack->back().toTensor().to(wanted);
+}
+
 /// Answers a question such as `_use_cudnn_ctc_loss`.
 void say_no(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::drop(*stack, op.schema().arguments().size());
@@ -194,6 +203,7 @@ void register_accelerator_kernels() {
   if (!simulates_cuda()) return attention_choice.set_privateuse1_dispatch_ptr(cpu_attention_choice);
   attention_choice.set_cuda_dispatch_ptr(plain_attention_choice);
 
+  dense.impl("histc", torch::CppFunction::makeFromBoxedFunction<histogram>());
   for (const std::string name : {"_softmax", "_log_softmax"}) {
     dense.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<softmax>());
     dense.impl((name + "_backward_data").c_str(),

@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #define FERRY_TORCH_AT_LEAST(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
@@ -38,6 +39,7 @@ void register_devices(c10::DeviceType type, int devices);
 /// Leaves only the first `visible` devices usable, as CUDA_VISIBLE_DEVICES does. With `fold`, a higher index
 /// stands for one of those instead of being an error.
 void limit_devices(int visible, bool fold);
+[[nodiscard]] int visible_device_count();
 
 [[nodiscard]] c10::Device current_device();
 void set_current_device(int index);
@@ -110,13 +112,22 @@ void register_pinned_allocator();
 [[nodiscard]] c10::Allocator* pinned_allocator();
 [[nodiscard]] bool is_pinned(const void* pointer);
 
-// routing.cpp, kernels.cpp, accelerator_kernels.cpp, autocast.cpp, ddp_timer.cpp, autograd.cpp
+/// Makes memory that exists count as pinned, as cudaHostRegister does. A size of 0 undoes that.
+void set_pinned(const void* pointer, std::size_t size);
+
+// collectives.cpp
+
+void register_ddp_timer();
+
+/// Gives a device the name by which all the processes of a run know it. Ranks may share one that has none.
+void identify_device(int device, std::string identity);
+
+// routing.cpp, kernels.cpp, accelerator_kernels.cpp, autocast.cpp, autograd.cpp
 
 void register_kernels();
 void register_basic_kernels();
 void register_accelerator_kernels();
 void register_autocast();
-void register_ddp_timer();
 
 /// Takes over the compiled CUDA kernels of the operators that were defined since the last call.
 /// `has_device_code` says that the library which defined them holds code for a GPU.

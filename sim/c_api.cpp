@@ -49,12 +49,7 @@ const void* ferry_sim_enable(int devices, std::int64_t memory, const char* type)
   });
 }
 
-const void* ferry_sim_start_cuda(int visible, bool fold) {
-  return failure_of([&] {
-    limit_devices(visible, fold);
-    use_devices();
-  });
-}
+const void* ferry_sim_use_devices() { return failure_of(use_devices); }
 
 const void* ferry_sim_resize_storage(c10::StorageImpl* storage, std::size_t size) {
   return failure_of(
@@ -65,6 +60,9 @@ const void* ferry_sim_route_new_operators(bool has_device_code) {
   return failure_of([&] { route_new_operators(has_device_code); });
 }
 
+void ferry_sim_limit_devices(int visible, bool fold) { limit_devices(visible, fold); }
+void ferry_sim_identify_device(int device, const char* identity) { identify_device(device, identity); }
+void ferry_sim_set_pinned(const void* pointer, std::size_t size) { set_pinned(pointer, size); }
 bool ferry_sim_is_in_bad_fork() { return is_in_bad_fork(); }
 int ferry_sim_current_device() { return current_device().index(); }
 void ferry_sim_set_device(int device) { set_current_device(device); }

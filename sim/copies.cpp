@@ -29,10 +29,12 @@ constexpr const char* kHowToWait =
     "Or copy without non_blocking=True.";
 
 struct PendingCopy {
-  c10::Stream stream;
-  std::uint64_t number;
+  c10::Device device;
+  Clock awaited;         ///< Several streams can read the same memory, and each has to be waited for.
   c10::Storage storage;  ///< This is the pinned one.
   std::span<char> bytes;
+  at::ScalarType dtype;
+  std::vector<std::int64_t> shape;
   std::size_t digest = 0;
   std::vector<char> held_back{};  ///< This is empty for a copy to a device.
   bool is_locked = false;
@@ -65,6 +67,15 @@ std::span<char> extent_of(const at::Tensor& tensor) {
           static_cast<std::size_t>(elements * tensor.element_size())};
 }
 
+/// Returns the entries of `copies` that are not known to come before `clock`.
+Clock not_before(Clock copies, const Clock& clock) {
+  std::erase_if(copies, [&](const auto& copy) {
+    const auto seen = clock.find(copy.first);
+    return seen != clock.end() && copy.second <= seen->second;
+  });
+  return copies;
+}
+
 class PendingCopies {
  public:
   /// The instance is never destroyed, since tensors can be copied late in a process's exit.
@@ -90,21 +101,33 @@ class PendingCopies {
   void finish_before(const Clock& clock) {
     finish([&](Table& table, const auto& take) {
       for (auto at = table.begin(); at != table.end();) {
-        const auto seen = clock.find(at->second.stream);
-        at = seen != clock.end() && at->second.number <= seen->second ? take(at) : ++at;
+        at->second.awaited = not_before(at->second.awaited, clock);
+        at = at->second.awaited.empty() ? take(at) : ++at;
       }
     });
   }
 
-  void finish_within(std::span<char> bytes) {
+  /// Finishes the copies of these bytes, for a new copy that comes after `clock`. Throws if one of them does
+  /// not come earlier, unless both only read. Returns what is then still to be waited for.
+  Clock make_way(std::span<char> bytes, const Clock& clock, bool writes) {
+    Clock awaited;
+    bool conflicts = false;
     finish([&](Table& table, const auto& take) {
       auto at = table.lower_bound(bytes.data());
       if (at != table.begin()) {
         const std::span<char> earlier = std::prev(at)->second.bytes;
         if (earlier.data() + earlier.size() > bytes.data()) --at;
       }
-      while (at != table.end() && at->first < bytes.data() + bytes.size()) at = take(at);
+      for (; at != table.end() && at->first < bytes.data() + bytes.size(); at = take(at)) {
+        Clock unordered = not_before(at->second.awaited, clock);
+        conflicts = conflicts || (!unordered.empty() && (writes || !at->second.held_back.empty()));
+        if (at->first == bytes.data() && at->second.bytes.size() == bytes.size())
+          awaited = std::move(unordered);
+      }
     });
+    TORCH_CHECK(!conflicts, "Pinned memory was copied while a non_blocking copy on another stream or device ",
+                "was still using it. On a real GPU the values would depend on timing.", kHowToWait);
+    return awaited;
   }
 
   bool is_locked(const c10::Storage& storage) {
@@ -140,10 +163,12 @@ class PendingCopies {
       });
       any_ = !table_.empty();
     }
-    TORCH_CHECK(raced == nullptr, "Pinned memory (", raced->bytes.size(),
-                " bytes) was overwritten while a non_blocking copy ",
-                raced->held_back.empty() ? "to " : "from ", raced->stream.device(),
-                " was still using it. On a real GPU the values would depend on timing.", kHowToWait);
+    TORCH_CHECK(
+        raced == nullptr, "A pinned tensor (", raced->dtype, " ", c10::IntArrayRef(raced->shape),
+        ") was overwritten while a non_blocking copy ", raced->held_back.empty() ? "to " : "from ",
+        raced->device,
+        " was still using it, at some line before this one. On a real GPU the values would depend on timing.",
+        kHowToWait);
   }
 
   std::mutex mutex_;
@@ -159,8 +184,10 @@ bool runs_in_background(const at::Tensor& host, const at::Tensor& on_device) {
          !c10::utils::check_env("CUDA_LAUNCH_BLOCKING").value_or(false);
 }
 
-void leave_pending(const at::Tensor& host, c10::Stream stream, bool is_target) {
-  PendingCopy copy{stream, enqueue(stream), host.storage(), extent_of(host)};
+void leave_pending(const at::Tensor& host, c10::Stream stream, bool is_target, Clock awaited) {
+  awaited[stream] = enqueue(stream);
+  PendingCopy copy{stream.device(), std::move(awaited), host.storage(),
+                   extent_of(host), host.scalar_type(), host.sizes().vec()};
   if (is_target) {
     copy.held_back.assign(copy.bytes.begin(), copy.bytes.end());
     std::ranges::fill(copy.bytes, '\xff');
@@ -183,8 +210,11 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   const at::Tensor& host = to_host ? to : from;
   const at::Tensor& on_device = to_host ? from : to;
   const bool crosses_bus = host.is_cpu() && host.has_storage() && to.numel() > 0 && host.numel() > 0;
-  // A stream orders its own copies, so an earlier copy of the same memory is no race.
-  if (crosses_bus && has_pending_copies()) PendingCopies::instance().finish_within(extent_of(host));
+  Clock awaited;
+  if (crosses_bus && has_pending_copies()) {
+    const Event now = record_event(current_stream(on_device.device()));
+    awaited = PendingCopies::instance().make_way(extent_of(host), now.clock, to_host);
+  }
   {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     HostAliases aliases;
@@ -193,7 +223,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   if (crosses_bus) {
     const c10::Stream stream = current_stream(on_device.device());
     if (non_blocking && runs_in_background(host, on_device)) {
-      leave_pending(host, stream, to_host);
+      leave_pending(host, stream, to_host, std::move(awaited));
     } else if (to_host || !non_blocking) {
       synchronize(stream);
     }

@@ -134,6 +134,8 @@ c10::DispatchKey simulated_key(c10::DispatchKey functionality) {
 
 int device_count() { return enabled_count; }
 
+int visible_device_count() { return visible_count; }
+
 void limit_devices(int visible, bool fold) {
   visible_count = visible;
   folds_indices = fold && visible > 0;

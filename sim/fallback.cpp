@@ -15,26 +15,14 @@ std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op, torch::jit::S
   return std::span(*stack).last(op.schema().arguments().size());
 }
 
-/// Returns the device of a call: its device argument, or else the device of its first simulated tensor. Only
-/// a generator brings a call that has neither here.
-c10::Device call_device(std::span<const c10::IValue> arguments) {
-  std::optional<c10::Device> found;
-  bool has_generator = false;
-  for (const c10::IValue& value : arguments) {
-    if (value.isDevice())
-      return is_simulated(value.toDevice()) ? existing(value.toDevice()) : value.toDevice();
-    has_generator = has_generator || value.isGenerator();
-    for_each_tensor(value, [&](const at::Tensor& tensor) {
-      if (!found && is_simulated(tensor.device())) found = tensor.device();
-    });
-  }
-  return found.value_or(has_generator ? c10::Device(c10::DeviceType::CPU) : current_device());
+bool is_linear_algebra(const c10::OperatorHandle& op) {
+  return op.schema().name().find("linalg") != std::string::npos;
 }
 
 /// A real GPU makes the host wait where it needs a value, or a size that depends on values.
 bool waits_for_device(const c10::OperatorHandle& op) {
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape) ||
-         op.schema().name().find("linalg") != std::string::npos;
+         is_linear_algebra(op);
 }
 
 /// Calls the CPU's kernel, with the random numbers of `device` if it takes any.
@@ -49,6 +37,48 @@ void call_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::D
                  if (is_given) *given = on_host;
                  op.callBoxed(stack);
                });
+}
+
+/// Returns float16 or bfloat16 if a tensor among the arguments has that type.
+std::optional<at::ScalarType> low_precision_of(std::span<const c10::IValue> arguments) {
+  std::optional<at::ScalarType> found;
+  for (const c10::IValue& value : arguments) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      if (tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16)
+        found = tensor.scalar_type();
+    });
+  }
+  return found;
+}
+
+bool lacks_dtype(const c10::Error& error) {
+  return error.msg().find("not implemented for '") != std::string::npos;
+}
+
+void convert(std::span<c10::IValue> values, at::ScalarType from, at::ScalarType to) {
+  for (c10::IValue& value : values) {
+    map_tensors(value, [&](const at::Tensor& tensor) {
+      return tensor.defined() && tensor.scalar_type() == from ? tensor.to(to) : tensor;
+    });
+  }
+}
+
+/// Nearly all of CUDA's kernels take half precision, but for linear algebra. Where the CPU's does not, it
+/// computes in float32.
+void call_in_any_precision(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::Device device) {
+  const std::span<c10::IValue> arguments = arguments_of(op, stack);
+  const std::optional<at::ScalarType> low = low_precision_of(arguments);
+  if (!low || op.schema().is_mutable() || is_linear_algebra(op)) return call_kernel(op, stack, device);
+  torch::jit::Stack again(*stack);
+  try {
+    return call_kernel(op, stack, device);
+  } catch (const c10::Error& error) {
+    if (!lacks_dtype(error)) throw;
+  }
+  *stack = std::move(again);
+  convert(arguments_of(op, stack), *low, at::kFloat);
+  call_kernel(op, stack, device);
+  convert(std::span(*stack).last(op.schema().returns().size()), at::kFloat, *low);
 }
 
 void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::Device device) {
@@ -71,8 +101,10 @@ void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::
     // Autograd and autocast have already run on the device's tensors, and must not run again on the aliases.
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
-    call_kernel(op, stack, device);
-  } catch (const c10::Error& error) {
+    call_in_any_precision(op, stack, device);
+  } catch (c10::Error& error) {
+    if (lacks_dtype(error))
+      error.add_context("A simulated device has the CPU's kernels. A real GPU may take this dtype.");
     if (error.msg().starts_with("Could not run") &&
         !op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU))
       refuse(op, stack);
@@ -86,6 +118,20 @@ void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::
 }
 
 }  // namespace
+
+c10::Device call_device(std::span<const c10::IValue> arguments) {
+  std::optional<c10::Device> found;
+  bool has_generator = false;
+  for (const c10::IValue& value : arguments) {
+    if (value.isDevice())
+      return is_simulated(value.toDevice()) ? existing(value.toDevice()) : value.toDevice();
+    has_generator = has_generator || value.isGenerator();
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      if (!found && is_simulated(tensor.device())) found = tensor.device();
+    });
+  }
+  return found.value_or(has_generator ? c10::Device(c10::DeviceType::CPU) : current_device());
+}
 
 void copy_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   call_on_host(op, stack, call_device(arguments_of(op, stack)));
@@ -112,30 +158,6 @@ void decompose(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void refuse(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
   cannot_simulate(
       c10::str("The operator ", op.operator_name(), ", which has no CPU kernel for these tensors,"));
-}
-
-void communicate_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-  if (!keys.has_backend(c10::BackendComponent::CUDABit)) return op.redispatchBoxed(keys, stack);
-  const std::span<c10::IValue> arguments = arguments_of(op, stack);
-  check_devices(op, arguments);
-  const c10::Device device = call_device(arguments);
-  if (op.schema().name() == "c10d::barrier") synchronize(current_stream(device));
-  // Gloo works on a thread of its own, perhaps after the caller has dropped its tensors.
-  HostAliases aliases(HostAliases::Lifetime::keeps_originals);
-  // NCCL takes these operators' tensors for flat buffers, whereas gloo would split their first dimension.
-  const std::string& name = op.schema().name();
-  const bool is_flat = name.starts_with("c10d::_") || name.ends_with("tensor_coalesced_");
-  for (c10::IValue& value : arguments) {
-    map_tensors(value, [&](const at::Tensor& tensor) {
-      const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      return is_flat ? aliases.to_host(tensor).view(-1) : aliases.to_host(tensor);
-    });
-  }
-  // The keys still say CUDA, so the process group takes its backend for CUDA.
-  op.redispatchBoxed(keys, stack);
-  for (c10::IValue& result : std::span(*stack).last(op.schema().returns().size()))
-    map_tensors(result, [&](const at::Tensor& tensor) { return aliases.to_device(tensor, device); });
 }
 
 }  // namespace ferry::sim

@@ -28,7 +28,12 @@ void decompose(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 [[noreturn]] void refuse(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
 /// Runs a collective of torch.distributed on aliases of the memory, which gloo takes for CPU tensors.
+/// collectives.cpp defines it.
 void communicate_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+
+/// Returns the device of a call: its device argument, or else the device of its first simulated tensor. Only
+/// a generator brings a call that has neither here.
+[[nodiscard]] c10::Device call_device(std::span<const c10::IValue> arguments);
 
 /// Returns the library in which kernels for a namespace and a key are registered. routing.cpp defines it.
 [[nodiscard]] torch::Library& library(const std::string& space, c10::DispatchKey key);

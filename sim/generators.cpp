@@ -60,8 +60,8 @@ class Tickets {
 
   static bool is_ticket(std::uint64_t offset) { return offset != 0 && offset == with_check_bits(offset); }
 
-  std::uint64_t issue() {
-    State state = cpu_generator().get_state();
+  std::uint64_t issue(const c10::GeneratorImpl& generator) {
+    State state = generator.get_state();
     const std::uint64_t ticket =
         with_check_bits(Position::hash_of(state->data(), static_cast<std::size_t>(state->numel())) >> 2U);
     const std::scoped_lock lock(mutex_);
@@ -100,8 +100,10 @@ struct WrappingGenerator final : c10::GeneratorImpl {
   void set_current_seed(std::uint64_t seed) override { host.set_current_seed(seed); }
   std::uint64_t current_seed() const override { return host.current_seed(); }
   std::uint64_t seed() override { return host.seed(); }
-  void set_offset(std::uint64_t offset) override { host.set_offset(offset); }
-  std::uint64_t get_offset() const override { return host.get_offset(); }
+  std::uint64_t get_offset() const override {
+    return Tickets::instance().issue(*host.unsafeGetGeneratorImpl());
+  }
+  void set_offset(std::uint64_t offset) override { set_state(*Position{current_seed(), offset}.state()); }
   State get_state() const override { return host.unsafeGetGeneratorImpl()->get_state(); }
   void set_state(const c10::TensorImpl& state) override {
     const std::optional<Position> position = Position::from(state);
@@ -129,7 +131,7 @@ struct DefaultCudaGenerator final : c10::GeneratorImpl {
     return own.seed;
   }
   std::uint64_t get_offset() const override {
-    return follows_cpu() ? Tickets::instance().issue() : own.offset;
+    return follows_cpu() ? Tickets::instance().issue(cpu_generator()) : own.offset;
   }
   void set_offset(std::uint64_t offset) override {
     own.offset = Tickets::is_ticket(offset) ? 0 : offset;

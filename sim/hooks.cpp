@@ -19,7 +19,7 @@ struct CommonHooks : Interface {
   void init() const {}
   bool isBuilt() const { return true; }
   bool isAvailable() const { return true; }
-  bool hasPrimaryContext(c10::DeviceIndex /*device*/) const { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex device) const { return device < visible_device_count(); }
 
   c10::DeviceIndex deviceCount() const { return static_cast<c10::DeviceIndex>(device_count()); }
   c10::DeviceIndex getCurrentDevice() const { return sim::current_device().index(); }

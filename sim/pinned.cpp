@@ -31,13 +31,18 @@ class PinnedAllocator final : public HostAllocatorBase {
  public:
   c10::DataPtr allocate(std::size_t size) override {
     void* const data = c10::alloc_cpu(size);
-    const std::scoped_lock lock(mutex_);
-    if (data != nullptr) sizes_[address(data)] = size;
+    record(data, size);
     return {data, data, release, c10::DeviceType::CPU};
   }
 
   void copy_data(void* to, const void* from, std::size_t size) const override {
     default_copy_data(to, from, size);
+  }
+
+  void record(const void* data, std::size_t size) {
+    const std::scoped_lock lock(mutex_);
+    if (size > 0) sizes_[address(data)] = size;
+    if (size == 0) sizes_.erase(address(data));
   }
 
   bool holds(const void* pointer) {
@@ -62,8 +67,7 @@ class PinnedAllocator final : public HostAllocatorBase {
   static std::uintptr_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
   static void release(void* data) {
-    const std::scoped_lock lock(instance().mutex_);
-    instance().sizes_.erase(address(data));
+    instance().record(data, 0);
     c10::free_cpu(data);
   }
 
@@ -80,6 +84,8 @@ void register_pinned_allocator() {
 }
 
 c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
+
+void set_pinned(const void* pointer, std::size_t size) { PinnedAllocator::instance().record(pointer, size); }
 
 bool is_pinned(const void* pointer) { return PinnedAllocator::instance().holds(pointer); }
 

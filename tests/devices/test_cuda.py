@@ -1,6 +1,7 @@
 """The everyday calls of `torch.cuda`. A real GPU is the judge of what simulated CUDA has to answer."""
 
 import os
+import pickle
 import subprocess
 import warnings
 
@@ -113,6 +114,31 @@ def test_a_seed_or_a_state_of_its_own_leaves_the_cpu_alone(gpu):
     torch.cuda.manual_seed_all(7)
     assert drawn[0] == nn.functional.dropout(torch.ones(64, device=gpu)).tolist() != drawn[1] == drawn[2]
     assert torch.equal(torch.get_rng_state(), on_cpu)
+
+
+def test_a_generator_is_copied_and_has_an_offset(gpu):
+    generator = torch.Generator(gpu).manual_seed(1)
+    torch.rand(3, device=gpu, generator=generator)
+    twin, offset = pickle.loads(pickle.dumps(generator)), generator.get_offset()
+    drawn = [torch.rand(3, device=gpu, generator=source).tolist() for source in (generator, twin)]
+    assert drawn == 2 * [torch.rand(3, device=gpu, generator=generator.set_offset(offset)).tolist()]
+
+
+def test_memory_is_pinned_in_place():
+    values, runtime = torch.ones(1024), torch.cuda.cudart()
+    torch.ones(1).pin_memory()
+    torch.cuda.check_error(runtime.cudaHostRegister(values.data_ptr(), values.nbytes, 0))
+    assert values.is_pinned()
+    torch.cuda.check_error(runtime.cudaHostUnregister(values.data_ptr()))
+    assert not values.is_pinned()
+
+
+def test_dtypes_that_the_cpu_lacks(gpu):
+    counts = torch.tensor([0, 2, 2], device=gpu).histc(3, 0, 2)
+    assert (counts.dtype, counts.tolist()) == (torch.int64, [1, 0, 2])
+    values = torch.arange(8.0).view(1, 2, 2, 2)
+    result = nn.functional.avg_pool3d(values.to(gpu, torch.float16), 2)
+    assert (result.dtype, result.item()) == (torch.float16, 3.5)
 
 
 def test_checkpointing_replays_dropout(gpu):

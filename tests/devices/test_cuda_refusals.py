@@ -30,7 +30,8 @@ CALLS = {
     "NVML": torch.cuda.utilization,
     "NVML, which": torch.cuda.list_gpu_processes,
     "The CUDA driver": lambda: ctypes.CDLL("libcuda.so.1"),
-    "cudaHostRegister": lambda: torch.cuda.cudart().cudaHostRegister(0, 0, 0),
+    "cudaStreamCreate": lambda: torch.cuda.cudart().cudaStreamCreate(0),
+    "history": torch.cuda.memory._record_memory_history,
     "source code": lambda: torch.cuda.jiterator._create_jit_fn(
         "template <typename T> T f(T x) { return x; }"
     )(on_gpu(1)),
@@ -38,7 +39,7 @@ CALLS = {
         on_gpu(1, 1, 1, 1), on_gpu(1, 1, 1, 1), [0, 0], [1, 1], [1, 1], 1, False, False, False
     ),
     "quantized": lambda: torch.quantize_per_tensor(on_gpu(1), 1.0, 0, torch.qint8),
-    "another process": lambda: ForkingPickler.dumps(on_gpu(1)),
+    "another process": lambda: pickle.loads(ForkingPickler.dumps(on_gpu(1))),
     "extension mine": lambda: torch.utils.cpp_extension.load("mine", ["mine.cpp", "kernel.cu"]),
 }
 

@@ -104,6 +104,20 @@ def test_a_pinned_buffer_is_reused_too_early(device, backend, then):
         backend.synchronize() if then == "waits" else buffer.to(device, non_blocking=True)
 
 
+def test_another_device_does_not_wait_for_a_download(device, other_device, backend):
+    with pytest.raises(RuntimeError, match="copy on another stream or device"):
+        download(device).to(other_device, non_blocking=True)
+
+
+def test_each_reader_of_a_buffer_has_to_be_waited_for(device, other_device, backend):
+    buffer = torch.ones(4, pin_memory=True)
+    buffer.to(device, non_blocking=True), buffer.to(other_device, non_blocking=True)
+    backend.synchronize(other_device)
+    buffer.zero_()
+    with pytest.raises(RuntimeError, match=OVERWRITTEN):
+        backend.synchronize(device)
+
+
 def test_what_is_no_race(device, backend, monkeypatch):
     assert download(device).to(device, non_blocking=True).tolist() == [0, 1, 2, 3]
     pageable = torch.ones(4)

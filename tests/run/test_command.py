@@ -42,7 +42,7 @@ def test_the_program_sees_what_it_would_under_python(command, program):
     assert (ours.returncode, ours.stdout) == (7, plain.stdout)
     assert ours.stderr.decode().splitlines() == [
         "tensorferry: 2 GPUs were simulated on the CPU.",
-        "  Warning: no GPU was used. The program kept every tensor on the CPU.",
+        "  Warning: no GPU was used, so this run has tested nothing about devices.",
     ]
 
 
@@ -50,6 +50,11 @@ def test_an_uncaught_error_has_pythons_own_traceback_and_no_file_is_left(tmp_pat
     plain = subprocess.run([sys.executable, script("1 / 0")], capture_output=True, text=True, check=False)
     assert ferry("run", "app.py", status=1, env=os.environ | {"TMPDIR": str(tmp_path)}).stderr == plain.stderr
     assert os.listdir() == ["app.py"]
+
+
+def test_a_command_of_the_environment_can_stand_for_the_script():
+    code = "import os; print('TENSORFERRY_RUN' in os.environ)"
+    assert ferry("run", "python", "-u", "-c", code).stdout == "True\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -114,7 +119,7 @@ def test_gpus_and_memory_are_strict_and_the_advice_works():
     done = ferry("run", *options, "--map", "auto", "app.py")
     assert done.stdout.endswith("cuda:1\n")
     assert done.stderr.splitlines() == [
-        "tensorferry: 2 GPUs were simulated on the CPU with 4.0 MiB each.",
+        "tensorferry: 2 GPUs were simulated on the CPU, with a limit of 4.0 MiB.",
         "  cuda:0  not used",
         "  cuda:1  peak memory 1.0 MiB",
     ]

@@ -39,7 +39,7 @@ def test_with_no_options_other_accelerators_and_compiled_code_follow_too():
     save({"w": torch.ones(2)}, "mac.pt", "mps:0")
     Path("app.py").write_text(
         "import torch\n"
-        "print(torch.load('mac.pt')['w'].device, torch.ones(1).to('mps').device)\n"
-        "print(torch.ops.aten.ones([1], device=torch.device('cuda:3')).device, torch.cuda.device_count())"
+        "print(torch.ops.aten.ones([1], device=torch.device('cuda:3')).device, torch.cuda.device_count())\n"
+        "print(torch.load('mac.pt')['w'].device, torch.ones(1).to('mps').device)"
     )
-    assert ferry("run", "app.py").stdout == "cuda:0 cuda:0\ncuda:0 1\n"
+    assert ferry("run", "app.py").stdout == "cuda:0 1\ncuda:0 cuda:0\n"

@@ -85,6 +85,11 @@ def test_ddp_and_fsdp2_under_torchrun(on_cpu):
         "distinct rows": 4,
         "devices": ["cuda:0", "cuda:1"],
         "backend": "nccl",
-        "with a CPU tensor": "No backend type associated with device type cpu",
+        "future": [True, True, [2, 2]],
+        "errors": [
+            "No backend type associated with device type cpu",
+            "Tensors must be contiguous",
+            "Duplicate GPU detected: rank 1 and rank 0 both on CUDA device cuda:1",
+        ],
     }
     assert (report.count("were simulated"), report.count("peak memory")) == (1, 2)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import sysconfig
 
 from tensorferry._run import report, settings, startup
 
@@ -13,6 +14,11 @@ if not startup.has_started:
         f"ferry: {sys.executable} does not read tensorferry.pth, so it would run the program unchanged.\n"
         "  Install tensorferry into that environment with pip, without --target or PYTHONPATH."
     )
+# People also write `ferry run torchrun ...` and `ferry run python ...`, for the commands of the environment.
+kind, name, *rest = arguments
+command = os.path.join(sysconfig.get_path("scripts"), name)
+if kind == "--" and not os.path.exists(name) and os.path.isfile(command):
+    arguments = rest if name.startswith("python") else [command, *rest]
 settings.update(**json.loads(options))
 report.create()
 os.execv(sys.executable, [sys.executable, *arguments])

@@ -20,7 +20,7 @@ def annotate(error: BaseException | None) -> None:
     add_explanation(error, ())
     if any(phrase in str(error.args[:1]) for phrase in _MISSING_DEVICE) and not settings.current().auto:
         note = (
-            "The program names a GPU that this run does not have.\n  With `ferry run`, add --map auto to use "
+            "This run does not have that GPU.\n  With `ferry run`, add --map auto to use "
             "the GPUs that it has, or simulate more with --gpus."
         )
         if note not in getattr(error, "__notes__", ()):

@@ -31,6 +31,14 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 class _Simulating:
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self) -> None:
+        """Waits for the test's copies once it has passed, so that a race fails it and not the next one."""
+        import torch
+
+        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            torch.cuda.synchronize(index)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
         from tensorferry._run import notes

@@ -6,6 +6,7 @@ through several of these places, so the map has to leave its own results alone. 
 """
 
 import functools
+import numbers
 import os
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +44,8 @@ class Redirection:
     def device(self, device: Any) -> Any:
         """Redirects a name, an index or a torch.device, and returns anything else as it is."""
         if type(device) not in (str, int, torch.device):
-            return device
+            is_index = isinstance(device, numbers.Integral) and not isinstance(device, bool)  # It is numpy's.
+            return self.device(int(device)) if is_index else device
         if (known := self._known.get(device)) is not None:
             return known
         tag = f"cuda:{device}" if isinstance(device, int) else str(torch.device(device))
@@ -78,7 +80,11 @@ def _redirect_tensors(redirection: Redirection) -> None:
     from torch.utils import _device
 
     names = {function.__name__ for function in _private.utils._device._device_constructors()}
-    for module, factories in ((torch, names.union(_OTHER_FACTORIES)), (torch.fft, ("fftfreq", "rfftfreq"))):
+    for module, factories in (
+        (torch, names.union(_OTHER_FACTORIES)),
+        (torch.fft, ("fftfreq", "rfftfreq")),
+        (torch.nested, ("nested_tensor", "as_nested_tensor")),
+    ):
         for name in factories:
             if (function := vars(module).get(name)) is not None:
                 setattr(module, name, wrapped := Rewriting(function, redirection.keyword))
@@ -95,11 +101,19 @@ def _redirect_tensors(redirection: Redirection) -> None:
     generator: Any = torch.Generator
 
     class GeneratorType(type(generator)):  # type: ignore[misc]
-        def __call__(cls, device: Any = "cpu") -> Any:
-            return generator(redirection.device(device))
+        """Makes the substitute stand for PyTorch's class. A program's own subclasses behave as usual."""
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not torch.Generator:
+                return super().__call__(*args, **kwargs)
+            args, kwargs = redirection.keyword(tuple(map(redirection.device, args)), kwargs)
+            return generator(*args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, generator)
+            return issubclass(type(instance), cls)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return (generator if cls is torch.Generator else cls) in other.__mro__
 
     _private.Generator = GeneratorType("Generator", (generator,), {"__module__": "torch"})
 
@@ -152,6 +166,18 @@ def _redirect_indices(redirection: Redirection) -> None:
             setattr(module, name, wrapped)
 
 
+def _redirect_process_groups(redirection: Redirection) -> None:
+    def rewrite(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if kwargs.get("device_id") is not None:
+            kwargs["device_id"] = redirection.device(kwargs["device_id"])
+        if kwargs.get("device_ids"):
+            kwargs["device_ids"] = list(map(redirection.index, kwargs["device_ids"]))
+        return args, kwargs
+
+    for name in ("init_process_group", "new_group", "barrier"):
+        setattr(torch.distributed, name, Rewriting(getattr(torch.distributed, name), rewrite))
+
+
 def _redirect_files(redirection: Redirection) -> None:
     """Every form of `map_location` ends in one of these, so the map applies after it."""
     restore, device_in_file = (
@@ -192,5 +218,7 @@ def install(wanted: settings.Settings) -> None:
     _redirect_tensors(redirection)
     _redirect_indices(redirection)
     _redirect_files(redirection)
+    if torch.distributed.is_available():
+        _redirect_process_groups(redirection)
     if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         _keep_gpus_visible(wanted.visible)

@@ -57,9 +57,9 @@ def finish() -> list[str]:
     settings.update(owner=None)
     if not (count := count or current.gpus):
         return []
-    limit = f" with {_core.human_size(current.memory)} each" if current.memory is not None else ""
+    limit = f", with a limit of {_core.human_size(current.memory)}" if current.memory is not None else ""
     lines = [f"tensorferry: {count} {'GPU was' if count == 1 else 'GPUs were'} simulated on the CPU{limit}."]
     if not any(peaks):
-        return [*lines, "  Warning: no GPU was used. The program kept every tensor on the CPU."]
+        return [*lines, "  Warning: no GPU was used, so this run has tested nothing about devices."]
     usage = [f"peak memory {_core.human_size(peak)}" if peak else "not used" for peak in peaks[:count]]
     return lines + [f"  cuda:{gpu}  {text}" for gpu, text in enumerate(usage)]

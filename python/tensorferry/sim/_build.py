@@ -25,7 +25,7 @@ _NOTICE = f"tensorferry: compiling the sim backend for PyTorch {torch.__version_
 # second group's code runs rarely, so it is not optimised.
 _GROUPS = {
     "-O2": "fallback device_rules host_aliases kernels copies streams memory devices",
-    "-O0": "accelerator_kernels autocast autograd c_api ddp_timer enable generators hooks pinned routing",
+    "-O0": "accelerator_kernels autocast autograd c_api collectives enable generators hooks pinned routing",
 }
 
 

@@ -30,7 +30,10 @@ class _Failure(ctypes.Structure):
 _MAY_FAIL = ctypes.POINTER(_Failure)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "enable": (_MAY_FAIL, ctypes.c_int, ctypes.c_int64, ctypes.c_char_p),
-    "start_cuda": (_MAY_FAIL, ctypes.c_int, ctypes.c_bool),
+    "use_devices": (_MAY_FAIL,),
+    "limit_devices": (None, ctypes.c_int, ctypes.c_bool),
+    "identify_device": (None, ctypes.c_int, ctypes.c_char_p),
+    "set_pinned": (None, ctypes.c_void_p, ctypes.c_size_t),
     "resize_storage": (_MAY_FAIL, ctypes.c_void_p, ctypes.c_size_t),
     "route_new_operators": (_MAY_FAIL, ctypes.c_bool),
     "is_in_bad_fork": (ctypes.c_bool,),

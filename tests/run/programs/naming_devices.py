@@ -7,6 +7,7 @@ import pickle
 import sys
 import threading
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
@@ -58,6 +59,7 @@ ways = {
     "to an index": lambda: x.to(index, torch.float16),
     "to a device": lambda: x.to(device=torch.device("cuda", index)),
     "cuda": lambda: x.cuda(index, non_blocking=True),
+    "numpy's index": lambda: x.cuda(np.int64(index)),
     "factory": lambda: torch.arange(2, device=name),
     "like": lambda: torch.zeros_like(x, device=index),
     "new": lambda: x.new_ones(1, device=name),
@@ -88,6 +90,10 @@ if x.to(name).is_cuda:
         "DataParallel": lambda: nn.DataParallel(nn.Linear(2, 1).cuda(index), [index])(x[None]),
     }
     assert torch.cuda.get_device_name(index)
+    alone = {"store": torch.distributed.HashStore(), "rank": 0, "world_size": 1}
+    torch.distributed.init_process_group("nccl", device_id=torch.device(name), **alone)
+    torch.distributed.barrier(device_ids=[index])
 assert pickle.loads(pickle.dumps(torch.ones)) == torch.ones
 assert isinstance(torch.default_generator, torch.Generator)
+assert type(type("Mine", (torch.Generator,), {})()).__name__ == "Mine"
 print(json.dumps({way: str(make().device) for way, make in ways.items()}))

@@ -51,10 +51,19 @@ if launched:
     dist.all_gather_object(facts["devices"], str(sharded[0].weight.to_local().device))
     facts["backend"] = dist.get_backend(dist.new_group([0, 1]))
     dist.new_group([0])
-    try:
-        dist.all_reduce(torch.ones(1))
-    except RuntimeError as error:
-        facts["with a CPU tensor"] = str(error)
+    summed = dist.all_reduce(ones := torch.ones(2, device=device), async_op=True).get_future().wait()[0]
+    facts["future"] = [summed.device == device, summed.data_ptr() == ones.data_ptr(), summed.tolist()]
+    facts["errors"] = []
+    for wrong in (torch.ones(1), torch.ones(2, 2, device=device)[:, 0]):
+        try:
+            dist.all_reduce(wrong)
+        except (RuntimeError, ValueError) as error:
+            facts["errors"].append(str(error))
+    if rank == 0:
+        try:
+            dist.all_reduce(torch.ones(1, device="cuda:1"))
+        except RuntimeError as error:
+            facts["errors"].append(str(error).partition(".")[0])
     dist.barrier()
     dist.destroy_process_group()
 if rank == 0:

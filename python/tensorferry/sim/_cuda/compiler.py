@@ -4,6 +4,7 @@ from typing import Any
 
 from tensorferry._imports import when_imported
 from tensorferry.sim._cuda.patching import private
+from tensorferry.sim._cuda.refusals import refusal
 
 
 def _compile(graph: Any, inputs: Any, *args: object, **options: object) -> Any:
@@ -14,5 +15,10 @@ def _compile(graph: Any, inputs: Any, *args: object, **options: object) -> Any:
 def install() -> None:
     wrapper = private._TorchCompileInductorWrapper
     wrapper.__call__ = lambda self, *args, **options: _compile(*args, **options)
+    when_imported("torch._inductor.compile_fx", _replace_inductor)
+
+
+def _replace_inductor(module: Any) -> None:
     # This is what `backend="inductor"` reaches when it does not come through torch.compile.
-    when_imported("torch._inductor.compile_fx", lambda module: setattr(module, "compile_fx", _compile))
+    module.compile_fx = _compile
+    module.compile_fx_aot = refusal("AOTInductor")

@@ -68,10 +68,18 @@ class _Devices:
     def start(self) -> None:
         if not (visible := self.visible()):
             raise RuntimeError("No CUDA GPUs are available")
-        library().start_cuda(len(visible), settings.current().folds_in_backend)
+        library().use_devices()
         self._fixed = visible
+        self.tell_backend(visible)
+
+    def tell_backend(self, visible: list[int]) -> None:
+        run = settings.current()
+        library().limit_devices(len(visible), run.folds_in_backend)
         for index, number in enumerate(visible):
             library().report_peak_to(index, report.peak_address(number))
+            # Where the number of GPUs was not asked for, several ranks are welcome to share one.
+            identity = f"{run.report}:{number}" if run.report and run.is_strict else ""
+            library().identify_device(index, os.fsencode(identity))
 
     def properties(self, index: int) -> DeviceProperties:
         number = self.visible()[index]
@@ -117,6 +125,8 @@ def _call_now(function: Callable[[], None], **kind: bool) -> None:
 
 def install(count: int) -> None:
     cuda, devices = private.cuda, _Devices(count)
+    # Compiled code can use a device without passing through torch.cuda first.
+    devices.tell_backend(list(range(count)))
     binding("_cuda_init")(devices.start)
     binding("_cuda_getDeviceCount")(lambda: len(devices.visible()))
     binding("_cuda_getDevice")(_current)
@@ -133,6 +143,8 @@ def install(count: int) -> None:
     cuda._raw_device_count_nvml = answer(count)
     cuda._cudart = _Runtime(
         cudaMemGetInfo=_free_and_total,
+        cudaHostRegister=lambda address, size, flags: library().set_pinned(address, size) or 0,
+        cudaHostUnregister=lambda address: library().set_pinned(address, 0) or 0,
         cudaProfilerStart=answer(0),
         cudaProfilerStop=answer(0),
         cudaError=types.SimpleNamespace(success=0),

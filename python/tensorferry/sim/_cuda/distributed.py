@@ -31,7 +31,10 @@ def install(c10d: Any) -> None:
 
     # Earlier versions of PyTorch call the class, and later ones look for a plugin.
     c10d.ProcessGroupNCCL = private.distributed.ProcessGroupNCCL = ProcessGroupNCCL
-    c10d.Backend._plugins["NCCL"] = c10d.Backend._BackendPlugin(on_gloo, False)
+    for name in ("nccl", "nccl2", "nccl-lazy"):
+        c10d.Backend._plugins[name.upper()] = c10d.Backend._BackendPlugin(on_gloo, False)
+        c10d.Backend.backend_capability[name] = ["cuda"]
+        c10d.Backend.backend_type_map[name] = c10d.ProcessGroup.BackendType.NCCL
     c10d._NCCL_AVAILABLE = True
     c10d.default_pg_nccl_timeout = _Options()._timeout
     # A subgroup is made afresh, since gloo cannot take part in NCCL's way of splitting a communicator.

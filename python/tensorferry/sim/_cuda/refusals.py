@@ -1,5 +1,6 @@
 """Raises one kind of error for everything that needs a real GPU."""
 
+import os
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -38,12 +39,19 @@ def refusal(what: str, remedy: str = _OFF_OR_REAL) -> Callable[..., NoReturn]:
     return refuse
 
 
+def unless_off(what: str) -> Callable[..., None]:
+    """Returns a function that lets its first argument switch a feature off, but not on."""
+    return lambda wanted, *args, **kwargs: refusal(what)() if wanted else None
+
+
 def install() -> None:
     for name, value in list(vars(private._C).items()):
         is_cuda_call = name.startswith(("_cuda_", "_nccl_")) and isinstance(value, types.BuiltinFunctionType)
         if is_cuda_call and not name.startswith(_HARMLESS):
             setattr(private._C, name, refusal(f"torch._C.{name}"))
 
+    private._C._cuda_set_sync_debug_mode = unless_off("Warning of each synchronization")
+    private._C._cuda_record_memory_history = unless_off("Recording the allocator's history")
     cuda = private.cuda
     graphs = refusal("A CUDA graph")
     for owner in (cuda.CUDAGraph, cuda.graph, getattr(private.accelerator, "Graph", cuda.CUDAGraph)):
@@ -57,14 +65,24 @@ def install() -> None:
         "NVML, which reports a GPU's load, power and processes,",
         "For memory, call torch.cuda.mem_get_info() or torch.cuda.memory_allocated().",
     )
-    private.UntypedStorage._share_cuda_ = refusal(
+    # A queue pickles on a thread that drops what it cannot send, so the receiver is the one that refuses.
+    private.UntypedStorage._share_cuda_ = lambda self: (
+        self.device.index,
+        os.urandom(16),
+        self.nbytes(),
+        *[0] * 5,
+    )
+    private.UntypedStorage._new_shared_cuda = refusal(
         "Sharing a CUDA tensor with another process", "Send tensor.cpu(), and move it in the other process."
     )
     when_imported("triton", _refuse_triton)
+    when_imported("triton.backends.nvidia.driver", _refuse_tritons_driver)
 
 
 def _refuse_triton(triton: Any) -> None:
     launch = refusal("A Triton kernel", "Set TRITON_INTERPRET=1 to have Triton interpret it on the CPU.")
     triton.runtime.JITFunction.run = launch
-    # Tuning asks the driver before it launches anything. Without a driver, Triton's own error names no cause.
-    triton.runtime.Autotuner._bench = refusal("Tuning a Triton kernel")
+
+
+def _refuse_tritons_driver(driver: Any) -> None:
+    driver.CudaDriver.__init__ = refusal("Triton's driver, which tunes and times kernels,")

@@ -7,6 +7,7 @@ import torch
 
 from tensorferry.sim._cuda.devices import existing
 from tensorferry.sim._cuda.patching import answer, binding, private
+from tensorferry.sim._cuda.refusals import refusal
 
 _CUDA = 1  # This is the number of c10::DeviceType::CUDA.
 
@@ -15,6 +16,7 @@ class Event(torch.Event):
     __module__ = "torch.cuda.streams"
     _is_timed: bool
     _time: float | None
+    ipc_handle = from_ipc_handle = refusal("Sharing a CUDA event with another process")
 
     def __new__(
         cls,
