@@ -108,7 +108,7 @@ void resize_storage(const c10::Storage& storage, std::size_t size);
 
 // pinned.cpp
 
-void register_pinned_allocator();
+void remove_real_pinned_allocator();
 [[nodiscard]] c10::Allocator* pinned_allocator();
 [[nodiscard]] bool is_pinned(const void* pointer);
 

@@ -113,11 +113,11 @@ void register_devices(c10::DeviceType type, int devices) {
   enabled_count = visible_count = devices;
   make_default_generators();
   register_hooks();
-  register_pinned_allocator();
   // PyTorch keeps these pointers until the process ends.
   const c10::impl::DeviceGuardImplRegistrar registrar(type, new Guard);
   c10::SetAllocator(type, device_allocator(), UINT8_MAX);
   if (simulates_cuda()) {
+    remove_real_pinned_allocator();
     pthread_atfork(nullptr, nullptr, [] { forked_after_use = devices_are_used; });
   } else {
     c10::register_privateuse1_backend("sim");

@@ -7,27 +7,17 @@
 
 #include "backend.h"
 
-#if FERRY_TORCH_AT_LEAST(8)
-#include <ATen/core/CachingHostAllocator.h>
-#endif
+// Clang 14 cannot compile the header that declares this.
+namespace at {
+struct HostAllocator;
+TORCH_API void setHostAllocator(DeviceType, HostAllocator*,
+                                std::uint8_t);  // NOLINT(readability-identifier-naming)
+}  // namespace at
 
 namespace ferry::sim {
 namespace {
 
-#if FERRY_TORCH_AT_LEAST(8)
-/// There is no cache, so there is nothing to record, empty or count.
-struct HostAllocatorBase : at::HostAllocator {
-  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override { return true; }
-  void empty_cache() override {}
-  at::HostStats get_stats() override { return {}; }
-  void reset_accumulated_stats() override {}
-  void reset_peak_stats() override {}
-};
-#else
-using HostAllocatorBase = c10::Allocator;
-#endif
-
-class PinnedAllocator final : public HostAllocatorBase {
+class PinnedAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t size) override {
     void* const data = c10::alloc_cpu(size);
@@ -77,9 +67,10 @@ class PinnedAllocator final : public HostAllocatorBase {
 
 }  // namespace
 
-void register_pinned_allocator() {
+void remove_real_pinned_allocator() {
 #if FERRY_TORCH_AT_LEAST(8)
-  at::setHostAllocator(simulated_type(), &PinnedAllocator::instance(), UINT8_MAX);
+  // PyTorch then asks the hooks, as it does for a backend that has never had such an allocator.
+  at::setHostAllocator(c10::DeviceType::CUDA, nullptr, UINT8_MAX);
 #endif
 }
 

@@ -53,6 +53,7 @@ def _install_statistics() -> None:
     binding("_cuda_isHistoryEnabled")(answer(False))
     binding("_cuda_hostMemoryStats")(lambda: {})
     # There is no cache to empty or to tune.
+    binding("_accelerator_emptyHostCache")(answer(None))
     for name in (
         "emptyCache",
         "ipc_collect",
