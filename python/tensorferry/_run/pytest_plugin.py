@@ -36,7 +36,8 @@ class _Simulating:
         """Waits for the test's copies once it has passed, so that a race fails it and not the next one."""
         import torch
 
-        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        is_used = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        for index in range(torch.cuda.device_count() if is_used else 0):
             torch.cuda.synchronize(index)
 
     @pytest.hookimpl(tryfirst=True)

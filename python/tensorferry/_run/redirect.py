@@ -53,7 +53,7 @@ class Redirection:
         result = device if target == tag else torch.device(target)
         # The GPUs can change until one is used, and the current one at any time.
         if tag == target == "cpu" or (
-            torch.cuda.is_initialized() and not (tag == "cuda" and self._has_pairs)
+            _private.cuda.is_initialized() and not (tag == "cuda" and self._has_pairs)
         ):
             self._known[device] = result
         return result

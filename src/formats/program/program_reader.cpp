@@ -137,7 +137,7 @@ NodeId ProgramBuilder::add_code_device(std::string_view place, const Device& dev
   return node;
 }
 
-void ProgramBuilder::bind(std::string_view place, const Device& type, const std::string& what) {
+void ProgramBuilder::require_device(std::string_view place, const Device& type, const std::string& what) {
   std::vector<DeviceBinding>& bindings = document_.program->bindings;
   const auto has_type = [&](const DeviceBinding& binding) { return binding.type == type; };
   const auto is_same = [&](const DeviceBinding& binding) {

@@ -57,7 +57,7 @@ class ProgramBuilder {
   /// Lists a `torch.device` value there, and returns it.
   NodeId add_code_device(std::string_view place, const Device& device);
   /// Notes a part that needs one type of device, unless an earlier place has the same part.
-  void bind(std::string_view place, const Device& type, const std::string& what);
+  void require_device(std::string_view place, const Device& type, const std::string& what);
 
   void finish();
 

@@ -42,7 +42,7 @@ class GraphDevices {
     if (const std::string_view name = json_.operator_name(node); !name.empty()) {
       user = name;
       if (const std::optional<OperatorDevice> bound = operator_device(json_.string(node, "target")))
-        builder_.bind(place(user), bound->type, bound->what);
+        builder_.require_device(place(user), bound->type, bound->what);
     }
     // The type of device that an autocast region is for is one such string.
     if (const NodeId string = json_.find(node, "as_string", Kind::string);
@@ -155,8 +155,8 @@ class Pt2Reader {
       const ExportJson json(builder_.read_code(record), document_.name, record.name);
       const std::string_view type = json.string(json.root(), "AOTI_DEVICE_KEY");
       if (is_plain_tag(type))
-        builder_.bind("aotinductor/" + model, Device::from_tag(Device::from_tag(type).type()),
-                      "code that AOTInductor compiled");
+        builder_.require_device("aotinductor/" + model, Device::from_tag(Device::from_tag(type).type()),
+                                "code that AOTInductor compiled");
     }
   }
 

@@ -69,7 +69,7 @@ class ScriptReader {
     }
     std::ranges::sort(record.patches, {}, [](const Patch& patch) { return patch.range.offset; });
     for (const ScriptCode::Mention& bound : code.bindings)
-      builder_.bind(script_place(record.name, bound.line), bound.device, bound.what);
+      builder_.require_device(script_place(record.name, bound.line), bound.device, bound.what);
     const std::string module = script_module_name(record.name);
     for (auto& [name, declared] : code.classes) {
       if (!declared.parameters.empty() || !declared.buffers.empty() || !declared.device_attributes.empty())
@@ -89,8 +89,8 @@ class ScriptReader {
       if (string.starts_with("__torch__.") && string.size() <= 256)
         graph_.replace(node, graph_.add_string(demangled(string)));
       if (string == "aten::cuda")
-        builder_.bind("bytecode", Device::from_tag("cuda"),
-                      "bytecode that moves tensors with cuda(), which is only");
+        builder_.require_device("bytecode", Device::from_tag("cuda"),
+                                "bytecode that moves tensors with cuda(), which is only");
     }
     if (!graph_.is(root, Kind::tuple)) return add_section(kBytecodeSection, root);
     std::vector<NodeId> functions;

@@ -31,7 +31,7 @@ def _scatter(
 
 
 def _gather(tensors: Tensors, dim: int, destination: int | None) -> torch.Tensor:
-    device = torch.device("cpu") if destination == -1 else torch.device("cuda", destination)
+    device = {-1: "cpu", None: "cuda"}.get(destination, f"cuda:{destination}")
     return torch.cat([tensor.to(device) for tensor in tensors], dim)
 
 
