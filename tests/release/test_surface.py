@@ -39,7 +39,7 @@ def test_completion_offers_only_public_names(name):
         ("[[nodiscard]] Inventory inventory(", "private: Inventory inventory("),
         ("  bool durable = true;", "  bool durable = false;"),
         ("  bool durable = true;", "  int earlier;\n  bool durable = true;"),
-        ("{ torch, safetensors,", "{ safetensors, torch,"),
+        ("  torch,  ", "  first,\n  torch,  "),
     ],
 )
 def test_a_change_to_a_cpp_declaration_is_noticed(old, new):
