@@ -54,7 +54,7 @@ ON_ONE_GPU = map_location or larger_than
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 .PHONY: demo demo-libtorch install test test-portable test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
-.PHONY: test-gpu gpu-wheels test-conda stub deps-build deps-test deps-lint googletest sanitized-build
+.PHONY: test-gpu gpu-wheels test-conda stub deps-build deps-test deps-lint googletest
 .NOTPARALLEL:
 
 demo: install
@@ -153,19 +153,20 @@ format: deps-lint
 	"$(PYTHON)" -m ruff check --fix-only
 	"$(PYTHON)" -m ruff format
 
-sanitized-build: googletest
-	$(CONFIGURE_SANITIZED) -B build/sanitize -DCMAKE_CXX_FLAGS="-O1 $(SANITIZE)" -DFERRY_BUILD_FUZZER=ON
+# Optimising under the sanitizers takes five times as long as compiling, and pays only in a long run of the fuzzer.
+sanitize: googletest
+	$(CONFIGURE_SANITIZED) -B build/sanitize -DCMAKE_CXX_FLAGS="-O0 $(SANITIZE)" -DFERRY_BUILD_FUZZER=ON
 	cmake --build build/sanitize
-
-sanitize: sanitized-build
 	ctest --test-dir build/sanitize --output-on-failure --parallel $(JOBS)
 	python3 fuzz/drive.py build/sanitize/ferry_fuzz
 	$(CONFIGURE_SANITIZED) -B build/threads -DCMAKE_CXX_FLAGS=-fsanitize=thread
 	cmake --build build/threads --target ferry_tests
 	TSAN_OPTIONS=halt_on_error=1 setarch -R build/threads/ferry_tests --gtest_brief=1
 
-fuzz: sanitized-build
-	python3 fuzz/drive.py build/sanitize/ferry_fuzz --seconds 600 $(ARGS)
+fuzz: googletest
+	$(CONFIGURE_SANITIZED) -B build/fuzzer -DCMAKE_CXX_FLAGS="-O1 $(SANITIZE)" -DFERRY_BUILD_FUZZER=ON
+	cmake --build build/fuzzer --target ferry_fuzz
+	python3 fuzz/drive.py build/fuzzer/ferry_fuzz --seconds 600 $(ARGS)
 
 bench: deps-build deps-test
 	@$(call install_wheel,OFF,$(WITH_LIBTORCH))

@@ -11,7 +11,7 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     container:
       image: debian:12
       # The tests of a full disk and a read-only folder need namespaces, and ThreadSanitizer fixed addresses.
