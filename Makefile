@@ -16,6 +16,10 @@
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
+# Packages are installed without bytecode. If Python could not keep what it compiles, each import of PyTorch would
+# take several times as long.
+unexport PYTHONDONTWRITEBYTECODE
+
 ifdef PYTHON
   WHEEL_BUILD := build/wheel-$(firstword $(shell command -v "$(PYTHON)" | cksum))
 else
