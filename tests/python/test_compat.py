@@ -19,7 +19,8 @@ from tensorferry._torch import compat
 
 def test_every_name_has_a_test():
     borrowed = {"AbstractContextManager", "Any", "Callable", "TorchDispatchMode", "torch"}
-    names = {name for name in vars(compat) if not name.startswith("_")} - borrowed
+    # pytest adds names with an @ to the modules of any package that has a plugin.
+    names = {name for name in vars(compat) if not name.startswith(("_", "@"))} - borrowed
     assert {name for name in names if f"test_{name.lower()}" not in globals()} == set()
 
 

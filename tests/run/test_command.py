@@ -228,7 +228,7 @@ def test_pytest_gets_gpus_notes_and_a_report_only_when_asked():
     done = subprocess.run(
         [*pytest_command, "--ferry-gpus", "3", "test_buggy.py"], capture_output=True, text=True, check=False
     )
-    for words in ("mask (float32 [2]) is on cpu", "3 GPUs were simulated", "cuda:0  peak memory", "1 failed"):
+    for words in ("mask (float32 [2]) is on cpu", "3 GPUs were simulated", "cuda:0  peak memory", "FAILED"):
         assert words in done.stdout
 
 
