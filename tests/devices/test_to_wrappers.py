@@ -129,6 +129,9 @@ def test_an_exported_graph_has_its_devices_moved(exported, whole, device):
         ferry.to(obj, target)
         output = (obj.module() if whole else obj)(x.to(target))
         assert output.device == target
+        assert not whole or {
+            step.meta["val"].device for step in obj.graph.nodes if step.op == "placeholder"
+        } == {target}
         torch.testing.assert_close(output.cpu(), expected)
 
 

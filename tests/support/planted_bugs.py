@@ -620,3 +620,10 @@ def storage_on_another_device(device):
 def input_computed_in_the_call(device):
     model, images = nn.Linear(4, 4).to(device), torch.ones(4)
     return model(images / 255)
+
+
+@bug("arange (int64 [4])", "Move the exported graph with ferry.to(model, ")
+def device_in_an_exported_graph(device):
+    source = Net(lambda self, x: self.fc(x + torch.arange(4, device=x.device)))
+    model = torch.export.export(source, (torch.ones(4),)).module().to(device)
+    return model(torch.ones(4, device=device))

@@ -3,10 +3,13 @@
 import ast
 from dataclasses import replace
 
+from torch.fx import GraphModule
+
 from tensorferry._explain import holders
 from tensorferry._explain.context import ErrorContext, HeldTensor
 from tensorferry._explain.operands import Operand
 from tensorferry._explain.origins import Origin, Suspect
+from tensorferry._explain.values import is_a
 from tensorferry._live import boundaries, placement
 from tensorferry._live.own_way import own_way
 from tensorferry._live.walk import Link, Node, Place
@@ -15,6 +18,9 @@ from tensorferry._live.walk import Link, Node, Place
 def advise(context: ErrorContext, suspect: Suspect, other: Operand | None) -> list[str]:
     operand, held = suspect.operand, context.held(suspect.operand)
     target = _target(context, held, other)
+    if not held and suspect.origin is not Origin.INPUT and (graph := _running_graph(context)):
+        reason = "Tracing or exporting wrote its device into the graph, and Module.to() does not change that."
+        return [reason, f"Move the exported graph with ferry.to({graph}, {target})."]
     if suspect.origin is Origin.SPLIT:
         reason = f"The model is split over several devices, and this comes from its part on {operand.device}."
         return [reason, _move_hint(context, operand, target)]
@@ -30,6 +36,12 @@ def advise(context: ErrorContext, suspect: Suspect, other: Operand | None) -> li
     if suspect.origin in (Origin.CREATED, Origin.PLACED):
         return _for_new(suspect, other, target)
     return ["tensorferry found no model or optimizer that holds it.", _move_hint(context, operand, target)]
+
+
+def _running_graph(context: ErrorContext) -> str | None:
+    """Returns the user's name for the FX graph whose generated code failed, if that is what happened."""
+    last = context.user_frames[-1].variables.get("self") if context.user_frames else None
+    return context.expression_of(last) if is_a(last, GraphModule) else None
 
 
 def _target(context: ErrorContext, held: HeldTensor | None, other: Operand | None) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,9 +36,9 @@ def note_for(
         case DeviceProblem.RNG_STATE:
             return _rng_state(context)
         case DeviceProblem.NEEDS_HOST:
-            return _needs_host(context, message)
+            note = _needs_host(context, message)
         case DeviceProblem.NO_VALUES:
-            return _no_values(context)
+            note = _no_values(context)
         case DeviceProblem.REPLICAS:
             note = _data_parallel(context)
         case DeviceProblem.STORAGE:
@@ -97,6 +98,9 @@ def _needs_host(context: ErrorContext, message: str) -> str | None:
             or indices
             or found[1:]
         )
+    if not found and context.user_frames:  # The line itself may have made it.
+        made = ExpressionReader(context.user_frames[-1]).operands()
+        found = [one for one in made if one.tensor is None and one.device.type != "cpu"]
     if not found:
         return None
     headline = f"{describe(context, found[0])}, but this operation reads it on the CPU."
@@ -154,9 +158,9 @@ def _generator(context: ErrorContext, message: str) -> str | None:
 
 def _named_generators(context: ErrorContext, device_type: str) -> list[tuple[str, torch.Generator]]:
     """Returns the user's names for the generator that was being used, from the outermost frame inwards."""
-    used = [value for frame in context.frames for _, value in ExpressionReader(frame).arguments()]
+    used: list[Any] = [value for frame in context.frames for _, value in ExpressionReader(frame).arguments()]
     used = [value for value in used if is_a(value, torch.Generator) and value.device.type == device_type][-1:]
-    named: list[tuple[str, object]] = []
+    named: list[tuple[str, Any]] = []
     for frame in context.user_frames:
         owner = frame.variables.get("self")
         prefix = context.expression_of(owner)

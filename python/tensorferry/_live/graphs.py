@@ -19,14 +19,23 @@ def retarget_graph(node: Node, plan: Plan, changes: Changes) -> None:
     if target is None:
         return
     baked = {device for step in module.graph.nodes for device in _devices_in(step)}
-    if not (leaving := _devices_being_left(node, plan, baked)):
+    examples = (step.meta.get("val") for step in module.graph.nodes)
+    baked |= {example.device for example in examples if isinstance(example, torch.Tensor)}
+    if not (leaving := _devices_being_left(node, plan, baked) or _device_of_export(node, target)):
         return
 
     def moved(value: Any) -> Any:
         return target if isinstance(value, torch.device) and _is_among(value, leaving) else value
 
+    def moved_example(value: Any) -> Any:
+        is_leaving = isinstance(value, torch.Tensor) and _is_among(value.device, leaving)
+        return value.to(target) if is_leaving else value
+
     changes.on_undo(module.recompile)
     for step in module.graph.nodes:
+        if "val" in step.meta:  # Saving and compiling read each value's device from this fake tensor.
+            example = torch.fx.node.map_aggregate(step.meta["val"], moved_example)
+            changes.assign(partial(step.meta.__setitem__, "val"), step.meta["val"], example)
         if any(_is_among(device, leaving) for device in _devices_in(step)):
             args, kwargs = torch.fx.node.map_aggregate(_arguments(step), moved)
             changes.assign(partial(setattr, step, "args"), step.args, args)
@@ -45,7 +54,7 @@ def _arguments(step: Any) -> Any:
 
 def _constants_in(step: Any) -> list[object]:
     found: list[object] = []
-    torch.fx.node.map_aggregate(_arguments(step), found.append)  # type: ignore[arg-type]
+    torch.fx.node.map_aggregate(_arguments(step), found.append)
     return found
 
 
@@ -71,6 +80,15 @@ def _devices_being_left(node: Node, plan: Plan, baked: set[torch.device]) -> set
         accelerators = {device for device in baked if device.type != "cpu"}
         devices = accelerators or baked
     return devices - {plan.request.device}
+
+
+def _device_of_export(node: Node, target: torch.device) -> set[torch.device]:
+    """Returns the device that a graph was exported on, if `Module.to` has since moved only its weights."""
+    sources = (step for step in node.obj.graph.nodes if step.op in ("placeholder", "get_attr"))
+    examples = (step.meta.get("val") for step in sources)
+    devices = {example.device for example in examples if isinstance(example, torch.Tensor)}
+    have_arrived = all(inner.obj.device == target for inner in node.subtree() if inner.is_tensor)
+    return devices - {target} if have_arrived and len(devices) == 1 else set()
 
 
 def _warn_of_baked_dtypes(node: Node, plan: Plan) -> None:

@@ -104,7 +104,12 @@ class OwnCode:
                 continue
             old, stand_in, request = self._stand_ins.get(_view_key(tensor), (None, None, None))
             is_stand_in = tensor is stand_in or isinstance(tensor, nn.Parameter)
-            if old is not None and request is not None and is_stand_in and not _was_only_copied(old, request):
+            if (
+                old is not None
+                and request is not None
+                and is_stand_in
+                and not _was_only_copied(old, request, walk)
+            ):
                 originals[node], self.put_back[id(old.obj)] = old.obj, request
         self._stand_ins.clear()
         self._changes.replace(originals)
@@ -154,9 +159,10 @@ def _view_key(tensor: torch.Tensor) -> object:
     return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _was_only_copied(node: Node, request: Request) -> bool:
+def _was_only_copied(node: Node, request: Request, after: Walk) -> bool:
     """True for a parameter that its module still has unchanged, so that its converted values are a copy."""
-    places = [place for place in node.places if place.link is Link.PARAMETER and place.holder]
+    places = [place for place in node.places if place.link is Link.PARAMETER]
+    places = [place for place in places if place.holder and after.find(place.holder.obj)]
     tables = (compat.module_tables(place.holder.obj)[0] for place in places if place.holder)
     kept = [table.get(place.name) is node.obj for table, place in zip(tables, places, strict=True)]
     return bool(kept) and all(kept) and request.changes(node.obj)

@@ -19,8 +19,13 @@ from tensorferry._live.containers import instance_dict
 from tensorferry._live.conversion import NO_CHANGE, Request
 
 
-@lru_cache(maxsize=256)
 def own_way(cls: type) -> "OwnWay | None":
+    """Returns the class's own way of moving, or None if it has none."""
+    return _cached_way(cls)
+
+
+@lru_cache(maxsize=256)
+def _cached_way(cls: type) -> "OwnWay | None":
     if issubclass(cls, torch.Tensor | PackedSequence):
         return None
     names = ("to", "_apply") if issubclass(cls, nn.Module) else ("to",)
