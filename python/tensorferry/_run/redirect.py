@@ -48,6 +48,8 @@ class Redirection:
             return self.device(int(device)) if is_index else device
         if (known := self._known.get(device)) is not None:
             return known
+        if isinstance(device, int) and device < 0:  # PyTorch gives this its own meaning or error.
+            return device
         tag = f"cuda:{device}" if isinstance(device, int) else str(torch.device(device))
         target = self.tag(tag)
         result = device if target == tag else torch.device(target)
@@ -60,7 +62,7 @@ class Redirection:
 
     def index(self, index: Any) -> Any:
         """Redirects the index of a GPU. One that is sent to the CPU becomes the first GPU."""
-        if type(index) is not int or index < 0:
+        if type(index) is not int:
             return index
         target = self.device(index)
         return (target.index or 0) if isinstance(target, torch.device) else index
