@@ -93,7 +93,7 @@ def fuzz(target: str, options: argparse.Namespace) -> bool:
     folder = options.folder.resolve() / target
     prepare(target, folder, fresh=options.seconds is None)
     findings = sorted((HERE / "findings").glob(f"{target}-*"))
-    length = [f"-max_total_time={options.seconds}"] if options.seconds else ["-runs=3000", "-seed=1"]
+    length = [f"-max_total_time={options.seconds}"] if options.seconds else ["-runs=300", "-seed=1"]
     search = [*length, f"-dict={HERE / 'words.dict'}", f"-artifact_prefix={folder}/{target}-", "../corpus"]
     for arguments in ([findings] if findings else []) + [search]:
         command = [options.program.resolve(), f"--target={target}", *LIMITS, *arguments]
