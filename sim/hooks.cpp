@@ -13,7 +13,7 @@ namespace ferry::sim {
 namespace {
 
 // Some of these functions are virtual only in later versions of PyTorch, so none says `override`.
-// NOLINTBEGIN(modernize-use-override)
+// NOLINTBEGIN(modernize-use-override,readability-identifier-naming)
 template <typename Interface>
 struct CommonHooks : Interface {
   void init() const {}
@@ -42,7 +42,7 @@ struct CommonHooks : Interface {
     return new_generator({simulated_type(), device});
   }
 };
-// NOLINTEND(modernize-use-override)
+// NOLINTEND(modernize-use-override,readability-identifier-naming)
 
 struct SimHooks final : CommonHooks<at::PrivateUse1HooksInterface> {
   void resizePrivateUse1Bytes(const c10::Storage& storage, std::size_t size) const override {

@@ -10,8 +10,8 @@
 // Clang 14 cannot compile the header that declares this.
 namespace at {
 struct HostAllocator;
-TORCH_API void setHostAllocator(DeviceType, HostAllocator*,
-                                std::uint8_t);  // NOLINT(readability-identifier-naming)
+// NOLINTNEXTLINE(readability-identifier-naming)
+TORCH_API void setHostAllocator(DeviceType, HostAllocator*, std::uint8_t);
 }  // namespace at
 
 namespace ferry::sim {
