@@ -15,7 +15,7 @@ class ScriptWalk {
   ScriptContents run(const torch::jit::Module& module) {
     found_.modules.push_back({"", 0});
     add_object(module._ivalue(), "", {});
-    // Walking a function can add others.
+    // NOLINTNEXTLINE(modernize-loop-convert): walking a function can add others.
     for (std::size_t i = 0; i < found_.functions.size(); ++i)
       add_block(*found_.functions[i], *found_.functions[i]->graph()->block());
     return std::move(found_);
