@@ -248,6 +248,6 @@ def test_libtorch(is_simulated):
     folder = os.path.dirname(os.environ["FERRY_LIBTORCH_TESTS"])
     command = [os.path.join(folder, "ferry_cuda_test"), *(["--simulate"] if is_simulated else [])]
     gpu = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
-    saved = torch.load("trained.pt", "cpu")
+    saved = torch.load("trained.pt", "cpu")["state_dict"]
     assert {row.device for row in ferry.inspect("trained.pt").tensors} == {gpu}
     torch.testing.assert_close(saved["weight"], torch.full([1, 1], 2.0), atol=1e-3, rtol=0)
