@@ -27,7 +27,7 @@ TARGETS = (
     "folder",
     "selector",
 )
-LIMITS = ("-max_len=12000", "-timeout=10", "-rss_limit_mb=2048", "-malloc_limit_mb=1024")
+LIMITS = ("-max_len=12000", "-rss_limit_mb=2048", "-malloc_limit_mb=1024")
 
 
 def checkpoints() -> list[Path]:
@@ -95,8 +95,10 @@ def fuzz(target: str, options: argparse.Namespace) -> bool:
     findings = sorted((HERE / "findings").glob(f"{target}-*"))
     length = [f"-max_total_time={options.seconds}"] if options.seconds else ["-runs=300", "-seed=1"]
     search = [*length, f"-dict={HERE / 'words.dict'}", f"-artifact_prefix={folder}/{target}-", "../corpus"]
+    # The short run's program is not optimised, and shares the cores with the tests.
+    timeout = f"-timeout={10 if options.seconds else 120}"
     for arguments in ([findings] if findings else []) + [search]:
-        command = [options.program.resolve(), f"--target={target}", *LIMITS, *arguments]
+        command = [options.program.resolve(), f"--target={target}", *LIMITS, timeout, *arguments]
         done = subprocess.run(command, cwd=folder / "files", capture_output=True, check=False)
         log = done.stderr.decode(errors="replace")
         if done.returncode != 0:
