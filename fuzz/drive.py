@@ -94,7 +94,9 @@ def fuzz(target: str, options: argparse.Namespace) -> bool:
     prepare(target, folder, fresh=options.seconds is None)
     findings = sorted((HERE / "findings").glob(f"{target}-*"))
     length = [f"-max_total_time={options.seconds}"] if options.seconds else ["-runs=300", "-seed=1"]
-    search = [*length, f"-dict={HERE / 'words.dict'}", f"-artifact_prefix={folder}/{target}-", "../corpus"]
+    # An input here covers so much code that weighing inputs by entropy would cost more than running them.
+    search = [*length, "-entropic=0", f"-dict={HERE / 'words.dict'}", f"-artifact_prefix={folder}/{target}-"]
+    search.append("../corpus")
     # The short run's program is not optimised, and shares the cores with the tests.
     timeout = f"-timeout={10 if options.seconds else 120}"
     for arguments in ([findings] if findings else []) + [search]:
