@@ -13,6 +13,8 @@ execute_process(COMMAND_ERROR_IS_FATAL ANY
 add_executable(ferry_torch_tests tests/libtorch/libtorch_test.cpp)
 target_link_libraries(ferry_torch_tests PRIVATE tensorferry::torch tensorferry::sim GTest::gmock)
 target_compile_definitions(ferry_torch_tests PRIVATE FERRY_SOURCE="${PROJECT_SOURCE_DIR}" FERRY_MADE="${made}")
+# LibTorch is built with NDEBUG, on which the layout of at::RecordFunction depends.
+target_compile_definitions(ferry_torch_tests PRIVATE NDEBUG)
 target_include_directories(ferry_torch_tests PRIVATE "${PROJECT_BINARY_DIR}/copied")
 target_compile_options(ferry_torch_tests PRIVATE -O0 -Wall -Wextra)
 

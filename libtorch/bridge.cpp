@@ -71,14 +71,6 @@ at::Tensor as_bytes(const c10::Storage& storage) {
   return at::empty({0}, at::TensorOptions(at::kByte).device(storage.device())).set_(storage);
 }
 
-at::Tensor staging_buffer(std::int64_t size, c10::Device device) {
-  try {
-    return at::empty({size}, at::TensorOptions(at::kByte).pinned_memory(!device.is_cpu()));
-  } catch (const c10::Error&) {
-    return at::empty({size}, at::kByte);
-  }
-}
-
 void warn(const std::vector<std::string>& warnings) {
   for (const std::string& warning : warnings) TORCH_WARN(warning);
 }

@@ -33,9 +33,6 @@ namespace ferry::detail {
 
 [[nodiscard]] at::Tensor as_bytes(const c10::Storage& storage);
 
-/// Returns a host buffer for copies to or from `device`, pinned if its backend offers that.
-[[nodiscard]] at::Tensor staging_buffer(std::int64_t size, c10::Device device);
-
 /// Passes the engine's warnings to LibTorch's handler.
 void warn(const std::vector<std::string>& warnings);
 

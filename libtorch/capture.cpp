@@ -3,48 +3,18 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
-#include <cstring>
-#include <mutex>
 #include <unordered_set>
 
 #include "base/fail.h"
 #include "bridge.h"
 #include "codec/pickle_text.h"
+#include "device_copier.h"
 #include "graph/outline.h"
 #include "graph/values.h"
 #include "value_items.h"
 
 namespace ferry::detail {
 namespace {
-
-/// One buffer serves all of a save's storages, since copies from one device would queue up anyway.
-struct Staging {
-  static constexpr std::int64_t kBytes = 4 << 20;
-  std::mutex mutex;
-  at::Tensor buffer;
-};
-
-class DeviceSource final : public Source {
- public:
-  DeviceSource(const c10::Storage& storage, std::shared_ptr<Staging> staging)
-      : Source({}, storage.nbytes(), Access::bulk), storage_(storage), staging_(std::move(staging)) {}
-
-  void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    const std::scoped_lock lock(staging_->mutex);
-    if (!staging_->buffer.defined()) staging_->buffer = staging_buffer(Staging::kBytes, storage_.device());
-    const at::Tensor bytes = as_bytes(storage_);
-    for (std::int64_t done = 0; done < std::ssize(out); done += Staging::kBytes) {
-      const std::int64_t size = std::min(Staging::kBytes, std::ssize(out) - done);
-      const at::Tensor part = staging_->buffer.narrow(0, 0, size)
-                                  .copy_(bytes.narrow(0, static_cast<std::int64_t>(offset) + done, size));
-      std::memcpy(out.data() + done, part.data_ptr(), part.nbytes());
-    }
-  }
-
- private:
-  c10::Storage storage_;
-  std::shared_ptr<Staging> staging_;
-};
 
 class Capturer {
  public:
@@ -119,21 +89,34 @@ class Capturer {
   StorageId add_storage(const c10::Storage& storage) {
     const auto [known, added] = storages_.try_emplace(storage.unsafeGetStorageImpl(), kNoStorage);
     if (!added) return known->second;
-    const std::span bytes(static_cast<const std::byte*>(storage.data()), storage.nbytes());
-    const c10::Device device = storage.device();
     Storage described;
-    described.blob.source = device.is_cpu() ? memory_source({}, bytes, nullptr)
-                                            : std::make_shared<DeviceSource>(storage, staging_);
-    described.blob.stored_size = bytes.size();
-    described.device = from_torch(device);
+    described.blob = storage.device().is_cpu() ? host_blob(storage) : device_blob(storage);
+    described.device = from_torch(storage.device());
     return known->second = result_.document.add_storage(std::move(described));
+  }
+
+  static Blob host_blob(const c10::Storage& storage) {
+    return whole_blob(
+        memory_source({}, {static_cast<const std::byte*>(storage.data()), storage.nbytes()}, nullptr));
+  }
+
+  Blob device_blob(const c10::Storage& storage) {
+    auto& [source, copier] = devices_[storage.device()];
+    if (!source) {
+      auto owned = std::make_unique<TorchCopier>(storage.device());
+      copier = owned.get();
+      source = std::make_shared<DeviceSource>(result_.document.name, std::move(owned));
+    }
+    copier->add_storage(storage);
+    return {
+        .source = source, .offset = source->add_storage(storage.nbytes()), .stored_size = storage.nbytes()};
   }
 
   Captured result_;
   std::unordered_map<const void*, NodeId> nodes_;
   std::unordered_map<const void*, StorageId> storages_;
   std::vector<std::pair<NodeId, c10::IValue>> unfilled_;
-  std::shared_ptr<Staging> staging_ = std::make_shared<Staging>();
+  std::unordered_map<c10::Device, std::pair<std::shared_ptr<DeviceSource>, TorchCopier*>> devices_;
 };
 
 [[noreturn]] void fail_unsaveable(const Document& document, NodeId node, const std::string& what) {

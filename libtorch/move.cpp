@@ -1,5 +1,7 @@
 #include "tensorferry/torch/move.h"
 
+#include <torch/nn/modules/rnn.h>
+
 #include <map>
 #include <unordered_map>
 #include <unordered_set>
@@ -134,6 +136,16 @@ class TensorMoves {
   std::vector<std::pair<at::Tensor*, at::Tensor>> views_;
 };
 
+/// cuDNN needs a recurrent module's weights in one block, and without that it warns and copies them at every
+/// call.
+template <typename... Recurrent>
+void flatten_parameters_of(torch::nn::Module& module) {
+  const auto flatten = [](auto* recurrent) {
+    if (recurrent != nullptr) recurrent->flatten_parameters();
+  };
+  (flatten(module.as<Recurrent>()), ...);
+}
+
 }  // namespace
 
 void move_tensors(const std::vector<TreeModule>& owners, const MoveOptions& options,
@@ -147,6 +159,8 @@ void move_tensors(const std::vector<TreeModule>& owners, const MoveOptions& opti
     });
   }
   moves.commit();
+  for (const TreeModule& owner : owners)
+    flatten_parameters_of<torch::nn::RNN, torch::nn::LSTM, torch::nn::GRU>(*owner.module);
 }
 
 void move_in_place(const NamedTensors& tensors, const MoveOptions& options) {

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "bridge.h"
+#include "device_copier.h"
 #include "graph/values.h"
 #include "load/host_storages.h"
 #include "ops/verify.h"
@@ -15,6 +16,19 @@ namespace ferry::detail {
 namespace {
 
 constexpr std::int64_t kStagingBytes = 16 << 20;
+
+at::Tensor bytes_of(const at::Tensor& bytes, std::uint64_t offset, std::uint64_t size) {
+  return bytes.narrow(0, static_cast<std::int64_t>(offset), static_cast<std::int64_t>(size));
+}
+
+/// Returns `bytes` on the device, or on the host if the device is full.
+at::Tensor sent_if_room(const at::Tensor& bytes, c10::Device device) {
+  try {
+    return bytes.to(device);
+  } catch (const c10::OutOfMemoryError&) {
+    return bytes;
+  }
+}
 
 void read_to_host(const Document& document, const std::vector<StorageId>& ids,
                   std::vector<c10::Storage>& storages) {
@@ -37,11 +51,10 @@ void read_to_device(const Document& document, const std::vector<StorageId>& ids,
         targets.emplace_back(at::empty({size}, at::TensorOptions(at::kByte).device(device))).storage();
   }
   if (device.is_meta()) return;
-  for_each_slice(
-      StagedReader(blobs_of(document, ids), true), document, ids, device,
-      [&](const StagedReader::Slice& slice, const at::Tensor& bytes) {
-        targets[slice.blob].narrow(0, static_cast<std::int64_t>(slice.offset), bytes.numel()).copy_(bytes);
-      });
+  for_each_slice(StagedReader(blobs_of(document, ids), true), document, ids, device,
+                 [&](const StagedReader::Slice& slice, const at::Tensor& bytes) {
+                   bytes_of(targets[slice.blob], slice.offset, slice.size).copy_(bytes);
+                 });
 }
 
 }  // namespace
@@ -52,9 +65,13 @@ void for_each_slice(StagedReader reader, const Document& document, std::span<con
   const at::Tensor buffer = staging_buffer(kStagingBytes, device);
   const std::span memory(static_cast<std::byte*>(buffer.data_ptr()), buffer.nbytes());
   for (auto slices = reader.fill(memory); !slices.empty(); slices = reader.fill(memory)) {
-    for (const StagedReader::Slice& slice : slices)
-      take(slice,
-           buffer.narrow(0, static_cast<std::int64_t>(slice.at), static_cast<std::int64_t>(slice.size)));
+    for (const std::vector<StagedReader::Slice>& transfer : group_transfers(slices)) {
+      const std::uint64_t start = transfer.front().at;
+      at::Tensor sent = bytes_of(buffer, start, transfer.back().at + transfer.back().size - start);
+      if (transfer.size() > 1) sent = sent_if_room(sent, device);
+      for (const StagedReader::Slice& slice : transfer)
+        take(slice, bytes_of(sent, slice.at - start, slice.size));
+    }
   }
   if (const auto& damage = reader.damage())
     fail_damaged_storage(document, storages[damage->blob], damage->cause);

@@ -23,7 +23,8 @@ void require_storage_devices(const Document& document, std::span<const StorageId
                                                             const std::vector<Device>& saved);
 
 /// Reads all of `reader` through one host buffer that suits `device`, and calls `take` with each slice and
-/// its bytes. `storages` has the storage of each blob, so that an error can name what is damaged.
+/// its bytes, which may be on `device` already. `storages` has the storage of each blob, so that an error can
+/// name what is damaged.
 void for_each_slice(StagedReader reader, const Document& document, std::span<const StorageId> storages,
                     c10::Device device,
                     const std::function<void(const StagedReader::Slice&, const at::Tensor& bytes)>& take);

@@ -1,5 +1,4 @@
-// Lets the engine's threads read and write bytes that only Python can reach, such as those of a file object
-// or of a storage on a device.
+// Lets the engine's threads read and write bytes that only Python can reach, such as those of a file object.
 #pragma once
 
 #include "bindings.h"

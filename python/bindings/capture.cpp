@@ -7,8 +7,8 @@
 #include "base/fail.h"
 #include "base/flat_map.h"
 #include "base/limits.h"
-#include "callbacks.h"
 #include "codec/pickle_reader.h"
+#include "device_copier.h"
 #include "formats/torch/embedded_storages.h"
 #include "formats/torch/lift_tensors.h"
 #include "graph/values.h"
@@ -187,20 +187,22 @@ class Capture {
     if (!added) return *found;
     const auto size = nb::cast<std::size_t>(nbytes_.call(untyped));
     Storage storage{.blob = {.stored_size = size}};
-    nb::object read = nb::none();
+    nb::object on_device = nb::none();
     if (!on_cpu || !cpu_is_cpu_) {
       const nb::object parts = locate_(untyped);
       storage.device = Device::from_tag(nb::cast<std::string_view>(parts[0]));
-      read = parts[1];
+      on_device = parts[1];
     }
-    if (read.is_none()) {
+    if (on_device.is_none()) {
       const std::byte* data = to_pointer(nb::cast<std::uintptr_t>(data_ptr_.call(untyped)));
       if (data == nullptr && size > 0)
         fail(ErrorKind::unsupported, "a tensor to save has no memory behind it.",
              "Save a clone of it, or drop it.");
       storage.blob.source = memory_source({}, {data, size}, nullptr);
     } else {
-      storage.blob.source = callback_source(std::string(kSubject), size, read);
+      const auto& source = nb::cast<const DeviceStorages&>(on_device).source;
+      storage.blob.offset = source->add_storage(size);
+      storage.blob.source = source;
     }
     wrapper_.owners.push_back(untyped);
     return *found = wrapper_.document.add_storage(std::move(storage));
@@ -232,6 +234,7 @@ class Capture {
 }  // namespace
 
 void bind_capture(nb::module_& module) {
+  bind_device_storages(module);
   nb::class_<Capture>(module, "Capture")
       .def(nb::init<nb::handle, const Objects&>(), "torch"_a, "omitted"_a)
       .def("identify", &Capture::identify, "obj"_a.none())

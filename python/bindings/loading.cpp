@@ -74,12 +74,14 @@ StagedStorages open_staged(const Loader& loader, const Ids& ids, bool verify) {
   return {loader.document, ids, StagedReader(blobs_of(*loader.document, ids), verify)};
 }
 
-std::vector<StagedReader::Slice> fill(StagedStorages& staged, std::uintptr_t address, std::size_t size) {
-  std::vector<StagedReader::Slice> slices = staged.blobs.fill({to_pointer(address), size}, check_signals);
+std::vector<std::vector<StagedReader::Slice>> fill(StagedStorages& staged, std::uintptr_t address,
+                                                   std::size_t size) {
+  const std::vector<StagedReader::Slice> slices =
+      staged.blobs.fill({to_pointer(address), size}, check_signals);
   if (const std::optional<BlobDamage>& damage = staged.blobs.damage()) {
     fail_damaged_storage(*staged.document, staged.storages[damage->blob], damage->cause);
   }
-  return slices;
+  return group_transfers(slices);
 }
 
 }  // namespace

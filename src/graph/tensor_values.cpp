@@ -12,6 +12,13 @@ FilterPtr sign_filter(const Tensor& tensor) {
   return resolve_sign_filter(tensor.dtype, tensor.conjugate, tensor.negative);
 }
 
+/// Returns true if requests are expensive, and parts of the blob are plain ranges of its source. Neighbouring
+/// views, such as those of one flat parameter, are then read together.
+bool can_share_requests(const Blob& blob) {
+  return blob.source && blob.source->access() == Source::Access::bulk && !blob.filter &&
+         blob.framing == nullptr;
+}
+
 }  // namespace
 
 bool has_plain_values(const Tensor& tensor) {
@@ -22,7 +29,11 @@ TensorValues row_major_values(const Document& document, const Tensor& tensor) {
   const std::uint64_t size = element_count(tensor.shape) * item_size(tensor.dtype);
   if (size == 0) return {};
   TensorValues values{document.storages[tensor.storage].blob};
-  if (!is_contiguous(tensor) || size != values.blob.size()) {
+  const bool is_part = size != values.blob.size();
+  if (is_part && is_contiguous(tensor) && can_share_requests(values.blob)) {
+    const std::uint64_t offset = values.blob.offset + viewed_bytes(tensor).offset;
+    values = {{.source = values.blob.source, .offset = offset, .stored_size = size}, true};
+  } else if (is_part || !is_contiguous(tensor)) {
     const GatherPiece piece{.in_offset = viewed_bytes(tensor).offset,
                             .item_size = item_size(tensor.dtype),
                             .shape = {tensor.shape.begin(), tensor.shape.end()},

@@ -14,7 +14,7 @@ import tensorferry.sim
 from support import assert_same, load_tags, save, tensors_in
 from support.archives import flip_bit
 from support.processes import run_python
-from tensorferry._torch.staging import CHUNK_BYTES, STAGING_BYTES
+from tensorferry._torch.staging import STAGING_BYTES
 
 CPU = torch.device("cpu")
 MIB = 2**20
@@ -40,7 +40,7 @@ def devices_of(state):
 
 def large(dtype=torch.int32):
     """Larger than both staging buffers, and no multiple of either."""
-    return torch.arange((2 * STAGING_BYTES + CHUNK_BYTES) // 4 + 3, dtype=dtype)
+    return torch.arange((2 * STAGING_BYTES + 4 * MIB) // 4 + 3, dtype=dtype)
 
 
 def save_in_background(*args, **options):

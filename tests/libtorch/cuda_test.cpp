@@ -4,6 +4,7 @@
 #include <tensorferry/torch/checkpoint.h>
 #include <tensorferry/torch/move.h>
 #include <torch/cuda.h>
+#include <torch/nn/modules/rnn.h>
 
 #include <iostream>
 
@@ -23,6 +24,17 @@ void train(Slope& model, c10::Device gpu) {
   }
 }
 
+/// cuDNN, which only a real GPU has, keeps a recurrent module's weights in one block.
+void move_recurrent(c10::Device gpu) {
+  torch::nn::LSTM lstm(3, 4);
+  const at::Tensor x = torch::rand({5, 1, 3});
+  const at::Tensor expected = std::get<0>(lstm(x));
+  ferry::to(*lstm, {.device = gpu});
+  const std::vector<at::Tensor> weights = lstm->parameters();
+  TORCH_CHECK(weights.front().is_alias_of(weights.back()) == at::cudnn_is_acceptable(weights.front()));
+  TORCH_CHECK(std::get<0>(lstm(x.to(gpu))).cpu().allclose(expected, 1e-2, 1e-3));
+}
+
 }  // namespace
 
 int main(int argc, char** /*argv*/) try {
@@ -40,6 +52,7 @@ int main(int argc, char** /*argv*/) try {
   Slope loaded;
   ferry::load_into(loaded, "trained.pt", {.map = "auto"});
   TORCH_CHECK(loaded.weight.device() == gpu && loaded.weight.equal(model.weight));
+  move_recurrent(gpu);
   std::cout << gpu << '\n';
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

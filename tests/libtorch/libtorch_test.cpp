@@ -6,6 +6,7 @@
 #include "programs.h"
 #include "saving.h"
 #include "streaming.h"
+#include "transfers.h"
 
 /// tests/faults runs this as one of the writers that it injects faults into.
 int copy(const char* source, const char* target) try {

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from tensorferry._errors import Error, warn
 from tensorferry._saving.contents import find_dropped, paths_to
 from tensorferry._torch import compat
 from tensorferry._torch.staging import Downloader
-
-Reader = Callable[[int, memoryview], None]
 
 
 class TorchFacts:
@@ -35,15 +32,15 @@ class TorchFacts:
         dtype = storage.dtype if isinstance(storage, torch.TypedStorage) else None
         return compat.untyped_storage(storage), dtype
 
-    def locate(self, storage: torch.UntypedStorage) -> tuple[str, Reader | None]:
-        """Returns the storage's tag and, unless it is in host memory, a function that reads it."""
+    def locate(self, storage: torch.UntypedStorage) -> tuple[str, _core.DeviceStorages | None]:
+        """Returns the storage's tag and, unless it is in host memory, the storages that it has joined."""
         if storage.device.type == "meta":
             raise Error(
                 "A storage on meta has no values to save.",
                 remedy="Save the tensor that views it, or drop it.",
             )
-        reader = None if storage.device.type == "cpu" else self.downloader.reader(storage)
-        return torch.serialization.location_tag(storage), reader
+        joined = None if storage.device.type == "cpu" else self.downloader.add(storage)
+        return torch.serialization.location_tag(storage), joined
 
 
 class _Pickler(pickle.Pickler):

@@ -159,6 +159,11 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def copy_each(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """Copies each value to its target without waiting, in one kernel where the backend has one."""
+    torch._foreach_copy_(targets, values, non_blocking=True)
+
+
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.layout == torch.sparse_coo:
         return [tensor._indices(), tensor._values()]

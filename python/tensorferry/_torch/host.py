@@ -1,5 +1,6 @@
 """Finds the devices that this process has, by asking each backend that PyTorch knows."""
 
+import contextlib
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -47,6 +48,12 @@ def require(wanted: Iterable[str], saved: list[str], file: str) -> None:
     """Raises DeviceError unless this host has every wanted device. The CPU alone touches no backend."""
     if accelerators := [tag for tag in wanted if is_accelerator(tag)]:
         describe().require(accelerators, saved, file)
+
+
+def as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Makes `device` the thread's current one. A backend with no `device` is taken to have only one."""
+    select = getattr(getattr(torch, device.type, None), "device", None)
+    return contextlib.nullcontext() if select is None else select(device)
 
 
 def synchronize(device: torch.device) -> None:

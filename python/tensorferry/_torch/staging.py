@@ -1,30 +1,32 @@
 """Moves bytes between files and devices through a few small pinned buffers, on any backend."""
 
-import ctypes
+import contextlib
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
 
 from tensorferry import _core
-from tensorferry._torch import host
+from tensorferry._torch import compat, host
 
 STAGING_BYTES = 16 * 2**20
 """This is the size of each of the two buffers for loading."""
 
-CHUNK_BYTES = 4 * 2**20
-"""This is the size of each I/O thread's buffer for saving."""
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _host_buffer(size: int, *, pinned: bool) -> torch.Tensor:
+def _host_buffer(size: int, device: torch.device | None) -> torch.Tensor:
+    """Returns a buffer for copies to or from `device`, pinned if its backend offers that."""
     # In inference mode this would be a tensor that other threads may not write to.
     with torch.inference_mode(False):
-        if pinned:
+        if device is not None:
             try:
-                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+                with host.as_current(device):  # Pinning creates a context on the current device.
+                    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             except RuntimeError:  # The backend has no pinned memory, or none left. Copies are then slower.
                 pass
         return torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -38,49 +40,90 @@ def upload(staged: _core.StagedStorages, targets: list[torch.Tensor], dtypes: li
     devices = {target.device for target in targets if host.is_accelerator(target.device.type)}
     total = sum(target.numel() * dtype.itemsize + 64 for target, dtype in zip(targets, dtypes, strict=True))
     size = min(STAGING_BYTES, total)
-    buffer, other = (_host_buffer(size, pinned=bool(devices)) for _ in range(2))
+    buffer, other = (_host_buffer(size, next(iter(devices), None)) for _ in range(2))
 
     def wait() -> None:
         for device in devices:
             host.synchronize(device)
 
     try:
-        while slices := staged.fill(buffer.data_ptr(), size):
+        while transfers := staged.fill(buffer.data_ptr(), size):
             wait()  # The copies from `other` have to finish, since it is filled next.
-            for part in slices:
-                values = buffer[part.at : part.at + part.size].view(dtypes[part.blob])
-                first = part.offset // values.itemsize
-                targets[part.blob][first : first + len(values)].copy_(values, non_blocking=True)
+            for slices in transfers:
+                _transfer(buffer, slices, targets, dtypes)
             buffer, other = other, buffer
     finally:
         wait()
 
 
+def _transfer(
+    buffer: torch.Tensor, slices: list[_core.Slice], targets: list[torch.Tensor], dtypes: list[torch.dtype]
+) -> None:
+    """Sends neighbouring slices of the buffer to their device in one copy, and hands them out there."""
+    start, device = slices[0].at, targets[slices[0].blob].device
+    sent = buffer[start : slices[-1].at + slices[-1].size]
+    if len(slices) > 1 and all(targets[part.blob].device == device for part in slices):
+        with contextlib.suppress(torch.OutOfMemoryError):  # Each slice then crosses alone.
+            sent = sent.to(device, non_blocking=True)
+    # PyTorch fuses the copies of a list only if they agree in their dtypes.
+    copies: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+    for part in slices:
+        target, dtype = targets[part.blob], dtypes[part.blob]
+        into, values = copies[target.dtype, dtype]
+        into.append(target.narrow(0, part.offset // dtype.itemsize, part.size // dtype.itemsize))
+        values.append(sent.narrow(0, part.at - start, part.size).view(dtype))
+    for into, values in copies.values():
+        compat.copy_each(into, values)
+
+
+class DeviceCopier:
+    """Makes the copies from one device that the engine asks for. See src/io/sources/device_source.h."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.storages: list[torch.UntypedStorage] = []
+        self._device = device
+        self._buffers: list[torch.Tensor] = []
+
+    def add_buffer(self, size: int) -> int:
+        self._buffers.append(_host_buffer(size, self._device))
+        return self._buffers[-1].data_ptr()
+
+    def copy_ranges(self, ranges: list[tuple[int, int, int]], buffer: int) -> bool:
+        parts = [as_bytes(self.storages[storage]).narrow(0, offset, size) for storage, offset, size in ranges]
+        return self._copy(lambda: torch.cat(parts) if len(parts) > 1 else parts[0], buffer)
+
+    def copy_view(
+        self, storage: int, word_size: int, offset: int, shape: list[int], strides: list[int], buffer: int
+    ) -> bool:
+        data = as_bytes(self.storages[storage])
+        words = data[: len(data) - len(data) % word_size].view(_WORDS[word_size])
+        return self._copy(words.as_strided(shape, strides, offset).contiguous, buffer)
+
+    def _copy(self, arrange: Callable[[], torch.Tensor], buffer: int) -> bool:
+        try:
+            values = arrange()
+        except torch.OutOfMemoryError:
+            return False
+        self._buffers[buffer][: values.nbytes].copy_(values.view(-1).view(torch.uint8))
+        return True
+
+
 class Downloader:
-    """Reads the device storages of one save for the engine's threads."""
+    """Collects the device storages of one save, which the engine's threads then read."""
 
     def __init__(self) -> None:
-        self._idle: list[torch.Tensor] = []
-        self._devices: set[torch.device] = set()
+        self._devices: dict[torch.device, tuple[DeviceCopier, _core.DeviceStorages]] = {}
 
-    def reader(self, storage: torch.UntypedStorage) -> Callable[[int, memoryview], None]:
-        self._devices.add(storage.device)
-        source = as_bytes(storage)
-        return lambda offset, out: self._read(source, offset, out)
+    def add(self, storage: torch.UntypedStorage) -> _core.DeviceStorages:
+        """Gives the storage to its device's copier. The caller appends it to the result."""
+        if (device := storage.device) not in self._devices:
+            copier = DeviceCopier(device)
+            self._devices[device] = copier, _core.DeviceStorages(copier)
+        copier, storages = self._devices[device]
+        copier.storages.append(storage)
+        return storages
 
     def synchronize(self) -> None:
         """Waits for the caller's pending work, because the engine's threads copy on streams of their own."""
         for device in self._devices:
             host.synchronize(device)
-
-    def _read(self, source: torch.Tensor, offset: int, out: memoryview) -> None:
-        try:
-            buffer = self._idle.pop()
-        except IndexError:
-            buffer = _host_buffer(CHUNK_BYTES, pinned=True)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(out))
-        for done in range(0, len(out), len(buffer)):
-            length = min(len(buffer), len(out) - done)
-            buffer[:length].copy_(source[offset + done : offset + done + length])
-            ctypes.memmove(address + done, buffer.data_ptr(), length)
-        self._idle.append(buffer)

@@ -1,7 +1,8 @@
 // Any range of the row-major output consists of a few rectangular parts ("boxes") of the view. Within a box,
 // the axes that leave only small gaps in the input form a chunk, which one request reads, and the other axes
 // repeat that chunk. A box is halved until its chunks fit side by side in a buffer. A strided copy then moves
-// the items from the buffer to their places.
+// the items from the buffer to their places. An accelerator arranges a box itself, so only its items cross
+// the bus.
 #include "io/sources/gather.h"
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <mutex>
 
 #include "io/damage.h"
+#include "io/sources/device_source.h"
 #include "io/sources/spool.h"
 #include "io/transfer/read_plan.h"
 #include "kernels/strided.h"
@@ -51,6 +53,7 @@ class ViewReader {
   ViewReader(const Blob& input, const View& view)
       : input_(input),
         view_(view),
+        device_(input.filter ? nullptr : dynamic_cast<const DeviceSource*>(input.source.get())),
         gap_(read_costs(*input.source).gap),
         capacity_(std::max(kMiB, read_costs(*input.source).request)) {}
 
@@ -83,6 +86,7 @@ class ViewReader {
   }
 
   std::size_t read_largest_box(std::uint64_t offset, std::span<std::byte> out) {
+    if (device_ != nullptr) out = out.first(std::min(out.size(), DeviceSource::kBufferSize));
     const auto outer = std::find_if(view_.axes.begin(), view_.axes.end(), [&](const Axis& axis) {
       return offset % axis.out_step == 0 && axis.out_step <= out.size();
     });
@@ -90,8 +94,11 @@ class ViewReader {
     const std::uint64_t count =
         std::min(outer->count - offset / outer->out_step % outer->count, out.size() / outer->out_step);
     box.front().count = count;
-    read_box(input_offset(offset), out.data(), std::move(box));
-    return count * outer->out_step;
+    out = out.first(count * outer->out_step);
+    const std::uint64_t at = input_offset(offset);
+    if (device_ == nullptr || !device_->read_view(input_.offset + at, box, view_.item_size, out))
+      read_box(at, out.data(), std::move(box));
+    return out.size();
   }
 
   void read_box(std::uint64_t at, std::byte* out, std::vector<Axis> axes) {
@@ -151,6 +158,7 @@ class ViewReader {
 
   const Blob& input_;
   const View& view_;
+  const DeviceSource* device_;
   std::size_t gap_;
   std::size_t capacity_;
   Buffer buffer_;

@@ -11,6 +11,9 @@
 
 namespace ferry::detail {
 
+/// Small tensors cross the bus together only if there are this many, since that borrows device memory.
+inline constexpr std::size_t kFewestToShare = 16;
+
 /// The caller supplies a staging buffer and has it filled again and again. That happens on the caller's own
 /// thread, so it can copy the buffer to a device on its own stream each time.
 class StagedReader {
@@ -40,5 +43,10 @@ class StagedReader {
   std::uint32_t crc_ = 0;  ///< The checksum so far of the blob that is being read.
   std::optional<BlobDamage> damage_;
 };
+
+/// Divides the slices of one fill into transfers. Each is one slice, or a row of small ones that should be
+/// copied to the device together and handed out there.
+[[nodiscard]] std::vector<std::vector<StagedReader::Slice>> group_transfers(
+    std::span<const StagedReader::Slice> slices);
 
 }  // namespace ferry::detail
