@@ -15,13 +15,15 @@ struct SlotRow {
   std::optional<std::vector<std::int64_t>> shape;
   std::uint64_t tie = 0;
   bool optional = false;
+  bool skips_mismatched = false;
 };
 
 template <>
 struct Record<SlotRow> {
   static constexpr auto kClass = python_class("tensorferry._loading.rows.StateSlot");
   static constexpr std::tuple kFields{Field{"key", &SlotRow::key}, Field{"shape", &SlotRow::shape},
-                                      Field{"tie", &SlotRow::tie}, Field{"optional", &SlotRow::optional}};
+                                      Field{"tie", &SlotRow::tie}, Field{"optional", &SlotRow::optional},
+                                      Field{"skips_mismatched", &SlotRow::skips_mismatched}};
 };
 
 namespace {
@@ -36,14 +38,16 @@ void make_state_reader(StateReader* reader, PythonDocument& wrapper, const std::
                        bool strict, const FoundState& origin) {
   std::vector<StateSlot> slots;
   slots.reserve(rows.size());
-  for (const SlotRow& row : rows) slots.push_back({to_bytes(row.key), row.shape, row.tie, row.optional});
+  for (const SlotRow& row : rows)
+    slots.push_back({to_bytes(row.key), row.shape, row.tie, row.optional, row.skips_mismatched});
   new (reader) StateReader(wrapper.document, std::move(slots), strict, origin, ApiLanguage::python);
 }
 
 /// Leaves the state dict at `root`, on the CPU, as the whole document. `keys` are the module's, and `unsaved`
 /// are those of its buffers that are not persistent.
 FoundState find_state(PythonDocument& wrapper, const std::optional<std::string>& root, const Keys& keys,
-                      const Keys& unsaved) {
+                      const Keys& unsaved, std::vector<std::string> keep, std::vector<std::string> drop,
+                      std::vector<std::pair<std::string, std::string>> rename) {
   const std::vector<std::string> wanted = from_keys(keys);
   const std::vector<std::string> unwanted = from_keys(unsaved);
   const nb::gil_scoped_release released;
@@ -51,7 +55,13 @@ FoundState find_state(PythonDocument& wrapper, const std::optional<std::string>&
   for (const std::string& key : unwanted) choices[key] = false;
   for (const std::string& key : wanted) choices[key] = true;
   FoundState found{{root_path_prefix(wrapper.document, root)}, {}};
-  CheckpointState::edit_in_passing(wrapper.checkpoint, {.map = Device(), .root = root});
+  const Edits edits{.keep = std::move(keep),
+                    .drop = std::move(drop),
+                    .map = Device(),
+                    .rename = std::move(rename),
+                    .root = root};
+  found.dropped = dropped_keys(wrapper.document, edits);
+  CheckpointState::edit_in_passing(wrapper.checkpoint, edits);
   flatten_to_state_dict(
       wrapper.document,
       [&](const ModuleTensor& tensor) {
@@ -61,6 +71,12 @@ FoundState find_state(PythonDocument& wrapper, const std::optional<std::string>&
       found);
   found.warnings = left_behind_warnings(wrapper.document, found);
   return found;
+}
+
+std::vector<std::pair<nb::str, std::string>> mismatched_slots(const StateReader& reader) {
+  std::vector<std::pair<nb::str, std::string>> pairs;
+  for (const auto& [key, shapes] : reader.match().mismatched) pairs.emplace_back(to_key(key), shapes);
+  return pairs;
 }
 
 std::optional<DType> streamed_dtype(const StateReader& reader, std::size_t index) {
@@ -92,12 +108,15 @@ void bind_state(nb::module_& module) {
       "is_batch_counter", [](const nb::str& key) { return is_batch_counter(to_bytes(key)); }, nb::arg("key"));
   nb::class_<FoundState>(module, "FoundState").def_ro("warnings", &FoundState::warnings);
   module.def("find_state", find_state, nb::arg("document"), nb::arg("root").none(), nb::arg("keys"),
-             nb::arg("unsaved"));
+             nb::arg("unsaved"), nb::arg("keep") = nb::tuple(), nb::arg("drop") = nb::tuple(),
+             nb::arg("rename") = nb::tuple());
   nb::class_<StateReader>(module, "StateReader")
       .def("__init__", make_state_reader, nb::arg("document"), nb::arg("slots"), nb::arg("strict"),
            nb::arg("origin"), nb::keep_alive<1, 2>())
       .def_prop_ro("missing", [](const StateReader& reader) { return to_keys(reader.match().missing); })
       .def_prop_ro("unexpected", [](const StateReader& reader) { return to_keys(reader.match().unexpected); })
+      .def_prop_ro("skipped", [](const StateReader& reader) { return to_keys(reader.match().skipped); })
+      .def_prop_ro("mismatched", mismatched_slots)
       .def(
           "has_value",
           [](const StateReader& reader, std::size_t index) {

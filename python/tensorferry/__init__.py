@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tensorferry._live.hooks import Handle, Movable, on_move
     from tensorferry._live.move import Move
     from tensorferry._live.to import to
+    from tensorferry._loading.empty_weights import empty_weights
     from tensorferry._loading.load import load
     from tensorferry._loading.load_into import KeyReport, load_into
     from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
@@ -44,6 +45,7 @@ else:
         "VerifyReport": "_reports",
         "DeviceMap": "_device_map",
         "KeyReport": "_loading.load_into",
+        "empty_weights": "_loading.empty_weights",
         "load": "_loading.load",
         "load_into": "_loading.load_into",
         "Handle": "_live.hooks",
@@ -106,6 +108,7 @@ __all__ = [
     "VerifyReport",
     "__version__",
     "audit",
+    "empty_weights",
     "exclude",
     "exclude_frozen",
     "explain",

@@ -95,21 +95,43 @@ std::string section(std::string_view title, const std::vector<std::string>& line
   return out;
 }
 
-/// Returns the reason why `node` cannot fill a tensor of `shape`, if there is one.
-std::optional<std::string> shape_problem(const Document& document, NodeId node,
-                                         const std::vector<std::int64_t>& shape) {
+/// Returns the reason why `node` cannot fill a tensor of any shape, if there is one.
+std::optional<std::string> value_problem(const Document& document, NodeId node) {
   const Graph& graph = document.graph;
   if (!graph.is(node, Kind::tensor))
     return text("of type {} in the file, but a tensor in the module", type_name(graph, node));
-  const Dims found = graph.tensor(node).shape;
   const StorageId storage = graph.tensor(node).storage;
   if (graph.tensor(node).kind == TensorKind::meta ||
       (storage != kNoStorage && document.storages[storage].device.is_meta()))
     return "a meta tensor in the file, which has no values";
+  return std::nullopt;
+}
+
+std::optional<std::string> shape_problem(Dims found, const std::vector<std::int64_t>& shape) {
   // Before PyTorch 0.4 a scalar had the shape [1].
   if (std::ranges::equal(found, shape) || (shape.empty() && found.size() == 1 && found[0] == 1))
     return std::nullopt;
   return text("{} in the file, but {} in the module", shape_text(found), shape_text(shape));
+}
+
+/// Sorts the slots that have no value into the missing ones and those that the caller `left_out`. What holds
+/// for one key of a tied tensor holds for the others.
+void find_missing(std::span<const StateSlot> slots, const Keys& left_out, StateMatch& match) {
+  std::unordered_set<std::uint64_t> filled_ties;
+  std::unordered_set<std::uint64_t> skipped_ties;
+  for (std::size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i].tie == 0) continue;
+    if (match.values[i] != kNoNode) filled_ties.insert(slots[i].tie);
+    if (left_out.contains(slots[i].key)) skipped_ties.insert(slots[i].tie);
+  }
+  for (std::size_t i = 0; i < slots.size(); ++i) {
+    const StateSlot& slot = slots[i];
+    if (match.values[i] != kNoNode || slot.optional || is_batch_counter(slot.key) ||
+        filled_ties.contains(slot.tie))
+      continue;
+    const bool is_skipped = left_out.contains(slot.key) || skipped_ties.contains(slot.tie);
+    (is_skipped ? match.skipped : match.missing).push_back(slot.key);
+  }
 }
 
 StateMatch pair_keys(const Document& document, std::span<const StateSlot> slots, ApiLanguage language) {
@@ -147,31 +169,37 @@ bool is_batch_counter(std::string_view key) { return attribute_name(key) == "num
 StateMatch match_state(const Document& document, std::span<const StateSlot> slots, bool strict,
                        const StateOrigin& origin, ApiLanguage language) {
   StateMatch match = pair_keys(document, slots, language);
-  std::unordered_set<std::uint64_t> filled_ties;
+  Keys left_out(origin.dropped.begin(), origin.dropped.end());
   std::vector<std::string> wrong_shapes;
+  bool could_skip = language == ApiLanguage::python;
   for (std::size_t i = 0; i < slots.size(); ++i) {
     const StateSlot& slot = slots[i];
-    if (match.values[i] == kNoNode) continue;
-    if (slot.tie != 0) filled_ties.insert(slot.tie);
-    if (const auto why = slot.shape ? shape_problem(document, match.values[i], *slot.shape) : std::nullopt) {
-      wrong_shapes.push_back(text("{}: {}", slot.key, *why));
+    if (match.values[i] == kNoNode || !slot.shape) continue;
+    if (const auto problem = value_problem(document, match.values[i])) {
+      wrong_shapes.push_back(text("{}: {}", slot.key, *problem));
+      could_skip = false;
+    } else if (const auto shapes = shape_problem(document.graph.tensor(match.values[i]).shape, *slot.shape)) {
+      if (slot.skips_mismatched) {
+        match.mismatched.emplace_back(slot.key, *shapes);
+        match.values[i] = kNoNode;
+        left_out.insert(slot.key);
+      } else {
+        wrong_shapes.push_back(text("{}: {}", slot.key, *shapes));
+      }
     }
   }
-  for (std::size_t i = 0; i < slots.size(); ++i) {
-    const StateSlot& slot = slots[i];
-    if (match.values[i] == kNoNode && !slot.optional && !is_batch_counter(slot.key) &&
-        !filled_ties.contains(slot.tie))
-      match.missing.push_back(slot.key);
-  }
+  find_missing(slots, left_out, match);
   const bool keys_differ = strict && !(match.missing.empty() && match.unexpected.empty());
   if (wrong_shapes.empty() && !keys_differ) return match;
   std::string details = section("Wrong shapes", wrong_shapes);
   if (keys_differ)
     details +=
         section("Missing from the file", match.missing) + section("Not in the module", match.unexpected);
-  fail(ErrorKind::mismatch, text("{} does not fit the module, which is unchanged.", document.name),
-       details + (keys_differ ? likely_fix(document, match, origin, language)
-                              : "Build the module with the sizes that it had when the file was saved."));
+  details += keys_differ ? likely_fix(document, match, origin, language)
+                         : "Build the module with the sizes that it had when the file was saved.";
+  if (could_skip && !wrong_shapes.empty())
+    details += "\nFor a new head, pass mismatched=\"skip\" to load only the tensors whose shapes agree.";
+  fail(ErrorKind::mismatch, text("{} does not fit the module, which is unchanged.", document.name), details);
 }
 
 }  // namespace ferry::detail

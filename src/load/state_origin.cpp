@@ -4,6 +4,8 @@
 
 #include "base/text.h"
 #include "graph/outline.h"
+#include "ops/prune.h"
+#include "ops/rename.h"
 #include "ops/reroot.h"
 
 namespace ferry::detail {
@@ -27,6 +29,36 @@ std::string root_path_prefix(const Document& document, const std::optional<std::
   std::string prefix = choice.entry == 0 ? "" : outline.path(choice.entry) + '/';
   if (!choice.prefix.empty()) append_segment(prefix, Segment::name(choice.prefix));
   return prefix;
+}
+
+std::vector<std::string> dropped_keys(Document& document, const Edits& edits) {
+  if (edits.keep.empty() && edits.drop.empty()) return {};
+  // The opposite edit is made and then undone: the tensors that `edits` keep are removed, and the rest
+  // renamed.
+  const Outline input(document);
+  const std::vector<bool> removals = choose_removals(input, edits);
+  std::vector<bool> kept(input.size());
+  for (EntryId id = 1; id < input.size(); id = removals[id] || kept[id] ? input[id].end : id + 1)
+    kept[id] = !removals[id] && input.is_tensor(id);
+  std::optional root = edits.root ? choose_root(input, *edits.root, removals) : RootChoice();
+  Transaction undone;
+  EditReport ignored;
+  remove_entries(document, input, kept, undone);
+  rename_keys(document, input, {.rename = edits.rename}, root, undone, ignored);
+  const RootChoice chosen = root.value_or(RootChoice());
+  undone.assign(document.root, input[chosen.entry].node);
+
+  const Outline rest(document);
+  std::vector<std::string> keys;
+  if (const ModuleLayout layout = module_layout(document); layout != ModuleLayout::dict) {
+    for (const ModuleTensor& tensor : module_tensors(rest, layout)) keys.push_back(tensor.key);
+    return keys;
+  }
+  for (const EntryId id : rest.children(0)) {
+    const std::string_view key = rest[id].segment.text;
+    if (key.starts_with(chosen.prefix)) keys.emplace_back(key.substr(chosen.prefix.size()));
+  }
+  return keys;
 }
 
 void flatten_to_state_dict(Document& document, const WantsTensor& wants, StateOrigin& origin) {

@@ -19,6 +19,7 @@ struct StateOrigin {
   Layout layout = Layout::dict;
   std::vector<std::string>
       left_behind{};  ///< These are the paths of a program's weights that are in no state dict.
+  std::vector<std::string> dropped{};  ///< The state dict would have these keys but for `keep` and `drop`.
 
   /// Returns the `root` that selects the keys of the submodule with the dotted name `submodule`.
   [[nodiscard]] std::string root_of(std::string_view submodule) const;
@@ -26,6 +27,10 @@ struct StateOrigin {
 
 /// Returns StateOrigin::path_prefix for `root`, before that edit is made. Throws as the edit would.
 [[nodiscard]] std::string root_path_prefix(const Document& document, const std::optional<std::string>& root);
+
+/// Returns StateOrigin::dropped for `edits`, before they are made. The keys have the names that `rename` and
+/// `root` would give them. The document is left as it was.
+[[nodiscard]] std::vector<std::string> dropped_keys(Document& document, const Edits& edits);
 
 /// This is asked about each tensor of a scripted module, and returns true if it should be loaded. The file
 /// cannot tell a buffer that is not persistent, and the module may have a buffer where the file has a plain

@@ -1,29 +1,35 @@
 """`load_into`: streams a state dict into the tensors that a module already has."""
 
 import copy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tensorferry import _core
+from tensorferry._arguments import Selectors, check_root, selector_list, selector_pairs
 from tensorferry._device_map import Device, device_tag
 from tensorferry._errors import ArgumentError, DeviceError, Error, warn
 from tensorferry._exclude import find_left_out, state_with_frozen
 from tensorferry._io import pending
 from tensorferry._io.files import File, opened
+from tensorferry._loading import special_tensors
 from tensorferry._loading.dry_run import dry_run_load
+from tensorferry._loading.empty_weights import real_weights
+from tensorferry._loading.fillers import Filler, PlainFiller, Stream
 from tensorferry._loading.materialise import Options, materialise
-from tensorferry._loading.module_memory import TensorRegistry, is_plain, left_on_meta, was_freed
+from tensorferry._loading.module_memory import TensorRegistry, left_on_meta
 from tensorferry._loading.rows import StateSlot
-from tensorferry._torch import compat, host, staging
+from tensorferry._torch import compat, host
+
+_FILLERS: list[Callable[[_core.StateReader], Filler]] = [PlainFiller]
+"""The first of these that takes a tensor fills it."""
 
 
 class KeyReport(NamedTuple):
-    """The missing and unexpected keys that `strict=False` allowed, as `load_state_dict` reports them."""
+    """The module's keys that got no value, and the file's that went nowhere, as in `load_state_dict`."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -33,30 +39,52 @@ KeyReport.__module__ = "tensorferry"  # Pickles name the public path, which neve
 
 
 def load_into(
-    module: nn.Module, f: File, *, root: str | None = None, device: Device | None = None, strict: bool = True
+    module: nn.Module,
+    f: File,
+    *,
+    root: str | None = None,
+    device: Device | None = None,
+    strict: bool = True,
+    keep: Selectors = (),
+    drop: Selectors = (),
+    rename: Mapping[str, str] | None = None,
+    mismatched: Literal["error", "skip"] = "error",
 ) -> KeyReport:
     """Does what `module.load_state_dict(load(f))` does, without a second copy of the weights.
 
     Keys, shapes and checksums are checked before anything changes. Tied weights stay tied. Only a
     submodule with load hooks or loading code of its own gets a copy of its values, for that code to work on.
 
+    Selectors name the file's own paths, whatever `root` and `rename` are. A key that `keep`, `drop` or
+    `mismatched` leaves out is among the result's `missing_keys`, and `strict` does not object to it.
+
     Args:
-        module: It may have been built on `meta`, and then gets its memory here.
+        module: It may have been built under `empty_weights` or on `meta`, and then gets its memory here.
         f: A path or a binary file object. Of a program or a whole pickled module, the state dict is taken.
         root: The path of the state dict within the file, such as "state_dict" or "state_dict/encoder".
         device: Where the module ends up. By default its tensors stay, and those on `meta` go to the CPU.
-        strict: False allows missing and unexpected keys. Wrong shapes are always an error.
+        strict: False allows missing and unexpected keys.
+        keep: Selectors. If any are given, only what they select is loaded.
+        drop: Selectors of what not to load.
+        rename: A dict from selectors to the new name of their last key or dotted prefix.
+        mismatched: With "skip", a tensor of another shape is not loaded, and gives only a warning.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"load_into takes a module and then a file, not {type(module).__name__} first.")
     target = None if device is None else device_tag(device)
     if target == "meta":
         raise ArgumentError("device='meta' could hold no values.", remedy="Name a real device.")
+    if mismatched not in ("error", "skip"):
+        raise ArgumentError(f"mismatched={mismatched!r} is not an option.", remedy="Pass 'error' or 'skip'.")
+    check_root(root)
+    renames = selector_pairs("rename", rename, "{'encoder': 'backbone'}")
+    selector_list([name for _, name in renames])
+    edits = {"root": root, "keep": selector_list(keep), "drop": selector_list(drop), "rename": renames}
     pending.wait_for(f)
-    with opened(f) as document, torch.no_grad():
+    with opened(f) as document, torch.no_grad(), real_weights():
         _require_device(target, document)
-        found = _find_state(module, document, root, strict)
-        loading = _Loading(module, document, strict, found)
+        found = _find_state(module, document, edits, strict)
+        loading = _Loading(module, document, strict, found, mismatched == "skip")
         loading.allocate(target)
         loading.fill()
     warn([*found.warnings, *_warnings(module, document.name, loading)])
@@ -64,13 +92,13 @@ def load_into(
 
 
 def _find_state(
-    module: nn.Module, document: _core.Document, root: str | None, strict: bool
+    module: nn.Module, document: _core.Document, edits: dict[str, Any], strict: bool
 ) -> _core.FoundState:
     if document.format != "torchscript":
-        return _core.find_state(document, root, [], [])
+        return _core.find_state(document, keys=[], unsaved=[], **edits)
     saved = module.state_dict(keep_vars=True)
     unsaved = [key for key, _ in module.named_buffers(remove_duplicate=False) if key not in saved]
-    found = _core.find_state(document, root, list(saved), unsaved)
+    found = _core.find_state(document, keys=list(saved), unsaved=unsaved, **edits)
     if found.warnings and strict and isinstance(module, torch.jit.ScriptModule):
         raise Error(
             f"{found.warnings[0]} A scripted module would keep its old ones, so it is unchanged.",
@@ -87,24 +115,19 @@ def _require_device(device: str | None, document: _core.Document) -> None:
         raise DeviceError(error.cause, remedy=remedy) from None
 
 
-@dataclass
-class _Stream:
-    """A tensor of the module that the file's values go straight into."""
-
-    index: int  # This is its position among the keys of the module's state dict.
-    key: str
-    tensor: Any
-    dtype: torch.dtype  # The values have this dtype in the file.
-
-
 class _Loading:
     """One call of `load_into`. The constructor makes every check of the file, and changes nothing."""
 
     def __init__(
-        self, module: nn.Module, document: _core.Document, strict: bool, found: _core.FoundState
+        self,
+        module: nn.Module,
+        document: _core.Document,
+        strict: bool,
+        found: _core.FoundState,
+        skips_mismatched: bool,
     ) -> None:
         self._module, self._document, self._registry = module, document, TensorRegistry(module)
-        self._strict, self._found = strict, found
+        self._strict, self._found, self._skips_mismatched = strict, found, skips_mismatched
         self._left_out = find_left_out(module, document, strict)
         excluded = set(self._left_out.keys)
         self.expected = {k: v for k, v in state_with_frozen(module).items() if k not in excluded}
@@ -112,12 +135,15 @@ class _Loading:
         # Such code may move, change or discard the values under its prefix, so it has to get real copies.
         self._intercepted = _prefixes(module, compat.intercepts_loading)
         try:
-            self._reader = _core.StateReader(document, self._slots(), strict, found)
+            reader = _core.StateReader(document, self._slots(), strict, found)
         except Error:
             if not self._prepare_for_custom_loading():
                 raise
             return
-        self._prepare()
+        may_be_resized = any(key.startswith(self._intercepted) for key, _ in reader.mismatched)
+        if may_be_resized and self._prepare_for_custom_loading():
+            return
+        self._prepare(reader)
         custom_code_decides = any(key.startswith(self._custom) for keys in self.report for key in keys)
         if custom_code_decides and not self._dry_run():
             for key in self._extras:
@@ -128,7 +154,8 @@ class _Loading:
         for key, value in self.expected.items():
             own = value in self._registry
             fixed = own and not is_lazy(value) and not key.startswith(unchecked)
-            slots.append(StateSlot(key, list(value.shape) if fixed else None, id(value) if own else 0))
+            shape, tie = list(value.shape) if fixed else None, id(value) if own else 0
+            slots.append(StateSlot(key, shape, tie, skips_mismatched=self._skips_mismatched))
         return slots + [StateSlot(key, optional=True) for key in self._left_out.keys]
 
     def _prepare_for_custom_loading(self) -> bool:
@@ -136,46 +163,49 @@ class _Loading:
         if not self._custom:
             return False
         try:
-            self._reader = _core.StateReader(
-                self._document, self._slots(self._intercepted), False, self._found
+            self._prepare(
+                _core.StateReader(self._document, self._slots(self._intercepted), False, self._found)
             )
-            self._prepare()
         except Error:
             return False
         has_meta = any(isinstance(value, torch.Tensor) and value.is_meta for value in self._built.values())
         return not has_meta and self._dry_run() and not (self._strict and any(self.report))
 
-    def _prepare(self) -> None:
+    def _prepare(self, reader: _core.StateReader) -> None:
         """Verifies what will be streamed, and builds the rest."""
-        self.report = KeyReport(self._reader.missing, self._reader.unexpected)
-        self._streams, built = [], []
-        self._absent_counters = []
+        self._reader, self.mismatched = reader, reader.mismatched
+        self.report = KeyReport(reader.missing, reader.unexpected)
+        self._fillers = [make(reader) for make in _FILLERS]
+        built, self._absent_counters = [], []
         for index, (key, value) in enumerate(self.expected.items()):
-            if (dtype := self._reader.streamed_dtype(index)) and self._can_stream_into(key, value):
-                self._streams.append(_Stream(index, key, value, getattr(torch, dtype)))
-            elif self._reader.has_value(index):
-                built.append(index)
+            if reader.has_value(index):
+                if not self._offer_to_fillers(index, key, value):
+                    built.append(index)
             elif _core.is_batch_counter(key) and value in self._registry and value.is_meta:
                 self._absent_counters.append(value)
-        self._reader.verify([stream.index for stream in self._streams])
+        for filler in self._fillers:
+            filler.verify()
+        self._streams = [stream for filler in self._fillers for stream in filler.streams]
         self._extras = [key for key in self.report.unexpected_keys if key.startswith(self._intercepted)]
         self._built: Any = None
         if built or self._custom:
-            self._reader.narrow(built, self._extras)
+            reader.narrow(built, self._extras)
             self._built = materialise(self._document, [], Options())
             self._extras = [key for key in self._extras if key in self._built]
 
-    def _can_stream_into(self, key: str, value: Any) -> bool:
-        if value not in self._registry or not (is_lazy(value) or is_plain(value)):
+    def _offer_to_fillers(self, index: int, key: str, value: Any) -> bool:
+        """Returns True if a filler takes the module's tensor."""
+        if value not in self._registry or not (dtype := self._reader.streamed_dtype(index)):
             return False
-        if is_lazy(value):
-            return True
-        if was_freed(value):
-            raise Error(
-                f"The module's {key} has no memory to load into: its storage was freed, as under FSDP.",
-                remedy="Gather the module's parameters first.",
-            )
-        return not key.startswith(self._intercepted)
+        stream, intercepted = (
+            Stream(index, key, value, getattr(torch, dtype)),
+            key.startswith(self._intercepted),
+        )
+        for filler in self._fillers:
+            if filler.takes(stream, intercepted):
+                filler.streams.append(stream)
+                return True
+        return False
 
     def _dry_run(self) -> bool:
         """Corrects the report by what the module's own loading code does. Returns False if that fails."""
@@ -194,14 +224,36 @@ class _Loading:
         )
         return True
 
+    def _check_special_tensors(self, device: str) -> dict[str, torch.Tensor]:
+        """Returns the values that replace the module's tensors. It raises if any other cannot be copied."""
+        replacements, refused, cause = {}, {}, None
+        for key, value in (self._built or {}).items():
+            target = self.expected.get(key)
+            if target not in self._registry or not special_tensors.is_special(value, target):
+                continue
+            if special_tensors.takes_the_place_of(value, target):
+                replacements[key] = special_tensors.replacement(value, target, device)
+            elif failure := special_tensors.copy_failure(value, target, device):
+                refused[key], cause = (value, target), cause or failure
+        # The module's own loading code may convert such values.
+        if refused and not (all(key.startswith(self._intercepted) for key in refused) and self._dry_run()):
+            raise special_tensors.refusal(self._document.name, refused) from cause
+        return replacements
+
     def allocate(self, device: str | None) -> None:
         """Moves the module to `device`, and gives memory to what will be filled but has none."""
+        replacements = self._check_special_tensors(device or "cpu")
         if device is not None:
             self._registry.move(device)
+        for key, value in replacements.items():
+            self._registry.replace(self.expected[key], value)
+            self._built[key] = value
+            if not key.startswith(self._custom):  # Not every subclass can be copied onto itself.
+                del self._built[key]
         for stream in self._streams:
             if is_lazy(tensor := self._registry.current(stream.tensor)):
                 tensor.materialize(tuple(self._reader.streamed_shape(stream.index)))
-        missing = set(self.report.missing_keys)
+        missing = {*self.report.missing_keys, *self._reader.skipped}
         filled = [
             value for key, value in self.expected.items() if key not in missing and value in self._registry
         ]
@@ -212,28 +264,12 @@ class _Loading:
             stream.tensor = self._registry.current(stream.tensor)
 
     def fill(self) -> None:
-        direct, staged, strided = [], [], []
-        # If two keys name one tensor, the last wins, as in load_state_dict.
-        for stream in {id(stream.tensor): stream for stream in self._streams}.values():
-            tensor = stream.tensor
-            if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-                strided.append(stream)
-            elif tensor.is_cpu and tensor.dtype == stream.dtype:
-                direct.append(stream)
-            else:
-                staged.append(stream)
-        torch.autograd.graph.increment_version([stream.tensor for stream in direct])
-        self._reader.read(
-            [stream.index for stream in direct], [stream.tensor.data_ptr() for stream in direct]
-        )
-        self._upload(staged, [stream.tensor for stream in staged])
-        for stream in strided:  # A tensor such as a channels_last one is filled through a contiguous copy.
-            contiguous = stream.tensor.new_empty(stream.tensor.shape)
-            self._upload([stream], [contiguous])
-            stream.tensor.copy_(contiguous)
+        for filler in self._fillers:
+            filler.fill()
         self._reader.require_unchanged_input()
         if self._built is not None:
             self._run_load_state_dict()
+        self.report.missing_keys.extend(self._reader.skipped)
         self.report.unexpected_keys.extend(self._left_out.unexpected)
 
     def _run_load_state_dict(self) -> None:
@@ -249,11 +285,6 @@ class _Loading:
             )
         self.report.missing_keys.extend(discarded)
 
-    def _upload(self, streams: list[_Stream], tensors: list[torch.Tensor]) -> None:
-        if streams:
-            staged = self._reader.staged([stream.index for stream in streams])
-            staging.upload(staged, [t.detach().view(-1) for t in tensors], [s.dtype for s in streams])
-
 
 def _prefixes(module: nn.Module, chosen: Callable[[nn.Module], bool]) -> tuple[str, ...]:
     children = module.named_modules(remove_duplicate=False)
@@ -264,6 +295,14 @@ def _warnings(module: nn.Module, file: str, loading: _Loading) -> Iterator[str]:
     missing = set(loading.report.missing_keys)
     if missing and all(key in missing or _core.is_batch_counter(key) for key in loading.expected):
         yield f"{file} has none of the module's keys, so nothing was loaded. Use strict=True to see why."
+    if loading.mismatched:
+        lines = [f"{key}: {shapes}" for key, shapes in loading.mismatched]
+        yield "\n  ".join([f"These tensors of {file} have other shapes, so they were not loaded:", *lines])
     if names := left_on_meta(module):
-        remedy = "Give them values before the module runs, as its __init__ would have on a real device."
-        yield f"{file} has no values for {', '.join(names)}, still on meta. {remedy}"
+        lines = [f"{file} has no values for {', '.join(names)}, still on meta."]
+        parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        if not parameters.issuperset(names):
+            lines.append("Build the module under ferry.empty_weights(), which puts only parameters there.")
+        if not parameters.isdisjoint(names):
+            lines.append("Initialise each new layer, as with layer.to_empty(device=...).reset_parameters().")
+        yield " ".join(lines)

@@ -39,10 +39,14 @@ class TensorRegistry:
 
     def allocate(self, originals: Iterable[torch.Tensor], device: str) -> None:
         """Replaces the tensors that are on meta with uninitialised tensors."""
-        on_meta = {id(t): self.current(t) for t in originals if self.current(t).is_meta}
-        for identity, new in zip(on_meta, _empty_like(list(on_meta.values()), device), strict=True):
-            for owner, name in self._places[identity]:
-                setattr(owner, name, new)
+        on_meta = {id(t): t for t in originals if self.current(t).is_meta}.values()
+        for original, new in zip(on_meta, _empty_like(list(map(self.current, on_meta)), device), strict=True):
+            self.replace(original, new)
+
+    def replace(self, original: torch.Tensor, new: torch.Tensor) -> None:
+        """Registers `new` in each place of the tensor."""
+        for owner, name in self._places[id(original)]:
+            setattr(owner, name, new)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ class StateSlot:
     shape: list[int] | None = None  # Without a shape, the slot takes any value.
     tie: int = 0  # Slots that are one tensor have the same number here. 0 means that it is not tied.
     optional: bool = False  # The checkpoint may lack the key.
+    skips_mismatched: bool = False  # A tensor of another shape is passed over, and is no error.
 
 
 @dataclass(slots=True)

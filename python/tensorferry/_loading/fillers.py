@@ -1,0 +1,87 @@
+"""Streams the file's dense values into a module's tensors. Each kind of tensor has a filler of its own."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from tensorferry import _core
+from tensorferry._errors import Error
+from tensorferry._loading.module_memory import is_plain, was_freed
+from tensorferry._torch import staging
+
+
+@dataclass
+class Stream:
+    """A tensor of the module that the file's values go straight into."""
+
+    index: int  # This is its position among the keys of the module's state dict.
+    key: str
+    tensor: Any  # If it is on meta, one with memory takes its place between `verify` and `fill`.
+    dtype: torch.dtype  # The values have this dtype in the file.
+
+
+class Filler(ABC):
+    """Fills one kind of tensor. What no filler takes is built whole, and goes to `load_state_dict`."""
+
+    def __init__(self, reader: _core.StateReader) -> None:
+        self.reader = reader
+        self.streams: list[Stream] = []
+
+    @abstractmethod
+    def takes(self, stream: Stream, intercepted: bool) -> bool:
+        """Returns True for its kind of tensor. If `intercepted`, the module's own code wants the value."""
+
+    @abstractmethod
+    def verify(self) -> None:
+        """Raises if `streams` cannot be filled. The module is still unchanged."""
+
+    @abstractmethod
+    def fill(self) -> None:
+        """Reads the values of `streams` into their tensors."""
+
+
+class PlainFiller(Filler):
+    """Fills the tensors whose values are simply the elements of their storages."""
+
+    def takes(self, stream: Stream, intercepted: bool) -> bool:
+        if is_lazy(stream.tensor):
+            return True
+        if not is_plain(stream.tensor):
+            return False
+        if was_freed(stream.tensor):
+            raise Error(
+                f"The module's {stream.key} has no memory to load into: "
+                "its storage was freed, as under FSDP.",
+                remedy="Gather the module's parameters first.",
+            )
+        return not intercepted
+
+    def verify(self) -> None:
+        self.reader.verify([stream.index for stream in self.streams])
+
+    def fill(self) -> None:
+        direct, staged, strided = [], [], []
+        # If two keys name one tensor, the last wins, as in load_state_dict.
+        for stream in {id(stream.tensor): stream for stream in self.streams}.values():
+            tensor = stream.tensor
+            if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+                strided.append(stream)
+            elif tensor.is_cpu and tensor.dtype == stream.dtype:
+                direct.append(stream)
+            else:
+                staged.append(stream)
+        torch.autograd.graph.increment_version([stream.tensor for stream in direct])
+        self.reader.read([stream.index for stream in direct], [stream.tensor.data_ptr() for stream in direct])
+        self._upload(staged, [stream.tensor for stream in staged])
+        for stream in strided:  # A tensor such as a channels_last one is filled through a contiguous copy.
+            contiguous = stream.tensor.new_empty(stream.tensor.shape)
+            self._upload([stream], [contiguous])
+            stream.tensor.copy_(contiguous)
+
+    def _upload(self, streams: list[Stream], tensors: list[torch.Tensor]) -> None:
+        if streams:
+            staged = self.reader.staged([stream.index for stream in streams])
+            staging.upload(staged, [t.detach().view(-1) for t in tensors], [s.dtype for s in streams])
