@@ -43,7 +43,7 @@ RecordSet::RecordSet(const ZipReader& zip, std::string_view folder, Document& do
   for (const ZipEntry& entry : zip.entries()) {
     const std::string_view name = entry.name.substr(entry.name.starts_with(folder) ? folder.size() : 0);
     if (is_macos_metadata(entry.name) || std::ranges::count(kStaleRecords, name) > 0) continue;
-    if (entry.name.size() > kLongestRecordName)
+    if (name.size() > kLongestRecordName)
       fail_limit(document.name, "one of its records has an overlong name");
     if (!by_name_.emplace(name, records_.size()).second)
       fail_damaged(document.name, text("it has two records named {}", escaped(name)));
