@@ -32,6 +32,9 @@ set_target_properties(ferry_core PROPERTIES
 target_compile_features(ferry_core PUBLIC cxx_std_20)
 target_include_directories(ferry_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(ferry_core PRIVATE ZLIB::ZLIB Threads::Threads)
+# Nearly every unit includes these. clang-tidy runs without them, so a missing #include is still found.
+target_precompile_headers(ferry_core PRIVATE <fmt/format.h> <algorithm> <filesystem> <functional> <map> <memory>
+  <mutex> <optional> <set> <span> <string> <unordered_map> <unordered_set> <variant> <vector>)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(ferry ${cli_sources})

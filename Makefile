@@ -35,6 +35,8 @@ IN_ENV = PATH="$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_path("sc
 TORCH_DIR = $$("$(PYTHON)" -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')/share/cmake/Torch
 
 CXX_FILES = $(shell find include src cli python sim libtorch tests examples bench fuzz -name '*.h' -o -name '*.cpp')
+# From version 22 on, clang-tidy skips system headers, which makes it three times as fast here.
+RUN_CLANG_TIDY ?= run-clang-tidy-22
 SANITIZE := -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 # Plain CMake on the distribution's packages. A folder compiles as one unit, which parses each header once.
 CONFIGURE_CHECK = cmake -S . -G Ninja --log-level=WARNING -DFERRY_BUILD_TESTS=ON -DCMAKE_UNITY_BUILD=ON
@@ -148,9 +150,10 @@ lint-python: deps-lint deps-test
 
 lint-cpp: googletest deps-build deps-test
 	$(CONFIGURE_CHECK) -B build/tidy -DCMAKE_BUILD_TYPE=Debug -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 	  -DTorch_DIR="$(TORCH_DIR)" -DFERRY_BUILD_PYTHON=ON -DFERRY_BUILD_FUZZER=ON \
 	  -DPython_EXECUTABLE="$$("$(PYTHON)" -c 'import sys; print(sys.executable)')"
-	run-clang-tidy -p build/tidy -j $(JOBS) -quiet '^(?!.*nanobind)'
+	$(RUN_CLANG_TIDY) -p build/tidy -j $(JOBS) -quiet '^(?!.*nanobind)'
 
 format: deps-lint
 	@clang-format -i $(CXX_FILES)
