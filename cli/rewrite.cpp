@@ -111,9 +111,11 @@ std::string describe_output(const Checkpoint& input, const Edits& edits, const S
                                   : saved.format == OutputFormat::torch ? "torch-zip"
                                                                         : to_string(saved.format);
   const std::string name = saved.path.empty() ? "the output" : escaped(saved.path.string());
-  const std::string facts = text(
-      "{}{}, {}{}", saved.shards == 0 ? "" : counted(saved.shards, "shard") + " of ", format,
-      human_size(saved.nbytes), format == input.format() ? "" : text("; the input is {}", input.format()));
+  const std::string facts =
+      saved.is_archive ? text("an archive like the input, {}", human_size(saved.nbytes))
+                       : text("{}{}, {}{}", saved.shards == 0 ? "" : counted(saved.shards, "shard") + " of ",
+                              format, human_size(saved.nbytes),
+                              format == input.format() ? "" : text("; the input is {}", input.format()));
   return dry_run ? text("Dry run: wrote nothing. It would write {} ({}).\n", name, facts)
                  : text("Wrote {} ({}).\n", name, facts);
 }

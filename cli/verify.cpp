@@ -1,4 +1,6 @@
 // Implements `ferry verify`.
+#include <algorithm>
+
 #include "base/table.h"
 #include "base/text.h"
 #include "base/unexamined.h"
@@ -43,10 +45,13 @@ std::string verdict(const std::string& name, const VerifyReport& report) {
 /// Prints the verdict or the error, and returns true if no damage was found.
 bool verify_file(const std::string& file) {
   std::string name;
+  bool is_program = false;
   VerifyReport report;
   try {
     const Checkpoint checkpoint = open_for_reading(file);
-    name = checkpoint.name();
+    std::error_code ignored;
+    name = std::filesystem::is_directory(file, ignored) ? detail::escaped(file) : checkpoint.name();
+    is_program = checkpoint.format() == "torchscript" || checkpoint.format() == "pt2";
     run_long_work("Verifying", [&](const Progress& progress) { report = checkpoint.verify(progress); });
     print_new_warnings(checkpoint);
   } catch (const Error& error) {
@@ -55,10 +60,14 @@ bool verify_file(const std::string& file) {
   }
   print_result(verdict(name, report) + detail::unexamined_line(report.unexamined));
   if (report.damage.empty()) return true;
-  print_error(
-      text("{} is damaged in {}.\n  Copy or download it again, or restore it from a backup. To save the "
-           "rest, leave out\n  the damaged tensors with `ferry edit --drop`.",
-           name, detail::counted(report.damage.size(), "place")));
+  const bool can_be_dropped = std::ranges::none_of(
+      report.damage, [](const VerifyReport::Damage& damage) { return damage.paths.empty(); });
+  print_error(text(
+      "{} is damaged in {}.\n  Copy or download it again, or restore it from a backup.{}", name,
+      detail::counted(report.damage.size(), "place"),
+      can_be_dropped ? text(" To save the rest, leave out\n  the damaged tensors with `ferry edit {}--drop`.",
+                            is_program ? "--state-dict " : "")
+                     : ""));
   return false;
 }
 

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "api/checkpoint_state.h"
+#include "formats/nested/archive_output.h"
 #include "formats/sharded/shard_plan.h"
 #include "graph/selection.h"
 #include "inventory/inventory.h"
@@ -89,6 +90,17 @@ void check_rewriting_as(const Document& document, OutputFormat format) {
   check_copy(document, before, std::move(sink.bytes), format);
 }
 
+void check_rewriting_its_archive(const Document& document) {
+  StringSink sink;
+  const bool written = attempt([&] {
+    if (!fits_its_archive(document)) return;
+    const OutputPlan plan = plan_archive(document);
+    if (plan.layout.size() <= kLargestOutput) write_output(document, plan, sink);
+  });
+  if (written && !sink.bytes.empty())
+    attempt([&] { static_cast<void>(open_document(memory_source("copy", std::move(sink.bytes)))); });
+}
+
 }  // namespace
 
 void require(bool holds, std::string_view invariant) {
@@ -117,6 +129,7 @@ void check_rewriting(const Document& document) {
   check_rewriting_as(document, OutputFormat::torch);
   check_rewriting_as(document, OutputFormat::safetensors);
   if (document.format == Format::joblib) check_rewriting_as(document, OutputFormat::joblib);
+  check_rewriting_its_archive(document);
 }
 
 void exercise(Document opened) {

@@ -58,6 +58,8 @@ struct SaveReport {
   std::filesystem::path
       path{};              ///< This names the file, or the shards' index. It is empty for a WriteFunction.
   std::size_t shards = 0;  ///< This is 0 for a single file.
+  /// If true, the output is an archive like the input, and each checkpoint in it has kept its format.
+  bool is_archive = false;
 };
 
 /// Says what Checkpoint::verify() found.

@@ -36,7 +36,7 @@ void bind_document(nb::module_& module, nb::class_<PythonDocument>& type) {
                    [](const PythonDocument& wrapper) {
                      const Document& document = wrapper.document;
                      const bool is_wrapped =
-                         document.origin.is_archive || document.origin.compression != Compression::none;
+                         document.origin.archive || document.origin.compression != Compression::none;
                      return document.file_size - (is_wrapped ? 0 : document.trailing_bytes);
                    })
       .def(

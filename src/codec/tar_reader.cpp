@@ -50,17 +50,29 @@ std::optional<std::uint64_t> header_number(std::string_view field) {
   return field.empty() ? 0 : whole_number(field.substr(0, field.find(' ')), 8);
 }
 
-bool has_right_checksum(std::string_view header) {
+std::uint64_t header_checksum(std::string_view header) {
   std::uint64_t sum = 0;
   for (std::size_t i = 0; i < header.size(); ++i)
     sum += static_cast<unsigned char>(i - kTarChecksum.at < kTarChecksum.size ? ' ' : header[i]);
-  return header_number(kTarChecksum.of(header)) == sum;
+  return sum;
+}
+
+std::string with_size(std::string header, std::uint64_t size) {
+  constexpr std::uint64_t kLargestOctal = (8ULL << 30U) - 1;
+  std::string field = text("{:011o}", size) + '\0';
+  if (size > kLargestOctal) {
+    field.assign("\x80\0\0\0", 4);
+    for (unsigned shift = 64; shift > 0;) field += static_cast<char>(size >> (shift -= 8));
+  }
+  header.replace(kTarSize.at, kTarSize.size, field);
+  return header.replace(kTarChecksum.at, kTarChecksum.size, text("{:06o}{} ", header_checksum(header), '\0'));
 }
 
 /// Holds what extension records say about the entry that follows them.
 struct Overrides {
   std::optional<std::string> name{};
   std::optional<std::uint64_t> size{};
+  std::optional<std::uint64_t> start{};
   bool is_sparse = false;
 
   /// Each pax record is "LENGTH KEY=VALUE\n". Returns false if one is malformed.
@@ -106,12 +118,13 @@ std::vector<TarEntry> list_tar(const Source& source) {
       fail_damaged(source.name(), text("its tar header at byte {} is wrong", start));
     };
     const std::optional<std::uint64_t> recorded = header_number(kTarSize.of(header));
-    if (!recorded || !has_right_checksum(header)) malformed();
+    if (!recorded || header_number(kTarChecksum.of(header)) != header_checksum(header)) malformed();
     std::uint64_t size = recorded.value_or(0);
     const char type = kTarType.of(header).front();
     if (type == 'x' || type == 'L') {
       if (size > kLargestExtension) fail_limit(source.name(), "one of its tar headers is overlong");
       const std::string_view extension = cursor.take(size);
+      next.start = next.start.value_or(start);
       if (type == 'L') next.name = up_to_nul(extension);
       if (type == 'x' && !next.take_pax(extension)) malformed();
     } else if (type == 'g' || type == 'K') {
@@ -120,8 +133,8 @@ std::vector<TarEntry> list_tar(const Source& source) {
       const Overrides own = std::exchange(next, {});
       const bool is_link = type == '1' || type == '2';
       size = is_link || type == '5' ? 0 : own.size.value_or(size);
-      TarEntry entry{own.name.value_or(header_name(header)), cursor.position(), size,
-                     (type == '0' || type == '\0' || type == '7') && !own.is_sparse};
+      TarEntry entry{own.name.value_or(header_name(header)), own.start.value_or(start), cursor.position(),
+                     size, (type == '0' || type == '\0' || type == '7') && !own.is_sparse};
       if (entry.name.size() > kLongestTarName)
         fail_limit(source.name(), "one of its files has an overlong name");
       // An old GNU sparse file may have further blocks of its map, each with a flag for yet another.
@@ -129,8 +142,21 @@ std::vector<TarEntry> list_tar(const Source& source) {
       cursor.skip(size);
       if (type != '5' && !entry.name.ends_with('/')) entries.push_back(std::move(entry));
     }
-    cursor.skip((0 - size) % kTarBlock);
+    cursor.skip(tar_padding(size));
   }
 }
+
+// An extension record may hold the old size, so all that is kept of those records is the name.
+std::string resized_tar_header(const Source& source, const TarEntry& entry, std::uint64_t size) {
+  const std::string header = read_string(source, entry.offset - kTarBlock, kTarBlock);
+  if (header_name(header) == entry.name) return with_size(header, size);
+  std::string extension = header;
+  extension[kTarType.at] = 'L';
+  const std::string name = entry.name + '\0';
+  return with_size(extension, name.size()) + name + std::string(tar_padding(name.size()), '\0') +
+         with_size(header, size);
+}
+
+std::uint64_t tar_padding(std::uint64_t size) { return (0 - size) % kTarBlock; }
 
 }  // namespace ferry::detail

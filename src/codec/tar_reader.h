@@ -1,4 +1,5 @@
-// Lists the files of a tar archive in the ustar, GNU or pax dialect. It reads only their headers.
+// Lists the files of a tar archive in the ustar, GNU or pax dialect. It reads only their headers, and can
+// make those again for a file of another size.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +13,7 @@ namespace ferry::detail {
 
 struct TarEntry {
   std::string name;
+  std::uint64_t start = 0;  ///< Its headers lie between this and `offset`.
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
   bool is_plain =
@@ -22,5 +24,11 @@ struct TarEntry {
 
 /// Returns the entries in order, without those of folders.
 [[nodiscard]] std::vector<TarEntry> list_tar(const Source& source);
+
+/// Returns the headers that `entry` of `source` needs once it has another size.
+[[nodiscard]] std::string resized_tar_header(const Source& source, const TarEntry& entry, std::uint64_t size);
+
+/// Returns the number of zeros that follow a file of that size.
+[[nodiscard]] std::uint64_t tar_padding(std::uint64_t size);
 
 }  // namespace ferry::detail

@@ -119,7 +119,7 @@ void read_file(const SourcePtr& source, std::string name, Document& document) {
   reader->read(source, document);
   // The files in an archive or a compressed file have been through this function themselves. A program's
   // bytes values are never written again, so they stay closed.
-  if (!document.program && !document.origin.is_archive && document.origin.compression == Compression::none)
+  if (!document.program && !document.origin.archive && document.origin.compression == Compression::none)
     open_nested_files(document, first);
   --document.nesting.depth;
 }
@@ -175,7 +175,7 @@ Document read_within(Document& outer, const std::function<void(Document&)>& read
 
 NodeId read_part(const SourcePtr& source, Document& document) {
   Document part = read_within(document, [&](Document& inner) { read_file(source, source->name(), inner); });
-  if (part.program || part.origin.is_archive || part.trailing_bytes > 0) {
+  if (part.program || part.origin.archive || part.trailing_bytes > 0) {
     fail(ErrorKind::format, text("{} is not one saved object, as a shard has to be.", part.name),
          "Open that file on its own.");
   }

@@ -70,13 +70,22 @@ struct NestedFile {
   std::shared_ptr<const std::string> snapshot{};
 };
 
+/// Describes bytes that look like a file, but were left as they are.
+struct UnopenedFile {
+  NodeId node;
+  std::string reason;
+  bool is_damaged;  ///< If true, PyTorch wrote them, and could not read them either.
+};
+
 /// Counts what the limits on files within files apply to.
 struct Nesting {
   std::uint64_t depth = 0;
   std::uint64_t files = 0;
   std::uint64_t held_bytes = 0;  ///< The strings and bytes of those files take this much memory.
-  std::vector<std::pair<NodeId, std::string>> unopened{};  ///< These were left as bytes, each for a reason.
+  std::vector<UnopenedFile> unopened{};
 };
+
+struct Archive;
 
 /// Says where the checkpoint was found, if that is more than a plain file.
 struct Origin {
@@ -86,9 +95,10 @@ struct Origin {
   std::vector<std::string> companions{};
   /// If a folder was read as a whole, each of these paths opens one of its checkpoints.
   std::vector<std::filesystem::path> members{};
-  bool is_archive = false;  ///< If true, the file is an archive, of which only checkpoints were read.
+  std::shared_ptr<const Archive> archive{};  ///< This is set if the file is an archive of checkpoints.
   Compression compression = Compression::none;
-  /// Each says what is wrong with a checkpoint of a folder, which was left out for that reason.
+  /// Each says what is wrong with a checkpoint in a folder or held as bytes, which was left out for that
+  /// reason.
   std::vector<std::string> damage{};
 };
 

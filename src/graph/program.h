@@ -27,7 +27,7 @@ inline constexpr std::string_view kCodeSection = "code";
 /// Replaces a range of a record by `before`, a device, and `after`. A patch with no storage and no node has
 /// no device. It keeps the record valid around the other patches.
 struct Patch {
-  enum class Spelling : std::uint8_t { name, json };
+  enum class Spelling : std::uint8_t { name, type, json };
 
   Extent range{};
   std::string_view before{};  ///< This and `after` refer to string literals or to the graph.
@@ -37,6 +37,8 @@ struct Patch {
   Device saved{};                  ///< The input has this device here.
   Spelling spelling = Spelling::name;
   bool pickled = false;  ///< If true, the text is written as the opcode that pushes it.
+  /// If true, the range computes an index, which the patch would lose. So it stays while its device does.
+  bool only_if_moved = false;
 
   [[nodiscard]] bool has_device() const { return storage != kNoStorage || node != kNoNode; }
 };
@@ -64,7 +66,7 @@ struct ScriptClass {
 
   Names parameters;
   Names buffers;
-  Names device_attributes;  ///< Its code passes these strings to `torch.device`.
+  Names device_attributes;  ///< The code passes these strings, or those in them, to `torch.device`.
 };
 
 /// Describes a part of a program that runs on only one type of device.
@@ -79,6 +81,7 @@ struct Program {
   std::vector<ProgramRecord> records;
   std::vector<Patch> unpatchable;  ///< These devices are spelled in a way that no patch can replace.
   std::map<std::string, ScriptClass, std::less<>> classes;  ///< A key is "module\nname", as a global has it.
+  ScriptClass::Names device_keys;  ///< If the code looks devices up in dicts by name, these are the names.
   std::vector<DeviceBinding> bindings;
   std::optional<Error> broken;  ///< After an edit that the program would not survive, saving throws this.
   bool is_compiled = false;     ///< If true, it holds the output of AOTInductor.

@@ -8,6 +8,7 @@
 #include "base/devices.h"
 #include "base/text.h"
 #include "formats/formats.h"
+#include "formats/nested/archive_output.h"
 #include "os/os.h"
 
 namespace ferry::detail {
@@ -25,7 +26,8 @@ fs::path unused_name(const Document& document, fs::path input, std::string_view 
   std::error_code ignored;
   if (!input.has_filename()) input = input.parent_path();
   const bool is_one_file =
-      !document.origin.is_archive && !document.is_sharded() && document.origin.folder.empty();
+      (!document.origin.archive || (names_its_archive(document, input) && fits_its_archive(document))) &&
+      !document.is_sharded() && document.origin.folder.empty();
   const std::string gz = input.extension() == ".gz" && is_one_file ? ".gz" : "";
   const bool beside = fs::is_regular_file(input, ignored) && os::can_create_in(input.parent_path());
   if (input.extension() == ".gz") input.replace_extension();
@@ -103,7 +105,7 @@ std::vector<DeviceReport::Fix> suggest_fixes(const Document& document, const Dev
     edits.compact = !report.small_views.empty();
     std::string command =
         text("ferry edit {}{}{} -o {}", file ? file_argument(*file) : "FILE", edit_options(edits),
-             document.format == Format::pickle ? " --format pickle" : "",
+             document.format == Format::pickle && !document.origin.archive ? " --format pickle" : "",
              file ? file_argument(unused_name(document, *file, label)) : "OUT");
     fixes.push_back({std::move(purpose), std::move(edits), std::move(command)});
   };

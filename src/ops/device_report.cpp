@@ -119,7 +119,23 @@ void add_advice_per_member(const Document& folder, DeviceReport& report) {
   }
 }
 
-/// Suggests only the edits that the program survives, and says what rules out the others.
+/// Keeps only the fixes that every program survives, and says what rules out the others.
+void remove_breaking_fixes(const Document& document, DeviceReport& report) {
+  for (const Document* file : programs_in(document)) {
+    std::erase_if(report.fixes, [&](const DeviceReport::Fix& fix) {
+      std::optional<Error> error = file->program->broken;
+      for (const DeviceReport::Usage& usage : report.devices) {
+        if (!error) error = binding_broken_by(*file, usage.device, fix.edits.map(usage.device));
+      }
+      for (const DeviceReport::Mention& value : report.device_values) {
+        if (!error) error = binding_broken_by(*file, value.device, fix.edits.map(value.device));
+      }
+      if (error) report.obstacle = error->what();
+      return error.has_value();
+    });
+  }
+}
+
 void suggest_program_fixes(const Outline& outline, const Listing& listing,
                            const std::optional<std::filesystem::path>& file, DeviceReport& report) {
   const Document& document = outline.document();
@@ -129,15 +145,6 @@ void suggest_program_fixes(const Outline& outline, const Listing& listing,
   if (document.format == Format::pt2) movable.strays.clear();
   report.fixes = suggest_fixes(
       document, movable, movable.strays.empty() ? StrayMoves() : plan_stray_moves(outline, listing), file);
-  const std::vector<Device> present = devices_in(document);
-  std::erase_if(report.fixes, [&](const DeviceReport::Fix& fix) {
-    std::optional<Error> error = document.program->broken;
-    for (const Device& device : present) {
-      if (!error) error = binding_broken_by(document, device, fix.edits.map(device));
-    }
-    if (error) report.obstacle = error->what();
-    return error.has_value();
-  });
 }
 
 }  // namespace
@@ -158,6 +165,7 @@ DeviceReport report_devices(const Document& document, const std::optional<std::f
   report.small_views = find_small_views(document, listing);
   if (document.program) {
     suggest_program_fixes(outline, listing, file, report);
+    remove_breaking_fixes(document, report);
     return report;
   }
   if (!document.origin.members.empty()) {
@@ -174,6 +182,7 @@ DeviceReport report_devices(const Document& document, const std::optional<std::f
     report.fixes.clear();
     report.obstacle = error.what();
   }
+  remove_breaking_fixes(document, report);
   return report;
 }
 

@@ -140,8 +140,13 @@ class Differ {
     }
     std::ranges::move(code_changes_, std::back_inserter(diff_.changes));
     for (const Document* document : {&a_, &b_}) {
+      // A folder goes by the name of its weights, and the other files are no part of those.
+      const std::filesystem::path name = document->name;
+      const bool names_weights = !document->origin.folder.empty() && name.has_extension() &&
+                                 document->origin.members.empty() && document->format != Format::dcp;
       for (const std::string& part : unexamined_parts(*document))
-        diff_.unexamined.push_back(text("{} of {}", part, document->name));
+        diff_.unexamined.push_back(
+            text("{} of {}", part, (names_weights ? name.parent_path() : name).string()));
     }
     if (selectors.empty()) note_uncompared_extras();
     return std::move(diff_);

@@ -36,8 +36,7 @@ std::optional<std::string_view> broken_promise(const Document& document, const s
   if (ending == ".joblib" && format != OutputFormat::joblib && format != OutputFormat::pickle)
     return "a joblib file";
   // torch.save files are often named like this, so it misleads only if the input really was one.
-  if ((ending == ".tar" || ending == ".zip") && document.origin.is_archive)
-    return "an archive like the input";
+  if ((ending == ".tar" || ending == ".zip") && document.origin.archive) return "an archive like the input";
   return std::nullopt;
 }
 
@@ -68,10 +67,11 @@ std::vector<std::string> review_output(const Document& document, const SaveOptio
                                        const SaveReport& saved, Compression compression) {
   std::vector<std::string> warnings;
   const std::string name = saved.path.empty() ? "The output" : escaped(saved.path.string());
-  const bool torch_by_default = !options.format && saved.format == OutputFormat::torch;
+  const bool torch_by_default = !options.format && saved.format == OutputFormat::torch && !saved.is_archive;
   std::error_code ignored;
   // An input keeps its name when it is replaced, so that name misleads nobody anew.
-  if (saved.shards == 0 && !std::filesystem::equivalent(saved.path, document.origin.file, ignored)) {
+  if (saved.shards == 0 && !saved.is_archive &&
+      !std::filesystem::equivalent(saved.path, document.origin.file, ignored)) {
     const bool is_gzip = compression == Compression::gzip && saved.path.extension() == ".gz";
     if (const auto promise = broken_promise(document, is_gzip ? saved.path.stem() : saved.path, saved.format))
       warnings.push_back(text("{} is {}, although its name promises {}.", name,
@@ -106,7 +106,7 @@ std::vector<std::string> review_output(const Document& document, const SaveOptio
              escaped(blob->string())));
   }
   std::vector<std::string> left_out =
-      document.origin.is_archive ? document.unexamined : std::vector<std::string>();
+      document.origin.archive && !saved.is_archive ? document.unexamined : std::vector<std::string>();
   for (const std::string& companion : document.origin.companions) left_out.push_back(escaped(companion));
   if (!left_out.empty()) warnings.push_back(text("{} does not include {}.", name, listed(left_out)));
   return warnings;

@@ -72,7 +72,8 @@ void warn_of_devices_left(const Document& document, EditReport& report) {
   std::vector<std::string> left;
   for (EntryId id = 0; id < outline.size(); ++id) {
     const Device device = as_device(document.graph, outline[id].node).value_or(Device());
-    if (device.is_accelerator() && !used.contains(device))
+    if (device.is_accelerator() && document.graph.object(outline[id].node).in_program &&
+        !used.contains(device))
       left.push_back(left.size() < 3 ? text("{} at {}", escaped(device.str()), outline.path(id)) : "");
   }
   if (left.empty()) return;
@@ -103,8 +104,8 @@ void judge_program_edits(Document& document, const Edits& edits, EditReport& rep
     if (!broken && file == &document) broken = structure_broken_by(document, edits, report);
     if (!broken) broken = find_broken_binding(*file, edits, report);
   }
-  if (!document.program || document.program->broken) return;
-  warn_of_moved_host_values(document, report);
+  if (programs_in(document).empty() || (document.program && document.program->broken)) return;
+  if (document.program) warn_of_moved_host_values(document, report);
   warn_of_devices_left(document, report);
 }
 

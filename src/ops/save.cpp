@@ -3,6 +3,7 @@
 #include "ops/save.h"
 
 #include "base/fail.h"
+#include "formats/nested/archive_output.h"
 #include "ops/cast.h"
 #include "ops/output_review.h"
 #include "ops/save_shards.h"
@@ -35,9 +36,9 @@ void refuse_own_part(const Document& document, const std::filesystem::path& path
 }
 
 /// `open` is given the size of the output and returns its sink, or null in a dry run.
-SaveReport save_one_file(const Document& document, OutputFormat format, const Progress& progress,
+SaveReport save_one_file(const Document& document, OutputPlan plan, OutputFormat format,
+                         const Progress& progress,
                          const std::function<std::unique_ptr<Sink>(std::uint64_t size)>& open) {
-  OutputPlan plan = plan_output(document, format);
   if (const std::unique_ptr<Sink> sink = open(plan.layout.size())) {
     write_output(document, plan, *sink, progress);
     sink->commit();
@@ -61,22 +62,36 @@ std::filesystem::path file_meant_by(const Document& document, const std::filesys
   return is_own_folder ? path / document.origin.file.lexically_relative(document.origin.folder) : path;
 }
 
-/// A compressed input stays so where its readers expect that: in its own place, under a name that ends in
-/// `.gz`, and as joblib, which tells by the content.
-Compression compression_for(const Document& document, const std::filesystem::path& path,
-                            OutputFormat format) {
+bool replaces_input(const Document& document, const std::filesystem::path& path) {
   std::error_code ignored;
-  const bool replaces_input = std::filesystem::equivalent(path, document.origin.file, ignored);
-  if (replaces_input && document.origin.is_archive) {
-    fail(ErrorKind::unsupported,
-         text("{} is an archive, and replacing it by a checkpoint would lose its other files and its format.",
-              document.name),
-         "Write the weights to a file of their own, as with -o weights.pt.");
-  }
-  if (document.origin.compression != Compression::none && !document.origin.is_archive &&
-      path.extension() == ".gz")
+  return std::filesystem::equivalent(path, document.origin.file, ignored);
+}
+
+/// An archive stays one in its own place, and under a name that ends as such an archive's does.
+bool stays_archive(const Document& document, const std::filesystem::path& path, const SaveOptions& options) {
+  if (!document.origin.archive) return false;
+  if (!replaces_input(document, path))
+    return !options.format && names_its_archive(document, path) && fits_its_archive(document);
+  const OutputFormat own = own_format(document);
+  if (options.format.value_or(own) == own && fits_its_archive(document)) return true;
+  fail(ErrorKind::unsupported,
+       text("{} is an archive, and replacing it by a checkpoint would lose its other files and its format.",
+            document.name),
+       "Write the weights to a file of their own, as with -o weights.pt.");
+}
+
+/// A compressed input stays so where its readers expect that: in its own place, under a name that ends in
+/// `.gz`, and as joblib or `.nemo`, whose readers tell by the content.
+Compression compression_for(const Document& document, const std::filesystem::path& path, OutputFormat format,
+                            bool is_archive) {
+  const Compression own = document.origin.compression;
+  const std::string ending = lowercase(path.extension().string());
+  if (document.origin.archive && !is_archive) return Compression::none;
+  if ((is_archive || own != Compression::none) && (ending == ".gz" || ending == ".tgz") &&
+      !replaces_input(document, path))
     return Compression::gzip;
-  return replaces_input || format == OutputFormat::joblib ? document.origin.compression : Compression::none;
+  const bool tells_by_content = is_archive ? ending == ".nemo" : format == OutputFormat::joblib;
+  return tells_by_content || replaces_input(document, path) ? own : Compression::none;
 }
 
 }  // namespace
@@ -86,8 +101,10 @@ SaveReport save_document(const Document& document, const std::filesystem::path& 
   if (options.max_shard_size) return with_warnings(document, options, save_shards(document, path, options));
   const std::filesystem::path file = file_meant_by(document, path);
   refuse_own_part(document, file);
-  const OutputFormat format = options.format.value_or(default_format(document, file));
-  const Compression compression = compression_for(document, file, format);
+  const bool is_archive = stays_archive(document, file, options);
+  const OutputFormat format =
+      is_archive ? own_format(document) : options.format.value_or(default_format(document, file));
+  const Compression compression = compression_for(document, file, format, is_archive);
   std::uint64_t compressed_size = 0;
   const auto open = [&](std::uint64_t size) -> std::unique_ptr<Sink> {
     if (options.dry_run) {
@@ -98,7 +115,10 @@ SaveReport save_document(const Document& document, const std::filesystem::path& 
     return compression == Compression::none ? std::move(sink)
                                             : compressing_sink(std::move(sink), compression, compressed_size);
   };
-  SaveReport report = save_one_file(document, format, options.progress, open);
+  SaveReport report =
+      save_one_file(document, is_archive ? plan_archive(document) : plan_output(document, format), format,
+                    options.progress, open);
+  report.is_archive = is_archive;
   if (compressed_size > 0) report.nbytes = compressed_size;
   report.path = file;
   return with_warnings(document, options, std::move(report), compression);
@@ -115,9 +135,10 @@ SaveReport save_document(const Document& document, const WriteFunction& writer, 
   const auto open = [&](std::uint64_t /*size*/) {
     return options.dry_run ? nullptr : std::make_unique<WriterSink>(writer);
   };
+  const OutputFormat format = options.format.value_or(default_format(document, {}));
   return with_warnings(
       document, options,
-      save_one_file(document, options.format.value_or(default_format(document, {})), options.progress, open));
+      save_one_file(document, plan_output(document, format), format, options.progress, open));
 }
 
 void refuse_own_input(const Document& document, const os::File& output) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "formats/nested/archive.h"
 #include "graph/outline.h"
 #include "graph/values.h"
 
@@ -35,6 +36,11 @@ VerifyReport verify_document(const Document& document, const Progress& progress)
   std::vector<Attachment> records = document.attachments;
   for (const NestedFile& file : document.nested) {
     if (file.opened) std::ranges::copy(file.opened->attachments, std::back_inserter(records));
+  }
+  if (const Archive* archive = document.origin.archive.get()) {
+    for (const Archive::Member& member : archive->members) {
+      if (!member.is_checkpoint && member.blob.crc) records.push_back({member.path, member.blob});
+    }
   }
   for (const Attachment& record : records) blobs.push_back(record.blob);
 
@@ -75,8 +81,10 @@ void fail_damaged_storage(const Document& document, StorageId storage, std::stri
   fail(ErrorKind::damaged,
        text("{} is damaged: the data of {} is wrong: {}.", file_holding(document, storage),
             paths.empty() ? "a record" : listed(paths), cause),
-       "Copy or download it again, or restore it from a backup. To rescue the rest, drop what `ferry verify` "
-       "or verify() lists.");
+       text("Copy or download it again, or restore it from a backup. To rescue the rest, drop what `ferry "
+            "verify` "
+            "or verify() lists{}.",
+            document.program ? ", and take the state dict" : ""));
 }
 
 }  // namespace ferry::detail

@@ -15,8 +15,8 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 import tensorferry
-from support import assert_same, ferry, listing, paths, save
-from support.archives import flip_bit
+from support import FIXTURES, assert_same, ferry, listing, paths, save
+from support.archives import flip_bit, write_tar, write_zip
 from support.processes import run_two_ranks
 
 KEY = "transformer.wpe.weight"
@@ -135,7 +135,9 @@ def test_a_trainers_folder_is_listed_whole_and_loads_as_its_weights():
     assert [row.path for row in tensorferry.inspect("run").tensors] == paths("run")
     assert list(tensorferry.load("run/checkpoint-5")) == ["w"]
     assert "does not include optimizer.pt" in ferry("convert", "run/checkpoint-5", "w.safetensors").stderr
-    assert "Not examined: optimizer.pt" in ferry("diff", "run/checkpoint-5", "w.safetensors").stdout
+    compared = ferry("diff", "run/checkpoint-5", "w.safetensors").stdout
+    assert "Not examined: optimizer.pt (not the weights) of run/checkpoint-5 and" in compared
+    assert ferry("verify", "run/checkpoint-5").stdout.startswith("run/checkpoint-5: ")
 
 
 @pytest.mark.usefixtures("run")
@@ -199,6 +201,27 @@ def test_a_file_in_another_format_is_no_damage_and_depth_is_limited():
     assert "tokens.bin" in verdict
     assert "1/2/3/4/5 (more than 4 folders deep)" in verdict
     assert len(listing("top")) == 2
+
+
+def test_checkpoints_with_any_name_are_found_by_their_content():
+    put("top/a.pt")
+    put("top/mace.model", device="cuda:1")
+    save({"w": torch.ones(1)}, "top/checkpoint", legacy=True)
+    shutil.copyfile(FIXTURES / "traced_cuda3.pt", "top/vad.jit")
+    write_zip("top/agent.zip", {"data": b"{}", "policy.pth": Path("top/a.pt").read_bytes()}, folder="")
+    write_tar("top/backup.tar", {"a.pt": Path("top/a.pt").read_bytes()})
+    Path("top/spiece.model").write_bytes(b"\n\x0e\n\x05<unk>" + bytes(20))
+    assert {path.split("/")[0] for path in paths("top")} == {
+        "a.pt",
+        "mace.model",
+        "checkpoint",
+        "vad.jit",
+        "agent.zip",
+    }
+    assert json.loads(ferry("devices", "top", "--json").stdout)["unexamined"] == [
+        "backup.tar (name it to look inside)",
+        "data (not a checkpoint) of agent.zip",
+    ]
 
 
 def test_deepspeed_is_named():

@@ -213,6 +213,20 @@ def test_bytes_that_cannot_be_opened_are_named_and_kept(reason):
         assert tensorferry.load("in.pt", "cpu")["blob"] == inner
 
 
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_nested_checkpoint_that_pytorch_cannot_read_fails_verify(legacy):
+    inner = saved(weights(), legacy=legacy)
+    for broken in (inner[:-30], inner.replace(b"_rebuild_tensor_v2\n", b"_rebuild_tensor_v2\n\xff")):
+        done = ferry("verify", write("in.pkl", pickle.dumps({"module_": broken})), status=1)
+        assert "the bytes at module_" in done.stdout
+        assert "--drop" not in done.stderr
+
+
+def test_the_start_of_some_other_zip_file_is_no_damage():
+    start = Path(write_zip("other.zip", {"notes": bytes(200)})).read_bytes()[:100]
+    assert "Not examined" in ferry("verify", write("in.pkl", pickle.dumps({"start": start}))).stdout
+
+
 def test_only_so_many_nested_files_are_opened():
     write("in.pkl", pickle.dumps([pickle.dumps([torch.device("cuda:1"), i]) for i in range(4097)]))
     report = json.loads(ferry("devices", "in.pkl", "--json").stdout)
@@ -386,13 +400,49 @@ def test_a_nemo_file_opens_as_its_weights(mode):
     assert_same(tensorferry.load("m.nemo", "cpu"), weights())
     report = ferry("devices", "m.nemo").stdout
     assert "Not examined: model_config.yaml" in report
-    assert "model_config.yaml" in ferry(*report.splitlines()[-1].split()[1:]).stderr
-    assert_same(torch.load("m-cpu.pt"), weights())
-    assert "promises a NeMo archive" in ferry("convert", "m.nemo", "n.nemo").stderr
+    assert "model_config.yaml" in ferry("convert", "m.nemo", "w.pt", "--to", "cpu").stderr
+    assert_same(torch.load("w.pt"), weights())
+    assert "promises a NeMo archive" in ferry("convert", "m.nemo", "n.nemo", "--format", "torch").stderr
 
     before = Path("m.nemo").read_bytes()
-    assert "archive" in ferry("edit", "m.nemo", "--to", "cpu", "--in-place", status=1).stderr
+    assert "archive" in ferry("edit", "m.nemo", "--format", "safetensors", "--in-place", status=1).stderr
     assert Path("m.nemo").read_bytes() == before
+
+    assert ferry(*report.splitlines()[-1].split()[1:]).stderr == ""
+    assert "an archive like the input" in ferry("edit", "m.nemo", "--to", "cpu", "--in-place").stdout
+    for name in ("m-cpu.nemo", "m.nemo"):
+        members = tar_members(name, "r:gz" if mode == "w:gz" else "r:")
+        assert list(members) == ["./model_config.yaml", "./model_weights.ckpt"]
+        assert members["./model_config.yaml"] == b"layers: 2\n"
+        assert_same(torch_load(members["./model_weights.ckpt"]), weights())
+
+
+def tar_members(file, mode="r:"):
+    with tarfile.open(file, mode) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+@pytest.mark.parametrize("dialect", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tar_is_written_back_with_each_checkpoint_in_its_own_format(dialect):
+    long, program = "é" * 60 + "/model.safetensors", (FIXTURES / "traced_cuda3.pt").read_bytes()
+    members = {
+        long: safetensors.torch.save({"w": torch.ones(2), "junk": torch.ones(300)}),
+        "notes.txt": b"hello",
+        "optimizer.pt": saved(weights()),
+        "a/net.pkl": pickled(weights()),
+        "a/traced.pt": program,
+    }
+    write_tar("run.tar", members, dialect=dialect)
+    edits = ["--to", "cpu", "--drop", "optimizer.pt", "--drop", "**/junk"]
+    assert ferry("edit", "run.tar", *edits, "-o", "out.tar.gz").stderr == ""
+    result = tar_members("out.tar.gz", "r:gz")
+    assert list(result) == [long, "notes.txt", "a/net.pkl", "a/traced.pt"]
+    assert_same(safetensors.torch.load(result[long]), {"w": torch.ones(2)})
+    assert_same(pickle.loads(result["a/net.pkl"]), weights())
+    ferry("edit", FIXTURES / "traced_cuda3.pt", "--to", "cpu", "-o", "traced.pt")
+    assert result["a/traced.pt"] == Path("traced.pt").read_bytes()
+    assert "promises an archive" in ferry("edit", "run.tar", "--root", "optimizer.pt", "-o", "one.tar").stderr
+    assert "archive" in ferry("edit", "run.tar", "--rename", "a=b", "--in-place", status=1).stderr
 
 
 @pytest.mark.parametrize("dialect", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -445,8 +495,23 @@ def test_a_stable_baselines3_file(folder, method):
     ]
     ferry("convert", "agent.zip", "policy.pt", "--root", "policy.pth", "--to", "cpu")
     assert_same(torch.load("policy.pt"), weights())
-    assert "promises an archive" in ferry("convert", "agent.zip", "cpu.zip").stderr
-    ferry("edit", "agent.zip", "--to", "cpu", "--in-place", status=1)
+    assert "promises an archive" in ferry("convert", "agent.zip", "one.zip", "--root", "policy.pth").stderr
+    assert ferry("edit", "agent.zip", "--to", "cpu", "--in-place").stderr == ""
+    with zipfile.ZipFile("agent.zip") as archive:
+        assert archive.namelist() == [folder + name for name in members]
+        assert archive.read(folder + "data") == members["data"]
+        assert_same(torch_load(archive.read(folder + "policy.pth")), weights())
+
+
+@pytest.mark.parametrize(
+    "content", [b'{"policy_class"', weights()["weight"].numpy().tobytes()], ids=["text", "weights"]
+)
+def test_damage_in_a_zip_file_of_checkpoints_is_found_and_never_copied(content):
+    members = {"data": b'{"policy_class": {}}', "policy.pth": saved(weights()), "other.pth": saved({})}
+    intact = Path(write_zip("agent.zip", members, folder="")).read_bytes()
+    write("agent.zip", intact.replace(content, content[:-1] + b"?"))
+    ferry("verify", "agent.zip", status=1)
+    assert "damaged" in refused("agent.zip", "--to", "cpu", out="cpu.zip")
 
 
 def test_archives_are_limited():

@@ -149,6 +149,109 @@ def test_devices_in_code_have_their_place_and_text_stays():
     assert not changes("m.pt", out, status=0)
 
 
+def send_to_a_device_that_is_named_by_text(x, label: str, where: str):
+    return x.to(where), label
+
+
+class Keeper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.home, self.label = "cuda:3", "cuda:3"
+
+    def forward(self) -> str:
+        return self.home
+
+
+class Roundabout(nn.Module):
+    """Its strings reach `to` in every indirect way. Those that it returns never do."""
+
+    maybe: str | None
+
+    def __init__(self):
+        super().__init__()
+        self.keeper, self.other, self.handed, self.maybe, self.later = (
+            Keeper(),
+            Keeper(),
+            "cuda:1",
+            "cuda:2",
+            "",
+        )
+        self.several, self.config = ["cuda:0", "cuda:1"], {"device": "cuda:3", "trained on": "cuda:3"}
+
+    def place(self, x, where: str):
+        return x.to(where)
+
+    def forward(self, x):
+        self.later = "cuda:2"
+        sent, label = send_to_a_device_that_is_named_by_text(x, "cuda:5", "cuda:3")
+        first, note = "cuda:1", "cuda:7"
+        if x.dim() > 0:
+            first, note = "cuda:0", "cuda:6"
+        parts = [sent, self.place(x, self.handed), x.to(self.keeper()), x.to(self.other.home), x.to(first)]
+        parts += [x.to(self.config["device"]), x.to(self.later)]
+        for where in self.several:
+            parts.append(x.to(where))
+        maybe = self.maybe
+        if maybe is not None:
+            parts.append(x.to(maybe))
+        return torch.stack(parts), [label, note, self.keeper.label, self.config["trained on"]]
+
+
+@pytest.mark.parametrize("file", ["m.pt", "m.ptl"])
+def test_a_string_follows_the_map_however_it_becomes_a_device(file):
+    module = script(Roundabout())
+    module._save_for_lite_interpreter(file) if file.endswith(".ptl") else module.save(file)
+    parts, texts = run(moved(file, "--to", "cpu"))
+    assert torch.equal(parts, example().expand(10, 2, 4))
+    assert texts == ["cuda:5", "cuda:6", "cuda:3", "cuda:3"]
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rank = 3
+
+    def forward(self, x):
+        parts = [x.to(torch.device("cuda", self.rank)), x.to(f"cuda:{self.rank}")]
+        return torch.stack(
+            [parts[0], parts[1], x.to("cuda:" + str(self.rank)), x.to("mps")]
+        ), f"cuda:{self.rank}"
+
+
+def test_a_device_whose_index_is_computed():
+    module = script(Counting())
+    module.save("m.pt")
+    assert sorted(places("m.pt").values()) == ["cuda"] * 3 + ["mps"]
+    parts, text = run(moved("m.pt", "--to", "cpu"))
+    assert torch.equal(parts, example().expand(4, 2, 4))
+    assert text == "cuda:3"
+    # A device that stays keeps its index.
+    assert loaded(moved("m.pt", "--map", "mps=cpu")).code == loaded("m.pt").code.replace('"mps"', '"cpu"')
+    module._save_for_lite_interpreter("m.ptl")
+    assert "cannot be rewritten" in refused("m.ptl", "--to", "cpu")
+
+
+class Waiting(nn.Module):
+    def forward(self, x):
+        torch.cuda.synchronize()
+        return x
+
+
+class Pinning(nn.Module):
+    def forward(self, x):
+        return x.pin_memory()
+
+
+@pytest.mark.parametrize(("module", "operator"), [(Waiting, "cuda.synchronize"), (Pinning, "pin_memory")])
+def test_code_that_needs_a_gpu_without_naming_one(module, operator):
+    script(module()).save("m.pt")
+    torch.save({"program": Path("m.pt").read_bytes()}, "held.pt")
+    for file in ("m.pt", "held.pt"):
+        assert not report(file)["fixes"]
+        assert operator in ferry("devices", file).stdout
+        assert operator in refused(file, "--to", "cpu")
+
+
 def test_a_map_swaps_devices_and_place_reaches_code():
     script(Wandering()).save("m.pt")
     swap = {"cuda:1": "cuda:3", "cuda:3": "cuda:1"}
@@ -170,6 +273,8 @@ def test_a_device_that_is_left_or_a_host_that_moves_is_warned_of():
     )
     assert "names the CPU beside" in ferry("edit", on_gpu, "--to", "cuda:0", "--dry-run").stderr
     assert not ferry("edit", on_gpu, "--map", "cuda=cuda:0", "--dry-run").stderr
+    torch.save({"program": Path(on_gpu).read_bytes()}, "held.pt")
+    assert "cuda:1 at program/<code>/" in ferry("edit", "held.pt", "--map", "cuda:3=cpu", "--dry-run").stderr
 
 
 def test_errors_still_point_at_the_right_line_of_python():
@@ -277,6 +382,21 @@ def test_ties_views_subgraphs_and_dynamic_shapes(protocol):
     weights = torch.load("w.pt")
     weights.pop("unsaved", None)  # Some versions export it as state.
     torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=0)
+
+
+def test_an_autocast_region_follows_the_tensors_that_it_acted_on():
+    class Mixed(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(x).float()
+
+    torch.export.save(torch.export.export(Mixed(4, 4), (example(),)), "m.pt2")
+    there = moved("m.pt2", "--to", "cuda:3")
+    assert b'"as_string": "cuda"' in records(there)["models/model.json"]
+    assert not changes("m.pt2", there, status=0)
+    assert torch.equal(run(moved(there, "--map", "cuda:3=cpu")), run("m.pt2"))
+    idle = replaced("m.pt2", b'"as_string": "cpu"', b'"as_string": "xpu"', "model.json")
+    assert list(places(moved(idle, "--to", "cuda"), "device_strings").values()) == ["xpu"]
 
 
 def test_a_program_exported_for_a_gpu_with_fake_tensors():
@@ -416,6 +536,9 @@ def test_damaged_weights_are_named_and_never_copied(made, kind, record):
     flip_bit(file := made(kind), record)
     assert re.search("shift|layer", ferry("verify", file, status=1).stdout)
     assert "damaged" in refused(file, "--to", "cuda")
+    assert "ferry edit --state-dict --drop" in ferry("verify", file, status=1).stderr
+    damaged = [path for damage in tensorferry.open(file).verify().damage for path in damage.paths]
+    ferry("verify", moved(file, "--state-dict", "--drop", *damaged))
 
 
 # Comparing

@@ -9,7 +9,10 @@
 
 #include "base/fail.h"
 #include "base/limits.h"
+#include "formats/formats.h"
+#include "formats/nested/nested_input.h"
 #include "formats/not_a_checkpoint.h"
+#include "formats/safetensors/input.h"
 #include "formats/sharded/dcp_input.h"
 #include "formats/sharded/index_json.h"
 #include "formats/sharded/shard_files.h"
@@ -44,6 +47,12 @@ constexpr auto kCheckpointEndings = std::to_array<std::string_view>(
     {".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".pickle", ".joblib", ".pt2", ".ptl", ".nemo",
      ".pth.tar", ".pt.tar", ".pt.gz", ".pth.gz", ".pkl.gz"});
 
+/// A folder may hold a data set, so files with these endings are not even looked at. The last is part of a
+/// distributed checkpoint.
+constexpr auto kOtherEndings = std::to_array<std::string_view>(
+    {".json", ".jsonl", ".txt", ".md",   ".yaml", ".yml", ".csv",   ".log",     ".py",       ".png",   ".jpg",
+     ".jpeg", ".webp",  ".wav", ".flac", ".mp3",  ".mp4", ".arrow", ".parquet", ".metadata", ".distcp"});
+
 struct Candidate {
   std::string variant;
   std::size_t rank;
@@ -69,6 +78,30 @@ bool has_checkpoint_ending(const std::string& name) {
   return std::ranges::any_of(kCheckpointEndings, [lower = lowercase(name)](std::string_view ending) {
     return lower.ends_with(ending);
   });
+}
+
+/// People name checkpoints freely, as in `mace.model` or `vad.jit`, so the content of any other file decides.
+void sort_by_content(const fs::path& folder, const std::string& name, Survey& survey) {
+  std::error_code ignored;
+  if (std::ranges::count(kOtherEndings, lowercase(fs::path(name).extension().string())) > 0 ||
+      !fs::is_regular_file(folder / name, ignored))
+    return;
+  std::string head;
+  try {
+    const SourcePtr file = open_file(folder / name);
+    head = read_string(*file, 0, std::min<std::uint64_t>(file->size(), 512));
+  } catch (const Error&) {
+    return survey.unexamined.push_back(text("{} (it cannot be read)", escaped(name)));
+  }
+  if (head.size() < 16 || !is_known_format(head)) return;
+  // stable-baselines3 starts its zip files with a record named "data".
+  const bool is_agent = head.starts_with("PK") && head.size() > 34 && head.compare(26, 2, "\4\0", 2) == 0 &&
+                        head.compare(30, 4, "data") == 0;
+  const bool is_safetensors = looks_like_safetensors(head);
+  if (is_written_by_pytorch(head) || is_agent || (is_safetensors ? head[9] == '"' : head.starts_with('\x80')))
+    survey.files.push_back(name);
+  else if (!is_safetensors)
+    survey.unexamined.push_back(text("{} (name it to look inside)", escaped(name)));
 }
 
 std::vector<std::string> entries_of(const fs::path& folder) {
@@ -163,6 +196,8 @@ Survey survey_folder(const fs::path& folder) {
     } else if (is_index(name) || has_checkpoint_ending(name)) {
       const bool is_rival = has_weights && (as_weights(name) || is_index(name) || is_numbered_shard(name));
       (is_rival ? survey.rivals : survey.files).push_back(name);
+    } else {
+      sort_by_content(folder, name, survey);
     }
   }
   return survey;

@@ -8,6 +8,7 @@
 #include "codec/tar_reader.h"
 #include "codec/zip_reader.h"
 #include "formats/formats.h"
+#include "formats/nested/archive.h"
 #include "formats/nested/collection.h"
 #include "formats/not_a_checkpoint.h"
 
@@ -15,11 +16,6 @@ namespace ferry::detail {
 namespace {
 
 constexpr std::uint64_t kMemberHead = 512;
-
-struct Member {
-  std::string name;
-  SourcePtr bytes;
-};
 
 /// Reads `content` as the document, which then goes on describing the file around it.
 void read_in_place_of(const SourcePtr& outer, const SourcePtr& content, Document& document) {
@@ -35,48 +31,76 @@ bool is_archivers_own(std::string_view path) {
          path.ends_with(".DS_Store");
 }
 
-void read_members(const SourcePtr& source, std::vector<Member> members, std::vector<std::string> others,
-                  Document& document) {
-  std::erase_if(members, [&](const Member& member) {
-    if (is_archivers_own(member.name)) return true;
-    const std::string head = read_string(*member.bytes, 0, std::min(member.bytes->size(), kMemberHead));
-    if (is_known_format(head)) return false;
-    others.push_back(text("{} (not a checkpoint)", escaped(member.name)));
-    return true;
-  });
-  if (members.empty()) {
+SourcePtr member_source(const Document& document, const Archive::Member& member) {
+  Blob blob = member.blob;
+  locate({&blob, 1});
+  return slice_source(blob.source, blob.offset, blob.stored_size,
+                      text("{} in {}", escaped(member.path), document.name));
+}
+
+bool is_wrapped(const Document& file) {
+  return file.origin.archive || file.origin.compression != Compression::none;
+}
+
+/// Marks the members that are checkpoints, and returns the others as Document::unexamined words them.
+std::vector<std::string> find_checkpoints(Archive& archive, const Document& document) {
+  std::vector<std::string> others;
+  for (Archive::Member& member : archive.members) {
+    if (is_archivers_own(member.entry.name)) continue;
+    if (!member.entry.is_plain) {
+      others.push_back(text("{} (a link or a special file)", escaped(member.path)));
+      continue;
+    }
+    const SourcePtr bytes = member_source(document, member);
+    member.is_checkpoint = is_known_format(read_string(*bytes, 0, std::min(bytes->size(), kMemberHead)));
+    if (member.is_checkpoint) continue;
+    if (!archive.tar && member.path.ends_with(".pth"))
+      fail_damaged(document.name, text("its file {} is not a checkpoint", escaped(member.path)));
+    others.push_back(text("{} (not a checkpoint)", escaped(member.path)));
+  }
+  return others;
+}
+
+void read_collection(Archive& archive, std::vector<std::string>& others, Document& document) {
+  Collection collection(document);
+  for (Archive::Member& member : archive.members) {
+    if (!member.is_checkpoint) continue;
+    try {
+      const SourcePtr bytes = member_source(document, member);
+      Document file = read_within(document, [&](Document& part) { read_file(bytes, bytes->name(), part); });
+      archive.is_rewritable = archive.is_rewritable && !is_wrapped(file);
+      member.file = collection.add(member.path, std::move(file));
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::format) throw;
+      member.is_checkpoint = false;
+      others.push_back(text("{} (in a format that is not read)", escaped(member.path)));
+      document.warnings.push_back(text("{} It is left out.", error.cause()));
+    }
+  }
+  if (document.graph.items(document.root).empty())
+    fail(ErrorKind::format, document.warnings.front(),
+         "The archive holds no other checkpoint that can be read.");
+}
+
+void read_members(const SourcePtr& source, Archive archive, Document& document) {
+  std::vector<std::string> others = find_checkpoints(archive, document);
+  const auto first = std::ranges::find_if(archive.members, &Archive::Member::is_checkpoint);
+  if (first == archive.members.end()) {
     fail(ErrorKind::format,
          text("{} is a tar or zip archive with no checkpoint in it{}{}.", document.name,
               others.empty() ? "" : ": it holds ", listed(others)),
          "Check that it is the right file.");
   }
-  if (members.size() == 1) {
-    read_in_place_of(source, members.front().bytes, document);
-    document.origin.compression = Compression::none;
+  archive.is_collection = std::ranges::count_if(archive.members, &Archive::Member::is_checkpoint) > 1;
+  if (archive.is_collection) {
+    read_collection(archive, others, document);
   } else {
-    Collection collection(document);
-    for (const Member& member : members) {
-      try {
-        collection.add(member.name, read_within(document, [&](Document& part) {
-                         read_file(member.bytes, member.bytes->name(), part);
-                       }));
-      } catch (const Error& error) {
-        if (error.kind() != ErrorKind::format) throw;
-        others.push_back(text("{} (in a format that is not read)", escaped(member.name)));
-        document.warnings.push_back(text("{} It is left out.", error.cause()));
-      }
-    }
-    if (document.graph.items(document.root).empty())
-      fail(ErrorKind::format, document.warnings.front(),
-           "The archive holds no other checkpoint that can be read.");
+    read_in_place_of(source, member_source(document, *first), document);
+    archive.is_rewritable = !is_wrapped(document);
+    document.origin.compression = Compression::none;
   }
-  document.origin.is_archive = true;
+  document.origin.archive = std::make_shared<const Archive>(std::move(archive));
   document.unexamined.insert(document.unexamined.end(), others.begin(), others.end());
-}
-
-SourcePtr member_source(const Document& document, std::string_view name, SourcePtr parent,
-                        std::uint64_t offset, std::uint64_t size) {
-  return slice_source(std::move(parent), offset, size, text("{} in {}", escaped(name), document.name));
 }
 
 /// Refuses the tar files whose members make sense only together.
@@ -117,24 +141,18 @@ void read_compressed(const SourcePtr& source, Document& document) {
 }
 
 void read_tar(const SourcePtr& source, Document& document) {
-  std::vector<TarEntry> entries = list_tar(*source);
+  const std::vector<TarEntry> entries = list_tar(*source);
   refuse_joint_members(entries, document.name);
-  std::vector<Member> members;
-  std::vector<std::string> others;
+  Archive archive{.tar = source};
   std::set<std::string> seen;
   // Of two files with one name, unpacking leaves the later.
   for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
-    if (entry->name.starts_with("./")) entry->name.erase(0, 2);
-    if (!seen.insert(entry->name).second) continue;
-    if (entry->is_plain) {
-      members.push_back(
-          {entry->name, member_source(document, entry->name, source, entry->offset, entry->size)});
-    } else {
-      others.push_back(text("{} (a link or a special file)", escaped(entry->name)));
-    }
+    std::string path = entry->name.substr(entry->name.starts_with("./") ? 2 : 0);
+    if (seen.insert(path).second)
+      archive.members.push_back({std::move(path), *entry, {source, entry->offset, entry->size}});
   }
-  std::ranges::reverse(members);
-  read_members(source, std::move(members), std::move(others), document);
+  std::ranges::reverse(archive.members);
+  read_members(source, std::move(archive), document);
 }
 
 bool read_other_zip(const SourcePtr& source, Document& document) {
@@ -155,21 +173,14 @@ bool read_other_zip(const SourcePtr& source, Document& document) {
     fail_limit(document.name, text("it has more than {}", counted(kMaxMembers, "file")));
   // Zipping the files again can put them in a folder.
   const std::string_view folder = marker->substr(0, marker->rfind('/') + 1);
-  std::vector<Member> members;
+  Archive archive;
   for (const ZipEntry& entry : zip->entries()) {
-    Blob blob = zip->blob(entry);
-    locate({&blob, 1});
-    const std::string_view name = entry.name.substr(entry.name.starts_with(folder) ? folder.size() : 0);
-    if (name.ends_with(".pth") && !is_archivers_own(entry.name)) {
-      const std::string head =
-          read_string(*blob.source, blob.offset, std::min(blob.stored_size, kMemberHead));
-      if (!is_known_format(head))
-        fail_damaged(document.name, text("its file {} is not a checkpoint", escaped(name)));
-    }
-    members.push_back(
-        {std::string(name), member_source(document, name, blob.source, blob.offset, blob.stored_size)});
+    archive.members.push_back(
+        {std::string(entry.name.substr(entry.name.starts_with(folder) ? folder.size() : 0)),
+         {.name = std::string(entry.name)},
+         zip->blob(entry)});
   }
-  read_members(source, std::move(members), {}, document);
+  read_members(source, std::move(archive), document);
   return true;
 }
 

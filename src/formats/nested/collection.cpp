@@ -36,23 +36,26 @@ NodeId Collection::dict_of(std::string_view folder) {
   return dict;
 }
 
-void Collection::take_notes(std::string_view path, Document& member) {
+void Collection::take_notes(std::string_view path, const Document& member) {
   document_.has_checksums = document_.has_checksums && member.has_checksums;
   for (const std::string& part : unexamined_parts(member))
     document_.unexamined.push_back(text("{} of {}", part, escaped(path)));
   for (std::string& warning : input_warnings(member)) document_.warnings.push_back(std::move(warning));
   if (member.program) return;
-  for (Attachment& attachment : member.attachments)
-    document_.attachments.push_back({text("{}/{}", path, attachment.name), std::move(attachment.blob)});
+  for (const Attachment& attachment : member.attachments)
+    document_.attachments.push_back({text("{}/{}", path, attachment.name), attachment.blob});
 }
 
-void Collection::add(std::string_view path, Document member) {
+std::shared_ptr<const Document> Collection::add(std::string_view path, Document member) {
   take_notes(path, member);
   const std::size_t start = path.rfind('/') + 1;
   const SourcePtr bytes = member.inputs.front();
   // A program is more than its objects, so it stays a file.
-  const NodeId value = member.program ? add_nested_file(document_, bytes, std::move(member)) : member.root;
+  const auto file = member.program ? nullptr : std::make_shared<const Document>(std::move(member));
+  // NOLINTNEXTLINE(bugprone-use-after-move): it has been moved only if `file` is set.
+  const NodeId value = file ? file->root : add_nested_file(document_, bytes, std::move(member));
   put(dict_of(path.substr(0, start)), path.substr(start), value);
+  return file;
 }
 
 void Collection::add_keys(std::string_view folder, std::string_view name, Document member) {
@@ -60,7 +63,7 @@ void Collection::add_keys(std::string_view folder, std::string_view name, Docume
   const NodeId mapping = graph_.mapping(member.root);
   const bool is_plain =
       graph_.is(member.root, Kind::dict) || graph_.is_call(member.root, "collections", "OrderedDict");
-  if (mapping == kNoNode || !is_plain || member.program) return add(path, std::move(member));
+  if (mapping == kNoNode || !is_plain || member.program) return void(add(path, std::move(member)));
   take_notes(path, member);
   const NodeId dict = dict_of(folder);
   const std::span<const NodeId> pairs = graph_.items(mapping);

@@ -15,7 +15,8 @@ class Collection {
   explicit Collection(Document& document);
 
   /// Adds `member`, which read_within() has returned, under a path with `/` between its folders.
-  void add(std::string_view path, Document member);
+  /// Returns `member`, or null if it is a program, which the document has taken over.
+  std::shared_ptr<const Document> add(std::string_view path, Document member);
 
   /// Puts the keys of `member` directly into the dict of `folder`, if it is a dict, and otherwise calls
   /// add().
@@ -24,7 +25,7 @@ class Collection {
  private:
   [[nodiscard]] NodeId dict_of(std::string_view folder);
   void put(NodeId dict, std::string_view key, NodeId value);
-  void take_notes(std::string_view path, Document& member);
+  void take_notes(std::string_view path, const Document& member);
 
   Document& document_;
   Graph& graph_;

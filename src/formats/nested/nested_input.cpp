@@ -7,6 +7,7 @@
 #include "base/devices.h"
 #include "base/fail.h"
 #include "base/limits.h"
+#include "base/little_endian.h"
 #include "formats/formats.h"
 #include "formats/nested/nested_output.h"
 #include "formats/safetensors/input.h"
@@ -23,6 +24,7 @@ namespace ferry::detail {
 namespace {
 
 constexpr std::uint64_t kSniffedBytes = 64;
+constexpr std::uint64_t kLongestZipHeader = 512;
 
 /// A shorter value cannot hold a tensor or a device.
 constexpr std::uint64_t kShortestFile = 16;
@@ -90,12 +92,13 @@ std::string obstacle_to_opening(const Nesting& nesting, const Source& bytes) {
   return compression_of(read_string(bytes, 0, kShortestFile)) == Compression::gzip ? "it is compressed" : "";
 }
 
-/// Opens the file in `node`. Returns why it stays bytes although it may hold devices, or an empty string.
-std::string open_nested_file(Document& document, NodeId node) {
+/// Opens the file in `node`, or notes why it stays bytes although it may hold devices.
+void open_nested_file(Document& document, NodeId node) {
   Graph& graph = document.graph;
   const SourcePtr bytes = bytes_source(document, node);
   std::string obstacle = obstacle_to_opening(document.nesting, *bytes);
-  if (!obstacle.empty()) return obstacle;
+  if (!obstacle.empty()) return document.nesting.unopened.push_back({node, std::move(obstacle), false});
+  bool is_damaged = false;
   ++document.nesting.files;
   const auto first = static_cast<NodeId>(graph.size());
   const std::size_t storages = document.storages.size();
@@ -108,11 +111,13 @@ std::string open_nested_file(Document& document, NodeId node) {
       read_file(slice_source(bytes, 0, bytes->size(), name), name, part);
     });
     if (file->trailing_bytes > 0) obstacle = "it goes on after its end";
-    if (file->origin.is_archive) obstacle = "it is an archive";
+    if (file->origin.archive) obstacle = "it is an archive";
     if (as_device(graph, file->root)) obstacle = "it is only a torch.device";
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::io) throw;
     obstacle = error.cause().substr(0, error.cause().find_last_not_of('.') + 1);
+    is_damaged = error.kind() == ErrorKind::damaged &&
+                 is_written_by_pytorch(read_string(*bytes, 0, std::min(bytes->size(), kLongestZipHeader)));
   }
   document.nesting.held_bytes = held + held_bytes(graph, first);
   const bool matters = file && (file->program || !file->attachments.empty() ||
@@ -120,16 +125,26 @@ std::string open_nested_file(Document& document, NodeId node) {
   if (!obstacle.empty() || !matters) {
     document.storages.resize(storages);
     document.nesting.unopened.resize(unopened);
-    return obstacle;
+    if (!obstacle.empty()) document.nesting.unopened.push_back({node, std::move(obstacle), is_damaged});
+    return;
   }
   const bool is_bytearray = type_name(graph, node) == "bytearray";
   file->name = text("a file that {} holds as bytes", document.name);
   graph.replace(node, add_nested_file(document, bytes, std::move(*file)));
   graph.file(node).is_bytearray = is_bytearray;
-  return {};
 }
 
 }  // namespace
+
+bool is_written_by_pytorch(std::string_view head) {
+  constexpr std::size_t kNameLengthAt = 26;
+  constexpr std::size_t kNameAt = 30;
+  if (!looks_like_zip(head) || head.size() < kNameAt) return looks_like_legacy(head);
+  // PyTorch aligns each record with an extra field of its own, which follows the name.
+  const std::size_t name = load_le<std::uint16_t>(head.data() + kNameLengthAt);
+  const std::size_t extra = load_le<std::uint16_t>(head.data() + kNameLengthAt + 2);
+  return head.substr(std::min(kNameAt + name, head.size()), extra).find("FB") != std::string_view::npos;
+}
 
 bool looks_like_nested_file(std::string_view head) {
   head = head.substr(0, kSniffedBytes);
@@ -154,10 +169,7 @@ void attach_unread_bytes(Document& document, NodeId first, const SourcePtr& pick
 }
 
 void open_nested_files(Document& document, NodeId first) {
-  for (const NodeId node : find_candidates(document, first)) {
-    std::string obstacle = open_nested_file(document, node);
-    if (!obstacle.empty()) document.nesting.unopened.emplace_back(node, std::move(obstacle));
-  }
+  for (const NodeId node : find_candidates(document, first)) open_nested_file(document, node);
 }
 
 NodeId add_nested_file(Document& document, SourcePtr bytes, Document file) {
@@ -178,14 +190,15 @@ NodeId add_nested_file(Document& document, SourcePtr bytes, Document file) {
 
 void report_unopened_files(Document& document) {
   if (document.nesting.unopened.empty()) return;
-  std::unordered_map<NodeId, std::string> reasons(document.nesting.unopened.begin(),
-                                                  document.nesting.unopened.end());
-  document.nesting.unopened.clear();
+  std::unordered_map<NodeId, UnopenedFile> files;
+  for (UnopenedFile& file : std::exchange(document.nesting.unopened, {})) files[file.node] = std::move(file);
   const Outline outline(document);
   std::vector<std::string> parts;
   for (EntryId id = 0; id < outline.size(); ++id) {
-    if (const auto reason = reasons.extract(outline[id].node))
-      parts.push_back(text("the bytes at {} ({})", outline.path(id), reason.mapped()));
+    const auto file = files.extract(outline[id].node);
+    if (!file) continue;
+    parts.push_back(text("the bytes at {} ({})", outline.path(id), file.mapped().reason));
+    if (file.mapped().is_damaged) document.origin.damage.push_back(parts.back());
   }
   if (parts.empty()) return;
   document.warnings.push_back(

@@ -24,4 +24,7 @@ void open_nested_files(Document& document, NodeId first);
 /// Turns those notes into warnings and unexamined parts, with their paths.
 void report_unopened_files(Document& document);
 
+/// Returns true if a file's first 512 bytes show that PyTorch's own writer made it.
+[[nodiscard]] bool is_written_by_pytorch(std::string_view head);
+
 }  // namespace ferry::detail

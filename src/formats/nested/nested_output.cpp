@@ -57,24 +57,23 @@ class Snapshot {
   std::string out_;
 };
 
-/// Returns the opened file as a document of its own, which borrows the graph of `outer`.
-Document as_document(const Document& outer, const FileRef& file) {
-  const Document& opened = *outer.nested[file.index].opened;
+}  // namespace
+
+OutputPlan plan_file(const Document& outer, const Document& opened, NodeId root) {
   Document document;
   document.name = opened.name;
   document.format = opened.format;
   document.attachments = opened.attachments;
   document.metadata = opened.metadata;
-  document.root = file.root;
+  document.trailing_bytes = opened.trailing_bytes;
+  document.root = root;
   document.sections = opened.sections;
   document.program = opened.program;
   document.graph = outer.graph.overlay();
   document.storages = outer.storages;
   document.nested = outer.nested;
-  return document;
+  return plan_output(document, own_format(document));
 }
-
-}  // namespace
 
 std::string snapshot_of_file(const Document& document, NodeId node) {
   return Snapshot(document, true).take(document.graph.file(node));
@@ -97,11 +96,9 @@ OutputPlan plan_bytes(const Document& document, NodeId node) {
            "Leave the whole program out, or edit only the paths outside it.");
     }
   }
-  if (graph.is(node, Kind::file) && graph.file(node).root != kNoNode &&
-      snapshot_of_file(document, node) != *document.nested[graph.file(node).index].snapshot) {
-    const Document file = as_document(document, graph.file(node));
-    return plan_output(file, own_format(file));
-  }
+  if (opened != nullptr && graph.file(node).root != kNoNode &&
+      snapshot_of_file(document, node) != *document.nested[graph.file(node).index].snapshot)
+    return plan_file(document, *opened, graph.file(node).root);
   OutputPlan plan;
   plan.layout.add_blob(whole_blob(bytes_source(document, node)));
   plan.blob_storages = {kNoStorage};

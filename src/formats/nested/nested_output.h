@@ -13,6 +13,9 @@ namespace ferry::detail {
 /// Returns the same without the devices.
 [[nodiscard]] std::string structure_of_file(const Document& document, NodeId node);
 
+/// Plans the file that `opened` describes, in its own format, with the objects of `outer` from `root` on.
+[[nodiscard]] OutputPlan plan_file(const Document& outer, const Document& opened, NodeId root);
+
 /// Plans the present value of a bytes node of any kind.
 [[nodiscard]] OutputPlan plan_bytes(const Document& document, NodeId node);
 

@@ -9,6 +9,7 @@
 #include "formats/program/program_output.h"
 #include "formats/program/program_reader.h"
 #include "formats/program/script_code.h"
+#include "formats/program/script_tokens.h"
 #include "kernels/sha256.h"
 
 namespace ferry::detail {

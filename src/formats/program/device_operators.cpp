@@ -9,11 +9,26 @@ namespace ferry::detail {
 namespace {
 
 // Each is the start of an operator's name, without PyTorch's own namespace.
-constexpr auto kCudaOperators = std::to_array<std::string_view>(
-    {"cudnn_convolution", "cudnn_batch_norm", "_cudnn_rnn", "miopen_", "_flash_attention_forward",
-     "_efficient_attention_forward", "_scaled_dot_product_efficient_attention",
-     "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_flash_attention.", "_thnn_fused_",
-     "tensorrt.execute_engine", "higher_order.triton_kernel_wrapper"});
+constexpr auto kCudaOperators = std::to_array<std::string_view>({"cudnn_convolution",
+                                                                 "cudnn_batch_norm",
+                                                                 "_cudnn_rnn",
+                                                                 "miopen_",
+                                                                 "_flash_attention_forward",
+                                                                 "_efficient_attention_forward",
+                                                                 "_scaled_dot_product_efficient_attention",
+                                                                 "_scaled_dot_product_cudnn_attention",
+                                                                 "_scaled_dot_product_flash_attention.",
+                                                                 "_thnn_fused_",
+                                                                 "cuda.synchronize",
+                                                                 "cuda.current_stream",
+                                                                 "cuda.default_stream",
+                                                                 "cuda.set_stream",
+                                                                 "cuda._set_device",
+                                                                 "cuda._current_device",
+                                                                 "pin_memory.",
+                                                                 "_pin_memory.",
+                                                                 "tensorrt.execute_engine",
+                                                                 "higher_order.triton_kernel_wrapper"});
 constexpr auto kCpuOperators =
     std::to_array<std::string_view>({"quantized.linear", "quantized.conv", "prepacked.", "mkldnn_prepacked.",
                                      "mkldnn.", "to_mkldnn", "_scaled_dot_product_flash_attention_for_cpu"});

@@ -81,11 +81,18 @@ class ExportJson::Events {
     if (!open_.empty() && open_.back().ignored) return add(Graph::kNone);
     const NodeId node = graph_.add_string(value);
     const std::size_t start = consumed_ - 1 - value.size();
+    if (!follows_key("as_string") || open_.size() < 4 || !known_device(value) ||
+        json_.substr(start - 1, value.size() + 1) != '"' + value)
+      return add(node);
     // An operator may be given its device as text: {"name": "device", "arg": {"as_string": "cuda:3"}}.
-    if (follows_key("as_string") && open_.size() >= 2 &&
-        has_member(open_[open_.size() - 2], "name", "device") && known_device(value) &&
-        json_.substr(start - 1, value.size() + 1) == '"' + value)
-      add_device(node, {.range = {start, value.size()}, .saved = Device::from_tag(value)});
+    const Open& owner = open_[open_.size() - 4];
+    const bool starts_autocast = has_member(owner, "target", "torch.ops.higher_order.wrap_with_autocast") ||
+                                 has_member(owner, "target", "torch.amp.autocast_mode._enter_autocast");
+    if (starts_autocast || has_member(open_[open_.size() - 2], "name", "device")) {
+      add_device(node, {.range = {start, value.size()},
+                        .saved = Device::from_tag(value),
+                        .spelling = starts_autocast ? Patch::Spelling::type : Patch::Spelling::name});
+    }
     return add(node);
   }
 

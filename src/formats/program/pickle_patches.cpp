@@ -95,12 +95,42 @@ void PatchedPickle::add_device_attributes(NodeId object) {
     return;
   const std::span<NodeId> pairs = graph_.items(call.state);
   for (std::size_t i = 0; i < pairs.size(); i += 2) {
-    const NodeId value = pairs[i + 1];
-    if (!graph_.is(pairs[i], Kind::string) || !graph_.is(value, Kind::string) ||
-        !found->second.device_attributes.contains(graph_.bytes(pairs[i])))
+    if (graph_.is(pairs[i], Kind::string) && found->second.device_attributes.contains(graph_.bytes(pairs[i])))
+      add_device_strings(pairs[i + 1]);
+  }
+}
+
+void PatchedPickle::add_device_strings(NodeId& holder) {
+  const ScriptClass::Names& keys = document_.program->device_keys;
+  for (std::vector<NodeId*> pending{&holder}; !pending.empty();) {
+    NodeId& value = *pending.back();
+    pending.pop_back();
+    if (graph_.is(value, Kind::string)) {
+      const NodeId string = value;
+      if (const std::optional<Device> device = known_device(graph_.bytes(string)))
+        add(string, {.node = value = add_device(graph_, *device)});
       continue;
-    if (const std::optional<Device> device = known_device(graph_.bytes(value)))
-      add(value, {.node = pairs[i + 1] = add_device(graph_, *device)});
+    }
+    const NodeId container =
+        graph_.is_call(value, "torch.jit._pickle", "restore_type_tag") ? graph_.object(value).args : value;
+    const bool is_dict = graph_.is(container, Kind::dict);
+    if (!is_dict && !graph_.is(container, Kind::list) && !graph_.is(container, Kind::tuple)) continue;
+    if (!patched_.insert(container).second) continue;
+    const std::span<NodeId> items = graph_.items(container);
+    for (std::size_t i = is_dict ? 1 : 0; i < items.size(); i += is_dict ? 2 : 1) {
+      const bool has_name = is_dict && !keys.empty() && graph_.is(items[i - 1], Kind::string);
+      if (!has_name || keys.contains(graph_.bytes(items[i - 1]))) pending.push_back(&items[i]);
+    }
+  }
+}
+
+void PatchedPickle::add_device_texts(const ScriptClass::Names& texts) {
+  for (NodeId node = first_; node < end_ && !texts.empty(); ++node) {
+    if (!graph_.is(node, Kind::tuple)) continue;
+    for (NodeId& item : graph_.items(node)) {
+      if (use_of(item) != nullptr && graph_.is(item, Kind::string) && texts.contains(graph_.bytes(item)))
+        add_device_strings(item);
+    }
   }
 }
 
@@ -148,7 +178,7 @@ void PatchedPickle::add_other_uses() {
   for (const Extent frame : spans_.frames) patches_.push_back({.range = frame});
 }
 
-std::vector<Patch> PatchedPickle::finish() {
+std::vector<Patch> PatchedPickle::finish(const ScriptClass::Names& device_texts) {
   std::unordered_set<StorageId> tagged;
   for (const auto& [id, tag] : tags_) {
     if (!graph_.is(id, Kind::storage)) continue;
@@ -173,6 +203,7 @@ std::vector<Patch> PatchedPickle::finish() {
     if (!graph_.is(node, Kind::object) || wrappers.contains(node)) continue;
     as_device(graph_, node) ? add_device_call(node, node) : add_device_attributes(node);
   }
+  add_device_texts(device_texts);
   add_fake_tensors();
   add_other_uses();
   std::ranges::sort(patches_, {}, [](const Patch& patch) { return patch.range.offset; });

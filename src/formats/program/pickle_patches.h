@@ -26,13 +26,16 @@ class PatchedPickle {
   [[nodiscard]] std::vector<NodeId> tags_as_devices();
 
   /// Returns the patches. The storages must have been attached, unless tags_as_devices() was called.
-  [[nodiscard]] std::vector<Patch> finish();
+  /// The strings of `device_texts` count as devices wherever a tuple holds them.
+  [[nodiscard]] std::vector<Patch> finish(const ScriptClass::Names& device_texts = {});
 
  private:
   [[nodiscard]] const PickleSpans::StringUse* use_of(NodeId string) const;
   void add(NodeId string, Patch patch);
   void add_device_call(NodeId call, NodeId subject);
   void add_device_attributes(NodeId object);
+  void add_device_strings(NodeId& holder);
+  void add_device_texts(const ScriptClass::Names& texts);
   void add_fake_tensors();
   void add_other_uses();
 

@@ -21,16 +21,19 @@ using DeviceOfPatch = std::function<Device(const Patch&)>;
 /// Patches make no real record grow by more than this factor.
 constexpr std::uint64_t kLargestGrowth = 16;
 
+std::string spelling_of(const Device& device, Patch::Spelling spelling) {
+  if (spelling == Patch::Spelling::name) return device.str();
+  if (spelling == Patch::Spelling::type) return std::string(device.type());
+  const std::optional<int> index = device.index();
+  return text(R"({{"type": "{}", "index": {}}})", device.type(), index ? std::to_string(*index) : "null");
+}
+
+bool applies(const Patch& patch, const DeviceOfPatch& device_of_patch) {
+  return !patch.only_if_moved || device_of_patch(patch) != patch.saved;
+}
+
 std::string replacement(const Patch& patch, const DeviceOfPatch& device_of_patch) {
-  std::string spelled;
-  if (patch.has_device()) {
-    const Device device = device_of_patch(patch);
-    const std::optional<int> index = device.index();
-    spelled = patch.spelling == Patch::Spelling::name
-                  ? device.str()
-                  : text(R"({{"type": "{}", "index": {}}})", device.type(),
-                         index ? std::to_string(*index) : "null");
-  }
+  const std::string spelled = patch.has_device() ? spelling_of(device_of_patch(patch), patch.spelling) : "";
   std::string out;
   if (patch.pickled) {
     out += static_cast<char>(Op::binunicode);
@@ -105,7 +108,7 @@ class ProgramWriter {
     for (const Patch& patch : code.patches) {
       const std::int64_t growth =
           std::ssize(replacement(patch, device_)) - static_cast<std::int64_t>(patch.range.size);
-      if (growth != 0)
+      if (growth != 0 && applies(patch, device_))
         shifts.emplace_back(patch.range.offset + patch.range.size, shifts.back().second + growth);
     }
     if (shifts.size() == 1 || record.blob.size() > kLargePickle) return record.blob;
@@ -153,6 +156,7 @@ std::string patched_bytes(const Document& document, const ProgramRecord& record,
   std::string out;
   std::uint64_t done = 0;
   for (const Patch& patch : record.patches) {
+    if (!applies(patch, device)) continue;
     if (patch.range.offset < done || patch.range.offset + patch.range.size > bytes.size())
       fail_damaged(document.name, text("its record {} has two uses", escaped(record.name)));
     out.append(bytes, done, patch.range.offset - done).append(replacement(patch, device));

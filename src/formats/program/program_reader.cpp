@@ -67,11 +67,12 @@ std::string RecordSet::read(const ProgramRecord& record, std::uint64_t limit) co
   return zip_.read(entry_of(record), limit);
 }
 
-NodeId RecordSet::read_objects(ProgramRecord& record, std::string_view data) {
+NodeId RecordSet::read_objects(ProgramRecord& record, std::string_view data,
+                               const ScriptClass::Names& device_texts) {
   PatchedPickle pickle(archive_.pickle_in(entry_of(record)), document_);
   archive_.attach_storages(pickle.first(), data);
   record.content = Content::values;
-  record.patches = pickle.finish();
+  record.patches = pickle.finish(device_texts);
   unwrap_type_tags(document_.graph, pickle.first());
   return pickle.root();
 }
@@ -107,6 +108,11 @@ std::string ProgramBuilder::read_code(const ProgramRecord& record) {
   return records_.read(record, kMaxCodeBytes);
 }
 
+void ProgramBuilder::count_places(std::size_t count) {
+  if ((places_ += count) > 2 * kMaxCodeDevices)
+    fail_limit(document_.name, text("its code names more than {}", counted(kMaxCodeDevices, "device")));
+}
+
 /// A key that is taken gets a number, as in "net.py:12#2".
 void ProgramBuilder::append_child(NodeId dict, std::string_view key, NodeId node) {
   std::string unique(key);
@@ -114,8 +120,7 @@ void ProgramBuilder::append_child(NodeId dict, std::string_view key, NodeId node
   if (uses++ > 0) {
     while (children_[{dict, unique = text("{}#{}", key, uses)}].uses++ > 0) ++uses;
   }
-  if (++places_ > 2 * kMaxCodeDevices)
-    fail_limit(document_.name, text("its code names more than {}", counted(kMaxCodeDevices, "device")));
+  count_places(1);
   document_.graph.append(dict, std::array{document_.graph.add_string(unique), node});
 }
 

@@ -26,7 +26,9 @@ class RecordSet {
   [[nodiscard]] std::string read(const ProgramRecord& record, std::uint64_t limit) const;
 
   /// Reads a pickle whose storages lie in the folder `data`, gives its record patches, and returns its root.
-  NodeId read_objects(ProgramRecord& record, std::string_view data);
+  /// The strings of `device_texts` count as devices wherever a tuple holds them.
+  NodeId read_objects(ProgramRecord& record, std::string_view data,
+                      const ScriptClass::Names& device_texts = {});
 
   /// Returns the records. Those that hold no storage become attachments too, so that they are verified.
   [[nodiscard]] std::vector<ProgramRecord> finish(std::string_view prefix = {});
@@ -51,6 +53,9 @@ class ProgramBuilder {
 
   /// Returns the text of code or of a graph. All such records together are held to one limit.
   [[nodiscard]] std::string read_code(const ProgramRecord& record);
+
+  /// Counts findings that are held until all the code has been read, and throws if there are too many.
+  void count_places(std::size_t count);
 
   /// Lists `node` in the `<code>` section, at a `place` whose steps are divided by slashes.
   void add_to_code(std::string_view place, NodeId node);

@@ -31,6 +31,8 @@ class GraphDevices {
   void add_all() {
     record_.content = ProgramRecord::Content::graph;
     visit(json_.root(), {});
+    for (auto& [patch, user] : autocasts_) add_autocast(std::move(patch), user);
+    std::ranges::sort(record_.patches, {}, [](const Patch& patch) { return patch.range.offset; });
   }
 
  private:
@@ -44,7 +46,6 @@ class GraphDevices {
       if (const std::optional<OperatorDevice> bound = operator_device(json_.string(node, "target")))
         builder_.require_device(place(user), bound->type, bound->what);
     }
-    // The type of device that an autocast region is for is one such string.
     if (const NodeId string = json_.find(node, "as_string", Kind::string);
         string != kNoNode && !user.empty() && json_.device(string) == nullptr &&
         known_device(graph.bytes(string)).value_or(Device()).is_accelerator())
@@ -59,6 +60,7 @@ class GraphDevices {
   /// The graph records the device of every tensor that it computes. Those on one device are listed as one
   /// value.
   void add(Patch patch, std::string_view user) {
+    if (patch.spelling == Patch::Spelling::type) return void(autocasts_.emplace_back(std::move(patch), user));
     if (user.empty()) {
       const auto [shared, is_new] = of_tensors_.try_emplace(patch.saved);
       if (is_new) shared->second = builder_.add_code_device(place("tensor_values"), patch.saved);
@@ -69,12 +71,25 @@ class GraphDevices {
     record_.patches.push_back(std::move(patch));
   }
 
+  /// The graph asserts the dtypes that an autocast region gave, so the region follows the tensors that it
+  /// acted on. One for another type of device had no effect, and has to go on having none.
+  void add_autocast(Patch patch, std::string_view user) {
+    const auto tensors = of_tensors_.lower_bound(patch.saved);
+    if (tensors != of_tensors_.end() && tensors->first.type() == patch.saved.str()) {
+      std::tie(patch.saved, patch.node) = *tensors;
+      record_.patches.push_back(std::move(patch));
+    } else if (patch.saved.is_accelerator()) {
+      builder_.add_to_code(place(user), document_.graph.add_string(patch.saved.str()));
+    }
+  }
+
   ProgramBuilder& builder_;
   Document& document_;
   ProgramRecord& record_;
   std::string model_;
   ExportJson json_;
   std::map<Device, NodeId> of_tensors_;
+  std::vector<std::pair<Patch, std::string_view>> autocasts_;
 };
 
 class Pt2Reader {

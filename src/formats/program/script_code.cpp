@@ -1,109 +1,52 @@
 #include "formats/program/script_code.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "base/devices.h"
 #include "base/fail.h"
 #include "base/limits.h"
 #include "formats/program/device_operators.h"
+#include "formats/program/script_tokens.h"
 
 namespace ferry::detail {
 namespace {
 
-constexpr std::size_t kLongestScriptName = 4096;
-constexpr std::string_view kMakeDevice = "torch.device";
 /// The statements of a method that always run are indented this far.
 constexpr std::size_t kMethodIndent = 4;
 
-struct Token {
-  enum class Type : std::uint8_t { other, name, string };
+/// Returns the type of accelerator in text that an index completes, such as "cuda:" or "cuda:{}".
+std::optional<Device> type_awaiting_index(std::string_view start) {
+  if (start.ends_with("{}")) start.remove_suffix(2);
+  const std::optional<Device> type =
+      start.ends_with(':') ? known_device(start.substr(0, start.size() - 1)) : std::nullopt;
+  return type && type->is_accelerator() && !type->index() ? type : std::nullopt;
+}
 
-  Type type = Type::other;
-  std::string_view text{};  ///< A string's text is what lies between its quotes.
-  std::size_t offset = 0;
-
-  [[nodiscard]] bool is(std::string_view word) const { return type != Type::string && text == word; }
-};
-
-/// Matches short runs of tokens. PyTorch prints one statement or parameter on each line, and every
-/// conversion to a device as a call of `torch.device`.
+/// Matches short runs of tokens. PyTorch prints every conversion to a device as a call of `torch.device`.
 class ScriptScanner {
  public:
-  ScriptScanner(std::string_view code, std::string_view file) : code_(code), file_(file) {}
+  ScriptScanner(std::string_view code, std::string_view file) : tokens_(code, file), file_(file) {}
 
   ScriptCode run() {
-    while (next()) match();
-    end_function();
-    std::ranges::stable_sort(found_.sites, {}, &ScriptCode::Site::line);
+    while (tokens_.next()) match();
     return std::move(found_);
   }
 
  private:
-  /// A string that names a device, and the variable that it is assigned to, if any.
-  struct Literal {
-    Token token;
-    std::size_t line;
-    std::string_view variable;
+  struct Call {
+    ScriptToken callee;
+    bool starts_with_literal = false;  ///< If true, its first argument is a string that names a device.
+    std::size_t findings = 0;          ///< The code had this many findings before it.
   };
 
-  /// Returns the token that lies `distance` before the current one on its line.
-  [[nodiscard]] const Token& back(std::size_t distance) const { return window_.at(distance); }
-
-  void skip_blanks() {
-    for (; at_ < code_.size(); ++at_) {
-      if (code_[at_] == '#')
-        at_ = std::min(code_.find('\n', at_), code_.size()) - 1;
-      else if (code_[at_] == '\n')
-        start_line();
-      else if (code_[at_] != ' ' && code_[at_] != '\t' && code_[at_] != '\r')
-        return;
-    }
-  }
-
-  void start_line() {
-    ++line_;
-    line_start_ = at_ + 1;
-    position_ = 0;
-    window_ = {};
-  }
-
-  bool next() {
-    skip_blanks();
-    if (at_ >= code_.size()) return false;
-    const char first = code_[at_];
-    std::size_t end = at_ + 1;
-    Token token{.text = code_.substr(at_, 1), .offset = at_};
-    if (first == '"' || first == '\'') {
-      while (end < code_.size() && code_[end] != first && code_[end] != '\n')
-        end += code_[end] == '\\' ? 2U : 1U;
-      token = {Token::Type::string, code_.substr(at_ + 1, end - at_ - 1), at_ + 1};
-      if (end < code_.size() && code_[end] == first) ++end;
-    } else if (is_name_character(first)) {
-      while (end < code_.size() && is_name_character(code_[end])) ++end;
-      token = {Token::Type::name, code_.substr(at_, end - at_), at_};
-      if (token.text.size() > kLongestScriptName) fail_limit(file_, "its code has an overlong name");
-    }
-    if (position_++ == 0) {
-      head_ = token;
-      indent_ = at_ - line_start_;
-    }
-    at_ = end;
-    std::shift_right(window_.begin(), window_.end(), 1);
-    window_.front() = token;
-    if (++tokens_ % kMaxPickleSteps == 0)
-      fail_limit(file_, text("its code has more than {}", counted(kMaxPickleSteps, "token")));
-    return true;
-  }
-
   void match() {
-    const Token& token = back(0);
-    if (token.type == Token::Type::string) return match_string();
-    if (token.type == Token::Type::name) return match_name();
+    const ScriptToken& token = tokens_.back(0);
+    if (token.type == ScriptToken::Type::string) return match_string();
+    if (token.type == ScriptToken::Type::name) return match_name();
     if (token.is("(")) {
       if (calls_.size() >= kMaxCodeNesting) fail_limit(file_, "its code is nested too deeply");
-      calls_.push_back(back(1));
+      calls_.push_back({.callee = tokens_.back(1), .findings = findings_});
     } else if (token.is(")") && !calls_.empty()) {
       match_call(calls_.back());
       calls_.pop_back();
@@ -111,116 +54,94 @@ class ScriptScanner {
   }
 
   void match_name() {
-    const std::string_view name = back(0).text;
-    if (position_ == 1 && (name == "def" || name == "class")) {
-      end_function();
-      if (indent_ == 0) class_ = nullptr;
-    } else if (position_ == 2 && head_.is("class")) {
-      class_ = &found_.classes[std::string(name)];
-    } else if (position_ == 4 && head_.is("def")) {
-      self_ = name;
-    } else if (position_ == 3 && back(1).is("=") && !attribute_in(name).empty()) {
-      attributes_[head_.text] = attribute_in(name);
-    }
+    const std::string_view name = tokens_.back(0).text;
+    if (tokens_.position() == 1 && tokens_.indent() == 0) class_ = nullptr;
+    if (tokens_.position() == 2 && tokens_.head().is("class")) class_ = &found_.classes[std::string(name)];
     // A branch may well test the device before it calls such an operator.
-    const bool always_runs = indent_ <= kMethodIndent - (class_ == nullptr ? 2 : 0);
+    const bool always_runs = tokens_.indent() <= kMethodIndent - (class_ == nullptr ? 2 : 0);
     if (const std::optional<OperatorDevice> bound = operator_device(name); bound && always_runs) {
-      if (bound_.insert(bound->what).second) found_.bindings.push_back({line_, bound->type, bound->what});
+      if (bound_.insert(bound->what).second)
+        found_.bindings.push_back({tokens_.line(), bound->type, bound->what});
     }
   }
 
   void match_string() {
-    const Token& token = back(0);
-    if (class_ != nullptr && head_.is("__parameters__"))
-      class_->parameters.emplace(token.text);
-    else if (class_ != nullptr && head_.is("__buffers__"))
-      class_->buffers.emplace(token.text);
-    else if (!head_.is("__annotations__") && known_device(token.text)) {
-      const bool assigned = back(1).is("=") && (position_ == 3 || back(2).is("str"));
-      count_finding();
-      literals_.push_back({token, line_, assigned ? head_.text : std::string_view()});
-    }
-  }
-
-  void match_call(const Token& callee) {
-    if (callee.is("torch.cuda")) {
-      count_finding();
-      found_.sites.push_back({line_,
-                              {{.range = {callee.offset, callee.text.size()}, .before = "torch.to"},
-                               {.range = {back(0).offset, 1},
-                                .before = ", torch.device(\"",
-                                .after = "\"))",
-                                .saved = Device::from_tag("cuda")}}});
-    }
-    if (!callee.is(kMakeDevice)) return;
-    const Token& argument = back(1);
-    const bool is_only_argument = back(3).offset == callee.offset && back(3).is(kMakeDevice);
-    if (is_only_argument && argument.type == Token::Type::string && is_plain_tag(argument.text)) {
-      if (!literals_.empty() && literals_.back().token.offset == argument.offset) literals_.pop_back();
-      return add_site(argument, line_);
-    }
-    found_.computes_devices = true;
-    if (is_only_argument && argument.type == Token::Type::name) device_variables_.insert(argument.text);
-  }
-
-  /// Returns the attribute that a name such as "self.device" reads, or nothing.
-  [[nodiscard]] std::string_view attribute_in(std::string_view name) const {
-    const std::size_t dot = name.find('.');
-    return dot != std::string_view::npos && name.substr(0, dot) == self_ ? name.substr(dot + 1)
-                                                                         : std::string_view();
-  }
-
-  void add_site(const Token& literal, std::size_t line) {
+    const ScriptToken& token = tokens_.back(0);
+    const ScriptToken& head = tokens_.head();
+    if (class_ != nullptr && head.is("__parameters__")) return void(class_->parameters.emplace(token.text));
+    if (class_ != nullptr && head.is("__buffers__")) return void(class_->buffers.emplace(token.text));
+    if (head.is("__annotations__")) return;
+    const std::optional<Device> type = type_awaiting_index(token.text);
+    if (!type && !known_device(token.text)) return;
     count_finding();
-    found_.sites.push_back(
-        {line, {{.range = {literal.offset, literal.text.size()}, .saved = Device::from_tag(literal.text)}}});
+    found_.literals.push_back(
+        {tokens_.line(),
+         token.offset,
+         {.range = {token.offset, token.text.size()}, .saved = type.value_or(Device::from_tag(token.text))},
+         !type});
+    if (tokens_.back(1).is("(")) calls_.back().starts_with_literal = true;
+  }
+
+  void match_call(const Call& call) {
+    const ScriptToken& callee = call.callee;
+    const std::size_t end = tokens_.back(0).offset;
+    const bool has_one_literal = call.starts_with_literal && findings_ == call.findings + 1;
+    if (callee.is("torch.cuda")) {
+      add_site({{.range = {callee.offset, callee.text.size()}, .before = "torch.to"},
+                {.range = {end, 1},
+                 .before = ", torch.device(\"",
+                 .after = "\"))",
+                 .saved = Device::from_tag("cuda")}});
+    } else if (callee.is("torch.device")) {
+      match_device_call(callee, has_one_literal && found_.literals.back().is_whole);
+    } else if ((callee.is("torch.format") || callee.is("torch.add")) && has_one_literal &&
+               !found_.literals.back().is_whole) {
+      widen(found_.literals.back().patch, callee.offset, end + 1);
+      found_.literals.back().is_whole = true;
+    }
+  }
+
+  void match_device_call(const ScriptToken& callee, bool starts_with_device) {
+    const ScriptToken& last = tokens_.back(1);
+    const bool is_only_argument = tokens_.back(3).offset == callee.offset && tokens_.back(2).is("(");
+    Patch patch;
+    if (is_only_argument && last.type == ScriptToken::Type::string && is_plain_tag(last.text)) {
+      patch = {.range = {last.offset, last.text.size()}, .saved = Device::from_tag(last.text)};
+    } else if (starts_with_device && !found_.literals.back().patch.only_if_moved) {
+      patch = found_.literals.back().patch;
+      widen(patch, patch.range.offset - 1, tokens_.back(0).offset);
+    } else {
+      found_.computes_devices = true;
+      return;
+    }
+    if (starts_with_device) found_.literals.pop_back();
+    add_site({std::move(patch)});
+  }
+
+  /// Makes a patch replace the whole expression that computes an index. Until then the device has none.
+  static void widen(Patch& patch, std::size_t start, std::size_t end) {
+    patch.range = {start, end - start};
+    patch.before = patch.after = "\"";
+    patch.only_if_moved = true;
+  }
+
+  void add_site(std::vector<Patch> patches) {
+    count_finding();
+    found_.sites.push_back({tokens_.line(), std::move(patches)});
   }
 
   void count_finding() {
-    if (++findings_ > kMaxCodeDevices)
+    if (++findings_ > 2 * kMaxCodeDevices)
       fail_limit(file_, text("its code names more than {}", counted(kMaxCodeDevices, "device")));
   }
 
-  /// A string is a device if its function passes the variable that holds it to `torch.device`.
-  void end_function() {
-    for (const Literal& literal : literals_) {
-      const Device device = Device::from_tag(literal.token.text);
-      if (device_variables_.contains(literal.variable))
-        add_site(literal.token, literal.line);
-      else if (device.is_accelerator())
-        found_.strings.push_back({literal.line, device});
-    }
-    for (const std::string_view variable : device_variables_) {
-      const auto held = attributes_.find(variable);
-      const std::string_view attribute = held != attributes_.end() ? held->second : attribute_in(variable);
-      if (class_ != nullptr && !attribute.empty()) class_->device_attributes.emplace(attribute);
-    }
-    literals_.clear();
-    device_variables_.clear();
-    attributes_.clear();
-  }
-
-  std::string_view code_;
+  ScriptTokens tokens_;
   std::string_view file_;
   ScriptCode found_;
-  std::size_t at_ = 0;
-  std::size_t line_ = 1;
-  std::size_t line_start_ = 0;
-  std::size_t indent_ = 0;
-  std::size_t position_ = 0;  ///< The line has this many tokens so far.
-  std::uint64_t tokens_ = 0;
   std::size_t findings_ = 0;
-  Token head_;  ///< This is the line's first token.
-  std::array<Token, 4> window_{};
-  std::vector<Token> calls_;  ///< This has the token before each open parenthesis.
+  std::vector<Call> calls_;  ///< This has one for each open parenthesis.
   std::set<std::string> bound_;
   ScriptClass* class_ = nullptr;
-
-  // The rest describes the current function.
-  std::string_view self_;
-  std::vector<Literal> literals_;
-  std::set<std::string_view> device_variables_;
-  std::map<std::string_view, std::string_view> attributes_;  ///< Each variable holds this attribute.
 };
 
 }  // namespace
@@ -244,11 +165,6 @@ std::string demangled(std::string_view name) {
     name.remove_prefix(std::min(name.find_first_not_of("0123456789", at + kMangle.size()), name.size()));
   }
   return plain += name;
-}
-
-bool is_name_character(char c) {
-  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' || c == '.' ||
-         static_cast<unsigned char>(c) >= 0x80;
 }
 
 bool is_plain_tag(std::string_view tag) {

@@ -17,15 +17,23 @@ struct ScriptCode {
     std::size_t line;
     std::vector<Patch> patches;
   };
-  struct Mention {
+  /// A string that names a device, but is not the direct argument of `torch.device`.
+  struct Literal {
     std::size_t line;
-    Device device;
-    std::string what{};
+    std::size_t offset;  ///< Its text starts here.
+    Patch patch;
+    bool is_whole;  ///< If false, it is only the start of a name, and the patch cannot replace it.
+  };
+  /// An operator or packed weights that need one type of device.
+  struct Binding {
+    std::size_t line;
+    Device type;
+    std::string what;
   };
 
   std::vector<Site> sites;
-  std::vector<Mention> strings;   ///< These name an accelerator, but are not seen to become a device.
-  std::vector<Mention> bindings;  ///< These operators and packed weights need one type of device.
+  std::vector<Literal> literals;
+  std::vector<Binding> bindings;
   std::map<std::string, ScriptClass> classes;
   bool computes_devices = false;  ///< If true, it makes a device from something other than a literal.
 };
@@ -39,9 +47,6 @@ struct ScriptCode {
 /// Returns a qualified name without the `___torch_mangle_N` parts. They tell the variants of a class apart,
 /// and their numbers depend on what else the process had compiled.
 [[nodiscard]] std::string demangled(std::string_view name);
-
-/// Returns true for a character of a dotted name.
-[[nodiscard]] bool is_name_character(char c);
 
 /// Returns true if a device's name can stand in code and in JSON without any escaping.
 [[nodiscard]] bool is_plain_tag(std::string_view tag);

@@ -9,6 +9,7 @@
 #include "formats/program/pickle_patches.h"
 #include "formats/program/program_reader.h"
 #include "formats/program/script_code.h"
+#include "formats/program/string_flow.h"
 
 namespace ferry::detail {
 namespace {
@@ -40,24 +41,51 @@ class ScriptReader {
   }
 
   void read_sources() {
-    std::vector<std::pair<const ProgramRecord*, ScriptCode::Mention>> strings;
-    bool computes_devices = false;
+    std::vector<ProgramRecord*> records;
+    std::vector<ScriptSource> sources;
+    std::vector<ScriptCode> codes;
     for (ProgramRecord& record : records_.all()) {
       if (record.name.ends_with(".debug_pkl") || record.name == "mobile_debug_handles.pkl" ||
           record.name == "callstack_debug_map.pkl")
         record.content = Content::source_ranges;
       if (record.name.starts_with("traced_inputs/")) record.content = Content::values;
       if (!record.name.starts_with("code/") || !record.name.ends_with(".py")) continue;
-      ScriptCode code = scan_script(builder_.read_code(record), document_.name);
-      add_source(record, code);
-      computes_devices = computes_devices || code.computes_devices;
-      for (ScriptCode::Mention& string : code.strings) strings.emplace_back(&record, std::move(string));
+      records.push_back(&record);
+      sources.push_back({script_module_name(record.name), builder_.read_code(record)});
+      codes.push_back(scan_script(sources.back().code, document_.name));
+      builder_.count_places(codes.back().sites.size() + codes.back().literals.size());
     }
-    // Code that makes no device from text can only compare a bare "cuda" with the type of one.
-    for (const auto& [record, string] : strings) {
-      if (computes_devices || string.device.index())
-        builder_.add_to_code(script_place(record->name, string.line), graph_.add_string(string.device.str()));
+    const bool computes_devices = std::ranges::any_of(codes, &ScriptCode::computes_devices);
+    DeviceStrings strings = computes_devices ? find_device_strings(sources, document_.name) : DeviceStrings();
+    strings.sources.resize(codes.size());
+    document_.program->device_keys = std::move(strings.keys);
+    for (std::size_t i = 0; i < codes.size(); ++i) {
+      take_device_strings(strings.sources[i], codes[i]);
+      add_source(*records[i], codes[i]);
     }
+    for (std::size_t i = 0; i < codes.size(); ++i) {
+      for (const ScriptCode::Literal& literal : codes[i].literals) {
+        // Code that makes no device from text can only compare a bare "cuda" with the type of one.
+        const Device& device = literal.patch.saved;
+        if (device.is_accelerator() && (computes_devices || device.index()))
+          builder_.add_to_code(script_place(records[i]->name, literal.line), graph_.add_string(device.str()));
+        device_texts_.erase(device.str());
+      }
+    }
+  }
+
+  /// Turns the literals that become devices into sites, and leaves the others.
+  void take_device_strings(const DeviceStrings::Source& strings, ScriptCode& code) {
+    for (const auto& [owner, name] : strings.attributes) code.classes[owner].device_attributes.insert(name);
+    for (ScriptCode::Literal& literal : std::exchange(code.literals, {})) {
+      if (!literal.is_whole || !strings.literals.contains(literal.offset)) {
+        code.literals.push_back(std::move(literal));
+        continue;
+      }
+      if (!literal.patch.only_if_moved) device_texts_.insert(literal.patch.saved.str());
+      code.sites.push_back({literal.line, {std::move(literal.patch)}});
+    }
+    std::ranges::stable_sort(code.sites, {}, &ScriptCode::Site::line);
   }
 
   void add_source(ProgramRecord& record, ScriptCode& code) {
@@ -65,11 +93,14 @@ class ScriptReader {
     for (ScriptCode::Site& site : code.sites) {
       site.patches.back().node =
           builder_.add_code_device(script_place(record.name, site.line), site.patches.back().saved);
+      // Bytecode would go on computing the index.
+      if (site.patches.back().only_if_moved && records_.find("bytecode.pkl") != nullptr)
+        document_.program->unpatchable.push_back(site.patches.back());
       std::ranges::move(site.patches, std::back_inserter(record.patches));
     }
     std::ranges::sort(record.patches, {}, [](const Patch& patch) { return patch.range.offset; });
-    for (const ScriptCode::Mention& bound : code.bindings)
-      builder_.require_device(script_place(record.name, bound.line), bound.device, bound.what);
+    for (const ScriptCode::Binding& bound : code.bindings)
+      builder_.require_device(script_place(record.name, bound.line), bound.type, bound.what);
     const std::string module = script_module_name(record.name);
     for (auto& [name, declared] : code.classes) {
       if (!declared.parameters.empty() || !declared.buffers.empty() || !declared.device_attributes.empty())
@@ -83,7 +114,7 @@ class ScriptReader {
     const auto first = static_cast<NodeId>(graph_.size());
     const bool has_own_data = std::ranges::any_of(
         records_.all(), [](const ProgramRecord& other) { return other.name.starts_with("bytecode/"); });
-    const NodeId root = records_.read_objects(record, has_own_data ? "bytecode" : "constants");
+    const NodeId root = records_.read_objects(record, has_own_data ? "bytecode" : "constants", device_texts_);
     for (NodeId node = first, end = static_cast<NodeId>(graph_.size()); node < end; ++node) {
       const std::string_view string = graph_.is(node, Kind::string) ? graph_.bytes(node) : "";
       if (string.starts_with("__torch__.") && string.size() <= 256)
@@ -140,6 +171,8 @@ class ScriptReader {
   Graph& graph_;
   ProgramBuilder builder_;
   RecordSet& records_;
+  /// The source uses these strings only as devices, so the same goes for the bytecode that was made from it.
+  ScriptClass::Names device_texts_;
 };
 
 }  // namespace
