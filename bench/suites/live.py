@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Self
 
 import torch
 from torch import nn
@@ -60,13 +61,20 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+class Checked(nn.Sequential):
+    """Overrides `to`, as the models of Hugging Face and Lightning do."""
+
+    def to(self, dtype: torch.dtype) -> Self:  # type: ignore[override]
+        return super().to(dtype)
+
+
 @functools.cache
-def many_modules() -> nn.Module:
-    return nn.Sequential(*(nn.Sequential(*(nn.Linear(2, 2) for _ in range(100))) for _ in range(MANY // 100)))
+def many_modules() -> list[nn.Sequential]:
+    return [nn.Sequential(*(nn.Linear(2, 2) for _ in range(100))) for _ in range(MANY // 100)]
 
 
-def seconds_for_modules(ours: bool) -> float:
-    model = many_modules().float()
+def seconds_for_modules(ours: bool, root: type[nn.Sequential]) -> float:
+    model = root(*many_modules()).float()
     return seconds_of(lambda: (ferry.to if ours else nn.Module.to)(model, torch.float16))
 
 
@@ -110,8 +118,9 @@ def jobs(folder: Path) -> Iterator[Job]:
             yield Job(ours, timed("Module.to", seconds_to_move, False, target), target=0.67)
         at_once = timed(f"ferry.to, {MANY:,} objects", seconds_for_many, MANY)
         yield Job(at_once, timed(f"{MANY // FEW} calls of {FEW:,}", seconds_for_many, FEW), target=0.5)
-        ours = timed(f"ferry.to, {MANY:,} modules", seconds_for_modules, True)
-        yield Job(ours, timed("Module.to", seconds_for_modules, False), target=0.4)
+        for root, words in ((nn.Sequential, ""), (Checked, " under an override of `to`")):
+            ours = timed(f"ferry.to, {MANY:,} modules{words}", seconds_for_modules, True, root)
+            yield Job(ours, timed("Module.to", seconds_for_modules, False, root), target=0.4)
         ours = timed(f"ferry.to, {MILLION:,} records with no tensor", seconds_for_records, True)
         yield Job(ours, timed("pickle.dumps", seconds_for_records, False), target=1)
         ours = timed(f"ferry.to, skipping {MANY:,} tensors", seconds_with_skipped, MANY)

@@ -52,6 +52,15 @@ class Sieve {
     return known ? *known : !deep || search(value);
   }
 
+  /// True if a value of `fields` is relevant, other than those under the `ignored` names.
+  [[nodiscard]] bool has_attributes(const nb::dict& fields, const nb::tuple& ignored) {
+    for (const auto [name, value] : fields) {
+      if (known_answer(value) == false) continue;
+      if (PySequence_Contains(ignored.ptr(), name.ptr()) != 1 && passes(value, true)) return true;
+    }
+    return false;
+  }
+
   /// Lets go of the relevant objects, which a move may replace. What is known to be irrelevant stays known.
   void release() {
     levels_.clear();
@@ -225,6 +234,8 @@ void bind_sieve(nb::module_& module) {
            nb::sig("def entries(self, pairs: collections.abc.Iterable[tuple[object, object]], deep: bool) -> "
                    "list[tuple[int, object, object]]"))
       .def("passes", &Sieve::passes, "value"_a.none(), "deep"_a)
+      .def("has_attributes", &Sieve::has_attributes, "fields"_a, "ignored"_a,
+           nb::sig("def has_attributes(self, fields: dict[str, object], ignored: tuple[str, ...]) -> bool"))
       .def("release", &Sieve::release);
 }
 

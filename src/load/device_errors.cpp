@@ -93,6 +93,7 @@ constexpr auto kWordings = std::to_array<Wording>({
     {DeviceProblem::mismatch, "object of device type * but got device type"},
     {DeviceProblem::mismatch, "assign a gradient with device"},
     {DeviceProblem::mismatch, "assign a gradient located on device"},
+    {DeviceProblem::mismatch, "capturable=true, params and state_steps must be"},
     {DeviceProblem::mismatch, "two different devices"},
     {DeviceProblem::mismatch, "encountered different devices"},
     {DeviceProblem::mismatch, "placeholder storage has not been allocated"},

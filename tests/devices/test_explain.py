@@ -203,6 +203,45 @@ def test_a_tensor_that_is_changed_in_place_is_not_to_be_copied(device):
     assert "total = " not in note
 
 
+def test_the_result_of_a_function_is_on_the_device_that_the_other_operands_are_not(device):
+    def mask():
+        return torch.ones(4)
+
+    def loss():
+        return torch.ones(4, device=device)
+
+    x, total = torch.ones(4, device=device), torch.zeros(4)
+    assert f'Write mask().to("{device}") there in place of mask().' in note_of(lambda: x * mask())
+    assert note_of(lambda: total + loss()).startswith(
+        "total (float32 [4]) is on cpu; the other operand, loss()"
+    )
+
+
+def test_step_counters_that_a_capturable_optimizer_needs_on_the_device(device):
+    model = nn.Linear(2, 2, device=device)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(model.bias).sum().backward()
+    optimizer.step()
+    optimizer.param_groups[0]["capturable"] = True
+    note = note_of(optimizer.step)
+    assert "state/0/step" in note
+    assert f'ferry.to(optimizer, "{device}")' in note
+    ferry.to(optimizer, device).step()
+
+
+def test_a_storage_for_a_weight_is_no_reason_to_rebind_a_loop_variable(device):
+    model, flat = nn.Linear(2, 2).requires_grad_(False), torch.ones(4, device=device)
+
+    def flatten():
+        for weight in model.parameters():
+            weight.set_(flat.untyped_storage())
+
+    assert f'ferry.to(model, "{device}")' in note_of(flatten)
+    ferry.to(model, device)
+    flatten()
+    assert model.bias.tolist() == [1] * 4
+
+
 def test_rng_state_of_the_wrong_dtype_is_no_device_error():
     state = torch.get_rng_state().float()
     with pytest.raises(TypeError) as caught, ferry.explain():

@@ -5,6 +5,7 @@ Each object is built three times, and has taken one step. One copy stays on the 
 """
 
 import dataclasses
+import importlib
 from collections.abc import Callable
 
 import numpy as np
@@ -33,6 +34,18 @@ def subject(*, dtype=torch.bfloat16, tolerance=0.1):
         return build
 
     return register
+
+
+def imported_uncompiled(name):
+    """Imports a library that calls `torch.jit.script` on import, which later PyTorch does not have.
+
+    Each of the two compiles two helpers that hold no state, so leaving those as Python, as PYTORCH_JIT=0
+    does, changes nothing about a move. The stand-in is gone again before any of the test runs.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not hasattr(torch.jit, "script"):
+            patch.setattr(torch.jit, "script", lambda helper: helper, raising=False)
+        return importlib.import_module(name)
 
 
 def pipeline(scheduler):
@@ -163,8 +176,7 @@ def timm_with_a_cache():
 
 @subject()
 def torch_geometric_graph():
-    import torch_geometric as pyg
-
+    pyg = imported_uncompiled("torch_geometric")
     edges = pyg.EdgeIndex([[0, 1, 1, 2], [1, 0, 2, 1]], sparse_size=(3, 3), sort_order="row").fill_cache_()
     graph = pyg.data.Data(x=torch.rand(3, 4), edge_index=edges)
 
@@ -202,7 +214,7 @@ def torchao_int8():
 
 @subject(dtype=torch.float32, tolerance=1e-3)
 def gpytorch_regression():
-    import gpytorch
+    gpytorch = imported_uncompiled("gpytorch")
 
     class Process(gpytorch.models.ExactGP):
         def __init__(self, x):
@@ -243,13 +255,6 @@ def stable_baselines3_agent():
     return Run(agent, step, own_to)
 
 
-@pytest.fixture(autouse=True)
-def _script_exists(monkeypatch):
-    """torch_geometric and gpytorch call `torch.jit.script` on import, and later PyTorch has none."""
-    if not hasattr(torch.jit, "script"):
-        monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
-
-
 def result_of(build, move, device=CPU, dtype=torch.float32):
     torch.manual_seed(0)
     run = build()
@@ -285,6 +290,21 @@ def test_audit_lets_a_scheduler_keep_its_tables_on_the_host(device):
     assert not ferry.audit(pipe).strays
     assert not ferry.audit(holder).strays
     assert ferry.to(holder, device, torch.float16).scheduler.alphas_cumprod.dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["DPMSolverMultistepScheduler", "PNDMScheduler", "UniPCMultistepScheduler"])
+def test_a_pipeline_moves_between_two_steps_of_an_image(name, device):
+    def sample(target):
+        torch.manual_seed(0)
+        pipe, image = pipeline(name).obj, torch.randn(1, 3, 4, 4)
+        pipe.scheduler.set_timesteps(4)
+        for number, time in enumerate(pipe.scheduler.timesteps[:4]):
+            if number == 2:
+                pipe, image = ferry.to((pipe, image), target)
+            image = pipe.scheduler.step(pipe.unet(image, time).sample.detach(), time, image).prev_sample
+        return image.cpu()
+
+    torch.testing.assert_close(sample(device), sample(CPU), rtol=1e-3, atol=1e-3)
 
 
 def test_a_model_that_accelerate_has_dispatched(device, other_device):

@@ -431,6 +431,15 @@ def test_computed_values_and_parted_views_are_reported_by_path(device):
     assert said[0].filename == __file__
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_tensor_that_parts_from_its_numpy_array_is_reported_by_path(device):
+    env = holding(rewards=torch.zeros(4), table=torch.from_numpy(torch.ones(2).numpy()))
+    env.array = env.rewards.numpy()[1:]
+    ferry.to(env, device, skip="rewards")
+    with pytest.warns(UserWarning, match="^rewards no longer share memory with the numpy"):
+        ferry.to(env, device)
+
+
 @pytest.mark.parametrize(
     ("arguments", "error"),
     [

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import inspect
 import itertools
 import random
@@ -198,6 +199,118 @@ def test_a_cast_that_rounds_or_overflows_a_plain_attribute_says_so():
     assert model.table.dtype == model.mask.dtype == state["batch"].dtype == torch.float16
 
 
+def test_methods_that_are_assigned_to_a_module_or_made_by_a_decorator_count(device):
+    class Partial(Lookup):
+        to = functools.partialmethod(Lookup.to)
+
+    frozen, half = nn.Linear(1, 1), nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    frozen._apply = lambda fn: frozen
+    half.to = types.MethodType(lambda self, *args: self[1].to(*args) and self, half)
+    model = holding(frozen=frozen, half_moved=half, lookup=Partial())
+    with pytest.warns(UserWarning, match="Partial.to does not convert lookup/offsets"):
+        ferry.to(model, device)
+    left = {row.path.removesuffix(".weight") for row in ferry.audit(model) if row.device == "cpu"}
+    assert {path for path in left if "bias" not in path} == {"frozen", "half_moved.0", "lookup/offsets"}
+    assert not ferry.audit(model).strays
+
+
+def test_what_a_parents_code_did_to_a_childs_attribute_stands(device):
+    class Parent(nn.Sequential):
+        def _apply(self, fn):
+            self[0].table, self[0].grid = self[0].table.cpu(), fn(self[0].grid)
+            return super()._apply(fn)
+
+    model = Parent(holding(table=precise(), grid=precise(), mask=torch.ones(2)))
+    child = ferry.to(model, device)[0]
+    assert (child.table.device, child.grid.device, child.mask.device) == (CPU, device, device)
+    assert not ferry.audit(model).strays
+
+
+def test_a_to_that_takes_text_or_a_unit_or_is_abstract(device):
+    class Text(Lookup):
+        def to(self, device):
+            self.is_on_host = device == "cpu"
+            vars(self).update({name: getattr(self, name).to(device) for name in vars(Lookup())})
+
+    class Quantity(Lookup):
+        def to(self, unit):
+            self.values *= {"cm": 100}[unit]
+
+    class Abstract(Lookup):
+        def to(self, device):
+            raise NotImplementedError
+
+    with pytest.warns(UserWarning, match="Abstract.to does not convert 2/"):
+        moved = ferry.to([Text(), Quantity(), Abstract()], device)
+    assert [obj.values.device for obj in moved] == [device, device, CPU]
+    assert ferry.to(moved[0], "cpu").is_on_host
+
+
+def test_an_error_from_an_objects_to_says_how_to_move_the_rest(device):
+    class Quantized(nn.Linear):
+        def to(self, *args):
+            raise ValueError("It cannot be moved.")
+
+    model = holding(parts=nn.Sequential(Quantized(1, 1)))
+    with pytest.raises(ValueError, match=r"Quantized.to raised this for parts.0. .* pass skip='parts.0'"):
+        ferry.to(model, device)
+    assert ferry.to(model, device, skip="parts.0").weight.device == device
+
+
+@pytest.mark.parametrize("base", [object, nn.Linear])
+def test_a_cast_spares_what_it_would_ruin_in_modules_and_helpers_alike(base):
+    class Diffusion(base):
+        def count(self):
+            self.seen += 1
+            self.total.add_(1)
+
+    obj = Diffusion(*[2, 2] * (base is nn.Linear))
+    obj.schedule = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)
+    obj.eps, obj.decay, obj.positions = torch.tensor(1e-12), torch.tensor(0.9999), torch.arange(4096.0)
+    obj.seen, obj.total, obj.table, obj.mask = torch.zeros(()), torch.zeros(2), precise(), torch.ones(2)
+    with pytest.warns(UserWarning) as said:  # noqa: PT030
+        ferry.to(obj, torch.float16)
+    uncast, rounded = (str(warning.message) for warning in said)
+    assert uncast.startswith("schedule, eps, decay, positions, seen, total kept their dtype")
+    assert rounded.startswith("table lost precision")
+    cast = {row.path for row in ferry.audit(obj) if row.dtype == "float16"}
+    assert cast - {"weight", "bias"} == {"table", "mask"}
+
+
+def test_a_float64_table_beside_float32_weights_keeps_its_dtype():
+    model = holding(basis=torch.eye(2, dtype=torch.float64))
+    with pytest.warns(UserWarning, match="^basis kept"):
+        assert ferry.to(model, torch.float16).basis.dtype == torch.float64
+    assert ferry.to(model.double(), torch.float32).basis.dtype == torch.float32
+
+
+def test_an_optimizer_of_another_library_keeps_its_precise_state(device):
+    class Mixed(torch.optim.SGD):
+        def step(self):
+            pass
+
+    model = nn.Linear(2, 2, dtype=torch.bfloat16)
+    optimizer = Mixed(model.parameters())
+    state = {
+        "copy": torch.ones(2),
+        "count": torch.ones((), dtype=torch.bfloat16),
+        "mean": model.bias.data + 1,
+    }
+    optimizer.state[model.bias] = state
+    with pytest.warns(UserWarning, match="copy, .*count kept their dtype"):
+        ferry.to((model, optimizer), device, torch.float16)
+    dtypes = [torch.float32, torch.bfloat16, torch.float16]
+    assert [where(tensor) for tensor in state.values()] == [(device, dtype) for dtype in dtypes]
+
+
+def test_a_cache_that_is_keyed_by_device_or_dtype_stays_true_to_its_keys(device):
+    keys = [CPU, "cpu", (2, CPU, torch.float32), torch.float32, (2, 2)]
+    model = ferry.to(holding(cache={key: torch.ones(2) for key in keys}), device, torch.float64)
+    assert [tensor.device for tensor in model.cache.values()] == [CPU, CPU, CPU, device, device]
+    assert [tensor.itemsize for tensor in model.cache.values()] == [8, 8, 4, 4, 8]
+    assert not ferry.audit(model).strays
+
+
 SIGNATURES = {
     "lambda self, device=None, dtype=None": "device, dtype",
     "lambda self, dtype=None, device=None": "device, dtype",
@@ -271,6 +384,11 @@ def test_skip_does_not_enter_what_it_skips(device):
     assert looked
 
 
+@pytest.mark.parametrize("replay", [[], collections.deque(maxlen=9), None, torch.utils.data.TensorDataset()])
+def test_what_is_skipped_may_still_be_empty(replay, device):
+    assert ferry.to(holding(replay=replay), device, skip="replay").weight.device == device
+
+
 def test_a_skipped_list_of_modules_stays_although_an_optimizer_has_their_weights(device):
     model = holding(helpers=[helper := holding()])
     optimizer = torch.optim.SGD([*model.parameters(), *helper.parameters()])
@@ -312,7 +430,7 @@ def test_tensors_are_found_among_much_data_that_has_none(device):
 # Interrupts
 
 
-def interrupted(work, at):
+def interrupted(work, at, files):
     """Raises KeyboardInterrupt at the chosen lines of this package's moving code. Returns True if it did."""
     lines = itertools.count()
 
@@ -326,7 +444,7 @@ def interrupted(work, at):
 
     def on_call(frame, event, argument):
         code = frame.f_code  # Python ignores an exception in a generator that it is closing.
-        is_ours = code.co_filename.endswith(("changes.py", "containers.py", "compat.py", "own_code.py"))
+        is_ours = code.co_filename.endswith(files)
         return on_line if is_ours and not code.co_flags & inspect.CO_GENERATOR else None
 
     try:
@@ -342,24 +460,41 @@ def interrupted(work, at):
 
 @pytest.mark.parametrize("target", [torch.float64, "meta"])
 def test_an_interrupt_at_any_line_leaves_everything_moved_or_nothing(target):
+    files = "changes.py", "containers.py", "compat.py", "own_code.py"
     # Raising from a trace function inside an `except` block leaves that exception current for the thread.
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(interrupt_everywhere, target).result()
+        thread.submit(interrupt_everywhere, with_a_helper, target, files).result()
 
 
-def interrupt_everywhere(target):
-    def make():
-        model = holding(pair=(torch.ones(1), {torch.ones(1)}), part=Pipeline(net=nn.Linear(1, 1, bias=False)))
-        model.weight.grad, model.device = torch.ones(2, 2), CPU
-        return model
+def test_an_interrupt_among_plain_layers_does_too():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(
+            interrupt_everywhere, with_plain_layers, torch.float64, ("layers.py", "compat.py")
+        ).result()
 
+
+def with_a_helper():
+    model = holding(pair=(torch.ones(1), {torch.ones(1)}), part=Pipeline(net=nn.Linear(1, 1, bias=False)))
+    model.weight.grad, model.device = torch.ones(2, 2), CPU
+    return model
+
+
+def with_plain_layers():
+    own = type("Own", (nn.Sequential,), {"to": lambda *args: nn.Module.to(*args)})
+    model = nn.Sequential(nn.InstanceNorm1d(1, track_running_stats=True), own(nn.PReLU()))
+    model[1][0].weight.grad, model.device = torch.ones(1), CPU
+    return model
+
+
+def interrupt_everywhere(make, target, files):
     def state(model):
-        return [(row.path, row.device, row.dtype) for row in ferry.audit(model)], model.device
+        rows = [(row.path, row.device, row.dtype) for row in ferry.audit(model)]
+        return rows, model.device, [list(vars(module)) for module in model.modules()]
 
     outcomes = [state(make()), state(ferry.to(make(), target))]
     for line in itertools.count(0, 3):
         model = make()
-        stopped = interrupted(lambda model=model: ferry.to(model, target), {line, line + 9})
+        stopped = interrupted(lambda model=model: ferry.to(model, target), {line, line + 9}, files)
         assert state(model) in outcomes, line
         assert torch.is_grad_enabled()
         assert not torch.overrides._get_current_function_mode_stack()

@@ -16,7 +16,7 @@ from support import planted_bugs
 _MOST_EDITS = 3  # Curing one fault may reveal the next, as when a model is moved and its input is not.
 _STATEMENT = re.compile(
     r"(?:with|first:|yourself:|new one:) ((?:\S+ = )?(?:ferry\.\w+|torch\.Generator|\S+\.to)\(.*?\))"
-    r"(?:\.$|, or )",
+    r"(?:\.$|, or |, before (\w+) is taken)",
     re.MULTILINE,
 )
 _numbers = itertools.count()
@@ -32,7 +32,7 @@ def results_after_advice(bug, device, trace):
         try:
             with ferry.explain(trace=trace):
                 result = _seeded(function, device)
-        except (RuntimeError, TypeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
             notes = getattr(error, "__notes__", None) or [f"No note on {error}"]
             source = _edited(source, notes[0], _frames(error, function))
         else:
@@ -82,6 +82,12 @@ def _edited(source, note, frames):
         found = _STATEMENT.search(note)
         assert found, f"There is no advice to follow in:\n{note}"
         before = _place_for(found[1], ast.parse(source), frames)
+        if found[2]:
+            stores = (n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Assign))
+            earlier = (
+                n for n in stores if ast.unparse(n.targets[0]) == found[2] and n.lineno < before.lineno
+            )
+            before = max(earlier, key=lambda node: node.lineno)
         lines.insert(before.lineno - 1, " " * before.col_offset + found[1])
     return "\n".join(lines) + "\n"
 

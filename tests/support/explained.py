@@ -18,7 +18,8 @@ def no_swallowed_failure(caplog):
 
 
 def note_of(run, *objs, trace=False):
-    with pytest.raises((RuntimeError, TypeError, ValueError)) as caught, ferry.explain(*objs, trace=trace):
+    errors = RuntimeError, TypeError, ValueError, AssertionError
+    with pytest.raises(errors) as caught, ferry.explain(*objs, trace=trace):
         run()
     (note,) = caught.value.__notes__
     return note

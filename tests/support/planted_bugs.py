@@ -188,7 +188,7 @@ def layer_left_on_the_cpu(device):
     return model(torch.ones(2, 4, device=device))
 
 
-@bug("head.weight", "registered parameter")
+@bug("head.weight", "ferry.audit calls fc.weight the stray")
 def largest_layer_left_on_the_cpu(device):
     model = Net(lambda self, x: self.head(self.fc(x))).to(device)
     model.head = nn.Linear(4, 200)
@@ -487,6 +487,89 @@ def moving_average_in_a_dict(device):
         change = weights[name] - shadow
         shadow += change / 2
     return shadows["weight"]
+
+
+def shadowed(device):
+    model = nn.Linear(4, 4)
+    shadows = [torch.zeros_like(weight) for weight in model.parameters()]
+    return model.to(device).requires_grad_(False), shadows
+
+
+@bug("shadows/0", "ferry.to(shadows, ")
+def moving_average_in_a_comprehension(device):
+    model, shadows = shadowed(device)
+    [shadow.lerp_(weight, 0.5) for shadow, weight in zip(shadows, model.parameters(), strict=True)]
+    return shadows[0]
+
+
+@bug("shadows/0", "ferry.to(shadows, ")
+def moving_average_through_a_function(device):
+    def blend(old, new):
+        old.lerp_(new, 0.5)
+
+    model, shadows = shadowed(device)
+    for shadow, weight in zip(shadows, model.parameters(), strict=True):
+        blend(shadow, weight)
+    return shadows[0]
+
+
+@bug("anchors/0", "ferry.to(anchors, ")
+def penalty_against_old_weights(device):
+    (model, anchors), loss = shadowed(device), 0
+    for weight, anchor in zip(model.parameters(), anchors, strict=True):
+        loss = loss + (weight - anchor).square().sum()
+    return loss
+
+
+@bug("state/mean", "before mean is taken from it")
+def alias_that_is_written_later(device):
+    state, x = {"mean": torch.zeros(4)}, torch.ones(4, device=device)
+    mean = state.get("mean")
+    change = x - mean
+    mean += change / 2
+    return state["mean"]
+
+
+@bug("stats/mean", "ferry.to(stats, ")
+def sum_in_a_dataclass(device):
+    stats, x = Stats(torch.zeros(4), torch.ones(4)), torch.ones(4, device=device)
+    stats.mean += x
+    return stats.mean
+
+
+@bug("image (float32 [4])", "in place with ferry.to(image, ")
+def input_that_is_being_optimised(device):
+    model, image = nn.Linear(4, 4).to(device), torch.zeros(4, requires_grad=True)
+    step = torch.optim.SGD([image], 0.1).step
+    model(image).sum().backward()
+    step()
+    return image
+
+
+OFFSETS = torch.ones(4)
+
+
+@bug("OFFSETS (float32 [4])", "Write OFFSETS.to(")
+def global_table(device):
+    x = torch.ones(4, device=device)
+    return x + OFFSETS
+
+
+@bug("0.weight", "ferry.to(model, ", sure=False)
+def first_layer_and_input_left_on_the_cpu(device):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 9).to(device)), torch.ones(4)
+    return model(x)
+
+
+@bug("first.weight", 'ferry.to(model, "cpu")', sure=False)
+def stray_layer_that_fetches_its_input(device):
+    def step(self, x):
+        hidden = self.first(x.to(self.first.weight.device))
+        return self.fc(hidden)
+
+    first = nn.Linear(1, 4)
+    model = Net(step, first=first.to(device))
+    return model(torch.ones(1))
 
 
 class Normaliser:

@@ -12,6 +12,7 @@ from tensorferry._explain.origins import Origin, Suspect
 from tensorferry._explain.values import is_a
 from tensorferry._live import boundaries, placement
 from tensorferry._live.own_way import own_way
+from tensorferry._live.plan import is_trainable_leaf
 from tensorferry._live.walk import Link, Node, Place
 
 
@@ -72,13 +73,18 @@ def _is_written(context: ErrorContext, operand: Operand) -> bool:
 def _move_hint(context: ErrorContext, operand: Operand, target: str) -> str:
     """A copy cures the error, but if the code writes into it, the original silently goes stale."""
     text = operand.text
-    if _is_written(context, operand):
-        frame = context.user_frames[-1]
-        if text in frame.parameters or text in frame.loop_variables:
+    if operand.tensor is not None and not operand.within and is_trainable_leaf(operand.tensor):
+        return f"It is trained, and a copy would not be, so move it in place with ferry.to({text}, {target})."
+    frame = context.user_frames[-1] if context.user_frames else None
+    # An input of the model has the name that the caller gave it.
+    can_be_assigned = text.isidentifier() and (not frame or text not in frame.names or frame.is_local(text))
+    if frame and _is_written(context, operand):
+        is_borrowed = text in frame.parameters or text in frame.loop_variables
+        if is_borrowed or (text.isidentifier() and not can_be_assigned):
             return (
                 f"It is changed in place, so a copy here would not do. Put it on {target} where it is made."
             )
-    elif not text.isidentifier():
+    elif not can_be_assigned:
         return in_its_place(operand, f"to({target})")
     return f"Move it first: {text} = {text}.to({target})."
 
@@ -112,9 +118,7 @@ def _for_held(context: ErrorContext, held: HeldTensor, operand: Operand, target:
     place, row, module = held.place, held.row, held.module
     name = context.variable_for(held.root)
     move = f"ferry.to({name}, {target})"
-    if isinstance(held.root, tuple) or (
-        own_way(type(held.root)) and not holders.is_model_or_optimizer(held.root)
-    ):
+    if isinstance(held.root, tuple) or (own_way(held.root) and not holders.is_model_or_optimizer(held.root)):
         move = f"{name} = {move}"  # These come back as new objects, or may.
     remedy = f"Move the model with {move}"
     is_split = len({device for device in context.weight_devices if device.type != "cpu"}) > 1
@@ -134,15 +138,22 @@ def _for_held(context: ErrorContext, held: HeldTensor, operand: Operand, target:
     if module is None:
         if boundaries.is_infrastructure(type(held.root)) and (part := context.expression_for(_entry(place))):
             move = f"{part} = ferry.to({part}, {target})"  # A trainer holds much that should stay.
-        return ["No module holds it, so Module.to() does not move it.", f"Move it with {move}."]
+        when = f", before {operand.variable} is taken from it" if _is_alias(context, operand, name) else ""
+        return ["No module holds it, so Module.to() does not move it.", f"Move it with {move}{when}."]
     if holders.is_container(held.root) and _module_node(place).first.link is Link.ITEM:
         return [f"Its {type(module).__name__} was not moved.", f"Move all of them with {move}."]
     if _was_never_moved(context, held):
         return [f"All the weights of {type(held.root).__name__} are on {row.device}.", remedy + "."]
+    if place.is_registered and (overruled := context.overruled_stray(held)):
+        reason = (
+            f"ferry.audit calls {overruled.row.path} the stray, since most of the weights are on the CPU. "
+            f"But the input is on {overruled.row.device} too."
+        )
+        return [reason, remedy + "."]
     if place.is_registered:
         cause = "added after the model was moved, or moved on its own"
         return [f"It is a registered {row.role}, so it was {cause}.", remedy + "."]
-    way = own_way(type(module))
+    way = own_way(module)
     is_its_state = way is not None and way.has_apply and _entry(place).name in way.names_in(module)
     if is_its_state and module is held.root:
         return [f"This {type(module).__name__} was not moved.", f"Move it with {move}."]
@@ -154,6 +165,14 @@ def _for_held(context: ErrorContext, held: HeldTensor, operand: Operand, target:
         return [reason, f"Make it on the module's device, or move the model again with {move}."]
     reason = "It is a plain attribute, so Module.to() left it behind."
     return [reason, f"{remedy}, or make {type(module).__name__} a ferry.Movable."]
+
+
+def _is_alias(context: ErrorContext, operand: Operand, holder: str) -> bool:
+    """True for a variable that an earlier line set to the tensor. Moving the holder does not update it."""
+    frame, name = context.user_frames[-1] if context.user_frames else None, operand.variable
+    if frame is None or name in (None, holder) or name != operand.text or name in frame.loop_variables:
+        return False
+    return holder in frame.variables and bool(frame.bindings(operand.text, frame.line))
 
 
 def _for_left(context: ErrorContext, held: HeldTensor, operand: Operand, target: str) -> str:

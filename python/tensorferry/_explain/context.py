@@ -99,6 +99,13 @@ class ErrorContext:
             return held.operand.device not in {given.device for given in self.inputs}
         return row.belongs_on is not None
 
+    def overruled_stray(self, blamed: HeldTensor) -> HeldTensor | None:
+        """Returns the weight that `audit` calls a stray, if the model's inputs put the blame on another."""
+        if blamed.row.belongs_on is not None or blamed.row.device != "cpu":
+            return None
+        strays = (held for held in self.held_tensors if held.row.belongs_on and held.root is blamed.root)
+        return next((held for held in strays if not self.is_stray(held)), None)
+
     def is_in_helper(self, held: HeldTensor) -> bool:
         return any(held.root is helper for helper in self.helpers)
 

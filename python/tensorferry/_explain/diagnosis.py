@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tensorferry._explain.context import ErrorContext
+from tensorferry._explain.context import ErrorContext, HeldTensor
 from tensorferry._explain.operands import ExpressionReader, Operand, devices_of, without_cpu_scalars
 from tensorferry._explain.origins import Origin, OriginFinder, Suspect, with_user_name
 from tensorferry._explain.source import Frame
@@ -27,10 +27,16 @@ def diagnose(context: ErrorContext, message: str, tracer: Tracer | None) -> Diag
     in_source, frame = _source_operands(context)
     traced = _traced_operands(message, tracer, in_source)
     if not (traced or in_source):
-        return Diagnosis(_distinct(context, _candidates(context, message)))
+        if candidates := _candidates(context, message):
+            return Diagnosis(_distinct(context, candidates))
+        in_source, frame = _operands_with_a_call(context, message)
+        if not in_source:
+            return Diagnosis([])
     wrong, other = _split_operands(context, traced or in_source)
     finder = OriginFinder(context, tracer)
     suspects = [found for one in wrong for found in finder.suspects(one, None if traced else frame)]
+    if all(suspect.guessed or suspect.origin is Origin.UNKNOWN for suspect in suspects):
+        suspects = _stray_weights_behind(context, wrong[0], suspects) or suspects
     # The tracer has the actual tensors, but the source code has better names for them.
     other = next((found for found in in_source if traced and found.device == other.device), other)
     if frame is None:
@@ -77,6 +83,36 @@ def _source_operands(context: ErrorContext) -> tuple[list[Operand], Frame | None
     return [], None
 
 
+def _operands_with_a_call(context: ErrorContext, message: str) -> tuple[list[Operand], Frame | None]:
+    """Places the result of the line's one unknown call on the device that no known operand accounts for."""
+    if not context.user_frames:
+        return [], None
+    reader = ExpressionReader(frame := context.user_frames[-1])
+    known, calls = reader.operands(), reader.unknown_calls()
+    others = named_devices(message) - {str(device) for device in devices_of(known)}
+    if len(devices_of(known)) != 1 or len(calls) != 1 or len(others) != 1:
+        return [], None
+    return [*known, Operand(calls[0], torch.device(others.pop()), guessed=True)], frame
+
+
+def _stray_weights(context: ErrorContext, device: torch.device) -> list[HeldTensor]:
+    """Returns the running model's stray weights on the device."""
+    held = context.held_by(context.running[0][1]) if context.running else []
+    return [
+        h for h in held if h.row.role == "parameter" and h.operand.device == device and context.is_stray(h)
+    ]
+
+
+def _stray_weights_behind(context: ErrorContext, operand: Operand, guesses: list[Suspect]) -> list[Suspect]:
+    """Blames a stray layer for a value on its device, if the source points to nothing that is held."""
+    if any(guess.origin is Origin.HELD for guess in guesses):
+        return []
+    through = with_user_name(context, operand)
+    return [
+        Suspect(Origin.HELD, h.operand, through, True) for h in _stray_weights(context, operand.device)[:1]
+    ]
+
+
 def _split_operands(context: ErrorContext, operands: list[Operand]) -> tuple[list[Operand], Operand]:
     """Returns the operands that are on the wrong device, and one that is on the right device."""
     held_operands = {operand: held for operand in operands if (held := context.held(operand))}
@@ -86,6 +122,9 @@ def _split_operands(context: ErrorContext, operands: list[Operand]) -> tuple[lis
         if well_placed:
             return [operand for operand in strays if operand.device != well_placed[0].device], well_placed[0]
     home = _expected_device(context, operands)
+    # A value that no model holds may have come out of a stray layer, into one that is where it belongs.
+    if all(operand.device != home for operand in held_operands) and (layer := _stray_weights(context, home)):
+        home = next((one.device for one in held_operands if str(one.device) == layer[0].row.belongs_on), home)
     other = next(operand for operand in operands if operand.device == home)
     return [operand for operand in operands if operand.device != home], other
 

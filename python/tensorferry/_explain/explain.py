@@ -104,7 +104,7 @@ def add_explanation(error: BaseException, objs: Iterable[object], tracer: Tracer
 
 
 def _problem_of(error: BaseException | None) -> DeviceProblem:
-    is_possible = isinstance(error, RuntimeError | ValueError | TypeError)
+    is_possible = isinstance(error, RuntimeError | ValueError | TypeError | AssertionError)
     return device_problem(str(error)) if is_possible else DeviceProblem.NONE
 
 

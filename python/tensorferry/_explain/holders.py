@@ -1,15 +1,19 @@
 """Finds, among the variables of the user's frames, the objects that may hold the tensor."""
 
+import itertools
 from collections import deque
 
 import torch
 
+from tensorferry._explain.operands import tensors_in
 from tensorferry._explain.source import Frame
 from tensorferry._explain.values import elements, entries, is_a, is_module
 from tensorferry._live import boundaries, containers
+from tensorferry._live.conversion import storage_id, views_a_storage
 from tensorferry._live.leftovers import is_batch
 
 _MAX_GROUP = 1000
+_MAX_TENSORS = 100_000
 
 
 def is_model_or_optimizer(value: object) -> bool:
@@ -61,21 +65,43 @@ def groups_of(frames: list[Frame], running: list[object]) -> list[object]:
 def helpers_in(frames: list[Frame]) -> list[object]:
     """Returns the objects, other than models and optimizers, whose tensors last beyond the failing line.
 
-    A plain list or dict may as well be a batch or a data set, so it counts only if the code writes into it.
+    A list, a dict or a dataclass may as well be a batch or a data set. So it counts only if the code writes
+    into one of its tensors, or goes through it side by side with a model's weights.
     """
     if not frames:
         return []
     last = frames[-1]
     used = last.names | last.iterated()
-    written = last.written | last.iterated(last.written)
     found = [frame.variables.get("self") for frame in frames]
     found = [obj for obj in found if _is_helper(obj) and (obj is found[-1] or not _is_around_a_model(obj))]
     for name, value in variables_of(last):
-        if is_container(value):
-            found += [value] if name in written and name not in last.loop_variables else []
-        elif name in used and _is_helper(value) and not is_batch(value) and not _is_around_a_model(value):
+        if name in used and _is_helper(value) and not _is_data(value) and not _is_around_a_model(value):
             found.append(value)
-    return found
+    return found + _data_that_lasts(frames)
+
+
+def _data_that_lasts(frames: list[Frame]) -> list[object]:
+    """Finds those holders by their tensors' memory, so that aliases and arguments lead to them too."""
+    last = frames[-1]
+    names = (last.written | last.beside_weights) & (last.names | last.loop_variables)
+    values = [(name, value) for name, value in variables_of(last) if name in names]
+    memory = {key for name, value in values for key in _memory_of(value, name)}
+    return [
+        value
+        for frame in (frames if memory else ())
+        for name, value in variables_of(frame)
+        if _is_data(value) and name not in frame.loop_variables and name not in frame.starred
+        if not memory.isdisjoint(_memory_of(value, name))
+    ]
+
+
+def _memory_of(value: object, name: str) -> set[int]:
+    tensors = (found.tensor for found in itertools.islice(tensors_in(value, name, 3), _MAX_TENSORS))
+    return {storage_id(tensor) for tensor in tensors if tensor is not None and views_a_storage(tensor)}
+
+
+def _is_data(value: object) -> bool:
+    return is_container(value) or (_is_helper(value) and is_batch(value))
 
 
 def _is_helper(value: object) -> bool:

@@ -118,6 +118,19 @@ class ExpressionReader:
         parts = self._arguments(self._frame.expression) if self._frame.expression else []
         return [(text_of(part), value) for part in parts if (value := self._value(part)) is not UNKNOWN]
 
+    def unknown_calls(self) -> list[str]:
+        """Returns the text of each argument that a call has computed from no tensor that can be seen."""
+        parts = self._arguments(self._frame.expression) if self._frame.expression else []
+        return [text_of(part) for part in parts if not self.sources(part) and self._has_a_call(part)]
+
+    def _has_a_call(self, node: ast.AST) -> bool:
+        functions = (inner.func for inner in ast.walk(node) if isinstance(inner, ast.Call))
+        return any(
+            getattr(function, "attr", "") not in _METADATA_ATTRIBUTES
+            and id(self._value(function)) not in _METADATA_FUNCTIONS
+            for function in functions
+        )
+
     def sources(self, node: ast.AST) -> list[Operand]:
         """Returns the tensors and calls that decide the device of an expression's value."""
         if (value := self._value(node)) is not UNKNOWN:

@@ -14,6 +14,7 @@ from tensorferry._explain.context import ErrorContext, HeldTensor
 from tensorferry._explain.diagnosis import diagnose, diagnose_host_operands
 from tensorferry._explain.note import describe, joined, location, write_gradient_note, write_note
 from tensorferry._explain.operands import ExpressionReader, Operand, tensors_in
+from tensorferry._explain.origins import Origin, Suspect
 from tensorferry._explain.source import is_library_file
 from tensorferry._explain.tracing import Tracer
 from tensorferry._explain.values import is_a
@@ -234,4 +235,6 @@ def _storage(context: ErrorContext) -> str | None:
     remedy = f'Move it first: {text} = {text}.to("{devices[0]}").'
     if tensors[0].tensor is None:
         remedy = f'Make it with device="{devices[0]}".'
+    elif context.held(tensors[0]):
+        remedy = advise(context, Suspect(Origin.HELD, tensors[0]), Operand("the storage", devices[0]))[-1]
     return _note(context, headline, "set_ copies nothing, so both have to be on one device.", remedy)

@@ -25,6 +25,8 @@ _LAUNCHERS = (os.sep + "contextlib.py", os.sep + "runpy.py", "<frozen runpy>")
 # PyTorch wraps a dispatch mode in these files' functions to keep torch.compile out of it.
 _MODE_WRAPPERS = (os.sep + "_compile.py", os.sep + "eval_frame.py")
 _COLLECTIVES = ("all_reduce", "reduce", "broadcast", "all_gather", "recv", "irecv")
+_WEIGHT_LISTS = {"parameters", "named_parameters", "buffers", "named_buffers", "state_dict"}
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _LONGEST_QUOTE = 100
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
@@ -170,8 +172,10 @@ class Frame:
 
     @cached_property
     def written(self) -> set[str]:
-        """The variables through which the failing line, or a loop around it, changes a tensor in place."""
-        parts: list[ast.AST | None] = [self.expression, *self._loops]
+        """The variables through which a tensor is changed in place, from the failing line or its loop on."""
+        first = min([self.line, *(loop.target.lineno for loop in self._loops)])
+        parts: list[ast.AST | None] = [self.expression]
+        parts += [node for node in self._statements if node.lineno >= first]
         nodes = (node for part in parts if part is not None for node in ast.walk(part))
         return {name for node in nodes for target in _changed_by(node) if (name := root_variable(target))}
 
@@ -188,16 +192,35 @@ class Frame:
         return {name for loop in self._loops for name in _names_in(loop.target)}
 
     @cached_property
+    def beside_weights(self) -> set[str]:
+        """The variables of the loops around the line that go through a model's weights."""
+        loops = (loop for loop in self._loops if _WEIGHT_LISTS & _attributes_in(loop.iter))
+        return {name for loop in loops for name in _names_in(loop.target)}
+
+    def is_local(self, name: str) -> bool:
+        """True if assigning to the name on the failing line would change the variable that it reads."""
+        if self.code.co_name in _COMPREHENSIONS or self.code.co_name == "<lambda>":
+            return False
+        return self.code.co_name == "<module>" or name in (*self.code.co_varnames, *self.code.co_cellvars)
+
+    @cached_property
     def names(self) -> set[str]:
         """The variables in the failing expression."""
         return _names_in(self.expression) if self.expression else set()
 
     @cached_property
-    def _loops(self) -> list[ast.For]:
-        """The loops around the line, outermost first."""
+    def _loops(self) -> list[ast.For | ast.comprehension]:
+        """The loops and comprehensions around the failing expression, outermost first."""
         loops = [node for node in self._statements if isinstance(node, ast.For)]
         around = [loop for loop in loops if loop.lineno <= self.line <= (loop.end_lineno or 0)]
-        return sorted(around, key=lambda loop: loop.lineno)
+        inline = [
+            loop
+            for node in self._nodes
+            if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp)
+            if self.expression in ast.walk(node)
+            for loop in node.generators
+        ]
+        return [*sorted(around, key=lambda loop: loop.lineno), *inline]
 
     @cached_property
     def _statements(self) -> list[ast.stmt]:
@@ -252,6 +275,10 @@ def _changed_by(node: ast.AST) -> list[ast.expr]:
 
 def _names_in(node: ast.AST) -> set[str]:
     return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+
+
+def _attributes_in(node: ast.AST) -> set[str]:
+    return {inner.attr for inner in ast.walk(node) if isinstance(inner, ast.Attribute)}
 
 
 def _span(position: tuple[int | None, ...]) -> tuple[tuple[int, int], tuple[int, int]] | None:

@@ -52,7 +52,7 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
     """Returns the inventory, and the place that each of its rows describes."""
     number_optimizer_state(walk)
     bookkeeping = find_bookkeeping(walk)
-    deliberate, modules = find_deliberate(walk), walk.modules
+    stays, modules = {*bookkeeping.on_host, *bookkeeping.keeps_device, *find_deliberate(walk)}, walk.modules
     scopes: dict[Node | None, int] = {None: 0} | {node: index + 1 for index, node in enumerate(modules)}
     places = [place for place in walk.places if _is_listed(place)]
     first_rows = {place.node: row for row, place in reversed(list(enumerate(places)))}
@@ -65,9 +65,7 @@ def inventory_of(walk: Walk) -> tuple[Inventory, list[Place]]:
         parameter = _parameter_of(place, role, bookkeeping)
         nbytes = sum(part.numel() * part.itemsize for part in _parts(tensor, kind))
         storage, storage_nbytes = _storage(tensor, nbytes, storages)
-        may_be_anywhere = (
-            place.node in bookkeeping.on_host or place.node in deliberate or is_recomputed(place.node)
-        )
+        may_be_anywhere = place.node in stays or is_recomputed(place.node)
         row = LiveRow(
             path=place.path,
             kind=kind,

@@ -16,7 +16,7 @@ from torch import nn
 
 from tensorferry._live import placement
 from tensorferry._live.conversion import NO_CHANGE, Request
-from tensorferry._live.own_way import OwnWay, own_way
+from tensorferry._live.own_way import OwnWay, class_way, own_way
 from tensorferry._live.walk import Link, Node, Place, Walk
 
 _REGISTERED = (Link.PARAMETER, Link.BUFFER)
@@ -41,7 +41,7 @@ class Verdicts:
 
 
 def has_owners(walk: Walk) -> bool:
-    return any(own_way(cls) is not None for cls in walk.classes)
+    return any(map(class_way, walk.classes)) or any(own_way(node.obj) for node in walk.modules)
 
 
 class Judge:
@@ -79,7 +79,7 @@ class Judge:
         return self._verdicts
 
     def _enter(self, node: Node, scope: Scope) -> Scope:
-        way = None if node in self._exempt else own_way(type(node.obj))
+        way = None if node in self._exempt else own_way(node.obj)
         if way is not None and id(node.obj) in self._done:
             unasked = NO_CHANGE if node.is_module else way.unasked(self._done[id(node.obj)])
             scope = Scope(scope.request, node, unasked, is_meant=node.is_module, is_inside_owner=True)
@@ -114,7 +114,7 @@ class Judge:
         speaker = scope.speaker
         if node.is_module:
             yield from self._children_of_module(node, scope)
-        elif speaker is node and (way := own_way(type(node.obj))):
+        elif speaker is node and (way := own_way(node.obj)):
             names, meant = way.names_in(node.obj), replace(scope, is_meant=True)
             yield from ((place, meant if place.name in names else scope) for place in node.children)
         else:  # Naming a container says nothing about each thing in it.
@@ -123,7 +123,7 @@ class Judge:
             yield from ((place, inner) for place in node.children)
 
     def _children_of_module(self, node: Node, scope: Scope) -> Iterator[tuple[Place, Scope]]:
-        way = None if node in self._exempt else own_way(type(node.obj))
+        way = None if node in self._exempt else own_way(node.obj)
         is_movable = placement.has_move_hooks(node.obj)  # It has asked for its attributes to follow.
         forgotten = Scope(scope.request, is_inside_owner=scope.is_inside_owner and not is_movable)
         names = way.names_in(node.obj) if way else set()

@@ -17,6 +17,7 @@ from tensorferry._live.walk import Node, Walk
 from tensorferry._torch import compat
 
 _Fields: TypeAlias = dict[Any, Any]
+_LABELS = (torch.device, torch.dtype, str)
 
 
 class _Optimizer(NamedTuple):
@@ -25,6 +26,7 @@ class _Optimizer(NamedTuple):
     state: _Fields
     groups: list[_Fields]
     defaults: Any
+    is_custom: bool  # PyTorch's own optimizers keep their state in the dtype of its parameter.
 
 
 @dataclass
@@ -33,6 +35,10 @@ class Bookkeeping:
     """The tensors that belong on the CPU, and are not cast."""
     keeps_dtype: set[Node] = field(default_factory=set)
     """The tensors that are moved, but not cast."""
+    keeps_device: set[Node] = field(default_factory=set)
+    """The entries of a cache that has one for each device."""
+    precise: set[Node] = field(default_factory=set)
+    """The optimizer state that may be more precise than its parameter on purpose, such as master weights."""
     settings: set[Node] = field(default_factory=set)
     """The settings in the state dict of an optimizer or a scheduler, such as a learning rate."""
     parameter_of: dict[Node, Node | None] = field(default_factory=dict)
@@ -78,6 +84,8 @@ def find_bookkeeping(walk: Walk) -> Bookkeeping:
         elif issubclass(cls, PackedSequence):
             for sizes in _tensors(walk, node.obj.batch_sizes):
                 found.classify(sizes, Holder.HOST_DATA, "batch_sizes")
+        elif issubclass(cls, dict) and node.module is not None and node.children:
+            _classify_cache(walk, node.obj, found)
     for node in walk.tensors:
         # Elsewhere only RNG state is bookkeeping, so most tensors need no question to the engine.
         if node.obj.dtype is torch.uint8 and not issubclass(type(node.obj), nn.Parameter):
@@ -88,7 +96,7 @@ def find_bookkeeping(walk: Walk) -> Bookkeeping:
 
 def number_optimizer_state(walk: Walk) -> None:
     """Renames each parameter's state in the walk to the parameter's number, which its state dict uses too."""
-    for state, groups, _ in _optimizers(walk):
+    for state, groups, *_ in _optimizers(walk):
         parameters = [parameter for group in groups for parameter in group["params"]]
         numbers = {id(state[key]): number for number, key in enumerate(parameters) if key in state}
         holder = walk.find(state)
@@ -103,7 +111,9 @@ def _optimizers(walk: Walk) -> Iterator[_Optimizer]:
             fields = node.obj if isinstance(node.obj, dict) else instance_dict(node.obj)
             state, groups = dict.get(fields, "state"), dict.get(fields, "param_groups")
             if isinstance(state, dict) and isinstance(groups, list) and all(map(_is_group, groups)):
-                yield _Optimizer(state, groups, dict.get(fields, "defaults"))
+                step = getattr(type(node.obj), "step", torch.optim.SGD.step)
+                is_custom = not str(step.__module__).startswith("torch.optim.")
+                yield _Optimizer(state, groups, dict.get(fields, "defaults"), is_custom)
 
 
 def _is_group(group: object) -> bool:
@@ -118,10 +128,30 @@ def _classify_optimizer(walk: Walk, optimizer: _Optimizer, found: Bookkeeping) -
         for parameter in group["params"]:
             for name, node in _named_tensors(walk, optimizer.state.get(parameter)):
                 found.parameter_of[node] = walk.find(parameter)
-                found.classify(node, Holder.OPTIMIZER_STATE, name, group)
+                is_bookkeeping = found.classify(node, Holder.OPTIMIZER_STATE, name, group)
+                if optimizer.is_custom and not is_bookkeeping and _is_precise(node.obj, name, parameter):
+                    found.precise.add(node)
     for name, node in _named_tensors(walk, optimizer.defaults):
         if node not in found.settings:  # A group that shares the tensor has decided already.
             found.classify(node, Holder.OPTIMIZER_SETTINGS, name, optimizer.defaults)
+
+
+def _is_precise(state: torch.Tensor, name: object, parameter: torch.Tensor) -> bool:
+    is_counter = state.dim() == 0 and parameter.dim() > 0
+    return is_counter or state.itemsize > parameter.itemsize or (isinstance(name, str) and "master" in name)
+
+
+def _classify_cache(walk: Walk, cache: _Fields, found: Bookkeeping) -> None:
+    """An entry that is filed under its own device or dtype would be found under the wrong one if it moved."""
+    for key, value in dict.items(cache):
+        if type(key) is str and key != "cpu" and ":" not in key:
+            continue
+        labels = [part for part in (key if type(key) is tuple else [key]) if type(part) in _LABELS]
+        for node in _tensors(walk, value) if labels else ():
+            if node.obj.device in labels or str(node.obj.device) in labels:
+                found.keeps_device.add(node)
+            if node.obj.dtype in labels:
+                found.keeps_dtype.add(node)
 
 
 def _classify_scheduler(walk: Walk, scheduler: _Fields, found: Bookkeeping) -> None:

@@ -3,13 +3,15 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from tensorferry._live import containers
 from tensorferry._live.walk import Link, Node
 from tensorferry._torch import compat
+
+T = TypeVar("T")
 
 
 class Changes:
@@ -44,6 +46,11 @@ class Changes:
         while id(obj) in self._replacements:
             obj = self._replacements[id(obj)][1]
         return obj
+
+    def record(self, old: object, new: T) -> T:
+        """Remembers, for later walks of this move, that `new` replaces `old`. Returns `new`."""
+        self._replacements[id(old)] = old, new
+        return new
 
     def assign(self, setter: containers.Setter, old: object, new: object) -> None:
         self._undo.append((setter, old))
@@ -83,7 +90,7 @@ class Changes:
         """Puts each node's replacement wherever its object is held. Enclosing tuples are rebuilt."""
         olds = {node: self.current(node.obj) for node in replacements}
         for node, new in replacements.items():
-            self._replacements[id(olds[node])] = olds[node], new
+            self.record(olds[node], new)
         self._update_holders(olds)
 
     def reuse_replacements(self, nodes: list[Node]) -> set[Node]:
@@ -97,7 +104,7 @@ class Changes:
     def _update_holders(self, olds: dict[Node, object]) -> None:
         for node in _immutable_holders(olds):
             old = olds[node] = self.current(node.obj)
-            self._replacements[id(old)] = old, containers.rebuilt(old, self.current)
+            self.record(old, containers.rebuilt(old, self.current))
         refilled: dict[Node, None] = {}
         for node, old in olds.items():
             for place in node.places:

@@ -45,10 +45,6 @@ def register_default(name: str, mover: MoverFunction) -> None:
         register_mover(name, mover)
 
 
-def leave(obj: object, move: Move) -> None:
-    """The mover of a class whose tensors belong where they are."""
-
-
 @dataclass(frozen=True)
 class Preparation:
     """Takes a mover's place for a class that moves by the usual rules, once `prepare` has seen it.

@@ -5,11 +5,11 @@
 
 from functools import cache
 
-from tensorferry._live import libraries  # noqa: F401 (Importing the table registers it.)
 from tensorferry._live.authority import Judge, has_owners
 from tensorferry._live.conversion import NO_CHANGE, views_a_storage
-from tensorferry._live.custom_movers import leave, replacing_mover
+from tensorferry._live.custom_movers import replacing_mover
 from tensorferry._live.leftovers import is_batch, left_on_purpose
+from tensorferry._live.libraries import move_samples_only
 from tensorferry._live.own_way import OwnWay, own_way
 from tensorferry._live.walk import Link, Node, Place, Walk
 
@@ -23,7 +23,7 @@ def find_deliberate(walk: Walk) -> dict[Node, str]:
     was_moved = cache(lambda node: any(n.is_tensor and not n.obj.is_cpu for n in node.subtree()))
     movers = {cls: mover for cls in walk.classes if (mover := replacing_mover(cls))}
     for node in (node for node in walk.nodes if type(node.obj) in movers) if movers else ():
-        if movers[type(node.obj)] is leave or node.obj in left_on_purpose or was_moved(node):
+        if movers[type(node.obj)] is move_samples_only or node.obj in left_on_purpose or was_moved(node):
             code = f"the registered mover of {type(node.obj).__name__}"
             found |= {inner: code for inner in node.subtree() if inner.is_tensor and inner.obj.is_cpu}
     if not has_owners(walk):
@@ -32,10 +32,12 @@ def find_deliberate(walk: Walk) -> dict[Node, str]:
     scopes = Judge(walk, done=done, exempt=set(), left_to_apply=frozenset()).run(NO_CHANGE).scopes
     for node in walk.tensors:
         speaker = scopes[node].speaker if node in scopes else None
-        if speaker is None or not node.obj.is_cpu or (way := own_way(type(speaker.obj))) is None:
+        if not node.obj.is_cpu or not (speaker or (node in scopes and scopes[node].is_inside_owner)):
             continue
         if views_a_storage(node.obj) and (seen := left_on_purpose.get(node.obj.untyped_storage())):
             found[node] = seen
+        elif speaker is None or (way := own_way(speaker.obj)) is None:
+            continue
         elif (entry := _entry(node, speaker)) is not None and _is_left(node, entry, way, was_moved(speaker)):
             found[node] = str(way)
     # The plain attributes of a module stay with its weights.

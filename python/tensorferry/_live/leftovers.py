@@ -4,7 +4,8 @@ Where that cannot be told, the choice is the one that changes no result silently
 """
 
 import dataclasses
-from collections import defaultdict
+import types
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +18,13 @@ from tensorferry._live import placement
 from tensorferry._live.authority import Scope
 from tensorferry._live.bookkeeping import Bookkeeping
 from tensorferry._live.conversion import Request, views_a_storage
-from tensorferry._live.own_way import own_way
+from tensorferry._live.own_way import accumulators_of, own_way
 from tensorferry._live.plan import is_recomputed, list_paths, trainable_base
 from tensorferry._live.walk import Link, Node
 from tensorferry._loading.module_memory import was_freed
+
+_PLAIN_HOLDERS = (list, set, frozenset, deque, types.SimpleNamespace, torch.Tensor)
+_SHORTEST_SCHEDULE = 16  # Fewer values may be in order by chance.
 
 left_on_purpose: Any = WeakIdKeyDictionary()
 """The storages that an owner's code, and the objects that a registered mover, were seen to leave behind.
@@ -54,14 +58,15 @@ class Leftovers:
         self.requests[node] = request
         if not request.narrows(tensor) or not _is_loose(node, bookkeeping):
             return
-        module = node.module
-        if module is None or placement.has_move_hooks(module.obj):
+        if _is_expected_to_follow(node):
             keeps = tensor.numel() == 1 and _overflows(tensor, request)
+        elif _is_added_to(node) or _is_double_on_purpose(node, request):
+            keeps = True
         elif scope.is_inside_owner:
             keeps = not _is_safe(tensor, request)
         elif _is_exact(tensor, request):
             keeps = False
-        elif not (keeps := _overflows(tensor, request)):
+        elif not (keeps := _overflows(tensor, request) or _collapses(tensor, request)):
             self.rounded.append(node)
         if keeps:
             self.requests[node] = request.without_dtype
@@ -75,7 +80,7 @@ class Leftovers:
         `was_handled` is true if the owner's code made the tensor, or converted it.
         """
         assert scope.speaker is not None
-        tensor, code = node.obj, str(own_way(type(scope.speaker.obj)))
+        tensor, code = node.obj, str(own_way(scope.speaker.obj))
         is_behind = planned.device_for(tensor) != request.device_for(tensor)
         is_uncast = planned.dtype_for(tensor) != request.dtype_for(tensor) and scope.unasked.dtype is None
         if is_behind and views_a_storage(tensor):
@@ -92,7 +97,7 @@ class Leftovers:
         if self.uncast:
             found.append(
                 f"{list_paths(self.uncast)} kept their dtype, because {dtype} may be too coarse for them and "
-                "their holder's own `to` does not cast them. To cast one, assign the result of its own `to`."
+                "their holder does not cast them itself. To cast one, assign the result of its own `to`."
             )
         if self.rounded:
             found.append(
@@ -114,6 +119,32 @@ def _is_loose(node: Node, bookkeeping: Bookkeeping) -> bool:
     return is_plain and _has_values(node.obj) and trainable_base(node.obj) is None
 
 
+def _is_expected_to_follow(node: Node) -> bool:
+    """True for a tensor of a Movable, and for data that only batches and containers hold."""
+    if node.module is not None:
+        return placement.has_move_hooks(node.module.obj)
+    while (holder := node.first.holder) is not None:
+        if not (is_batch(holder.obj) or issubclass(type(holder.obj), _PLAIN_HOLDERS)):
+            return False
+        node = holder
+    return True
+
+
+def _is_added_to(node: Node) -> bool:
+    """True for a counter or a running sum. It may be exact now, but would soon stop growing."""
+    holder = node.first.holder
+    is_attribute = holder is not None and node.first.link is Link.ATTRIBUTE
+    return is_attribute and node.first.name in accumulators_of(type(holder and holder.obj))
+
+
+def _is_double_on_purpose(node: Node, request: Request) -> bool:
+    """True for a float64 attribute of a module whose weights are not float64, and are yet to be cast."""
+    if node.obj.dtype is not torch.float64 or node.module is None:
+        return False
+    weight = next(nn.Module.parameters(node.module.obj), None)
+    return weight is not None and weight.dtype not in (torch.float64, request.dtype)
+
+
 def is_batch(owner: object) -> bool:
     """True for a mapping, a named tuple or a dataclass. Those hold data, and not tables of their own."""
     cls = type(owner)
@@ -133,6 +164,20 @@ def _is_safe(tensor: torch.Tensor, request: Request) -> bool:
 def _is_exact(tensor: torch.Tensor, request: Request) -> bool:
     values = tensor.detach().cpu()
     return torch.equal(values.to(request.dtype_for(tensor)).to(values.dtype), values)
+
+
+def _collapses(tensor: torch.Tensor, request: Request) -> bool:
+    """True if the cast turns an epsilon into 0, a decay into 1, or two steps of a schedule into one."""
+    values = tensor.detach().cpu().squeeze()
+    if values.itemsize < 2:
+        return False
+    rounded = values.to(request.dtype_for(tensor)).to(values.dtype)
+    if values.dim() == 0:
+        return rounded.item() in (0, 1)
+    if values.dim() > 1 or len(values) < _SHORTEST_SCHEDULE:
+        return not rounded.any()
+    steps = values.diff()
+    return bool(((steps > 0).all() or (steps < 0).all()) and not rounded.diff().all())
 
 
 def _overflows(tensor: torch.Tensor, request: Request) -> bool:

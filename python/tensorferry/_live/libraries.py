@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
+
 from tensorferry._errors import Error
 from tensorferry._live import graphs
 from tensorferry._live.changes import Changes
-from tensorferry._live.custom_movers import MoverFunction, Preparation, leave, register_default
+from tensorferry._live.custom_movers import MoverFunction, Preparation, register_default
 from tensorferry._live.move import Move
 from tensorferry._live.plan import Plan
 from tensorferry._live.walk import Node
@@ -13,22 +15,25 @@ from tensorferry._live.walk import Node
 _DEVICE_IDS = "_ferry_device_ids"
 
 
-def _refuse_distributed(node: Node, plan: Plan, changes: Changes) -> None:
-    if plan.changes_weights_of(node):
-        raise Error(
-            f"Nothing was moved, because {node.first.path} is a {type(node.obj).__name__}, "
-            "which would silently stop synchronising gradients.",
-            remedy="Move the module inside it, and then wrap that again.",
-        )
+def _refusal(reason: str, remedy: str) -> Preparation:
+    """Refuses to change the weights of a wrapper. `reason` has a `{}` for the name of its class."""
+
+    def refuse(node: Node, plan: Plan, changes: Changes) -> None:
+        if plan.changes_weights_of(node):
+            because = reason.format(type(node.obj).__name__)
+            raise Error(f"Nothing was moved, because {node.first.path} {because}.", remedy=remedy)
+
+    return Preparation(refuse)
 
 
-def _refuse_fully_sharded(node: Node, plan: Plan, changes: Changes) -> None:
-    if plan.changes_weights_of(node):
-        raise Error(
-            f"Nothing was moved, because {node.first.path} was sharded by fully_shard, "
-            "which keeps its own record of each parameter's device and dtype.",
-            remedy="Move or cast the module before fully_shard, or pass that a MixedPrecisionPolicy.",
-        )
+_DISTRIBUTED = _refusal(
+    "is a {}, which would silently stop synchronising gradients",
+    "Move the module inside it, and then wrap that again.",
+)
+_FULLY_SHARDED = _refusal(
+    "was sharded by fully_shard, which keeps its own record of each parameter's device and dtype",
+    "Move or cast the module before fully_shard, or pass that a MixedPrecisionPolicy.",
+)
 
 
 def _retarget_data_parallel(node: Node, plan: Plan, changes: Changes) -> None:
@@ -76,6 +81,18 @@ def _move_loss_scale(scaler: Any, move: Move) -> None:
     scaler._device = move.device.type
 
 
+def move_samples_only(scheduler: Any, move: Move) -> None:
+    """A scheduler keeps float32 tables on the host. A multistep one also has its last samples."""
+
+    def moved(value: Any) -> Any:
+        if type(value) is list:
+            return [moved(item) for item in value]
+        return value.to(move.device) if isinstance(value, torch.Tensor) and value.dim() > 1 else value
+
+    if move.device is not None:
+        vars(scheduler).update({name: moved(value) for name, value in vars(scheduler).items()})
+
+
 def _clear_predictions(node: Node, plan: Plan, changes: Changes) -> bool:
     """Drops what a Gaussian process has cached for predictions. It computes that again when it needs it."""
     if not plan.changes_weights_of(node):
@@ -86,16 +103,15 @@ def _clear_predictions(node: Node, plan: Plan, changes: Changes) -> bool:
 
 
 _MOVERS: dict[str, MoverFunction] = {
-    "torch.DistributedDataParallel": Preparation(_refuse_distributed),
-    "torch.FullyShardedDataParallel": Preparation(_refuse_distributed),
-    "torch.FSDPModule": Preparation(_refuse_fully_sharded),
+    "torch.DistributedDataParallel": _DISTRIBUTED,
+    "torch.FullyShardedDataParallel": _DISTRIBUTED,
+    "torch.FSDPModule": _FULLY_SHARDED,
     "torch.DataParallel": Preparation(_retarget_data_parallel),
     "torch.GraphModule": Preparation(graphs.retarget_graph),
     "torch.ScriptModule": Preparation(graphs.refuse_baked_torchscript),
     "torch.GradScaler": _move_loss_scale,
     "accelerate.AlignDevicesHook": Preparation(_retarget_dispatch_hook),
-    # A scheduler keeps float32 tables on the host, and fetches what each step needs.
-    "diffusers.SchedulerMixin": leave,
+    "diffusers.SchedulerMixin": move_samples_only,
     "gpytorch.Module": Preparation(_clear_predictions),
 }
 

@@ -5,7 +5,8 @@ to it, runs the registered movers, updates `device` attributes, and finally call
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,12 +17,13 @@ from tensorferry._core import Sieve
 from tensorferry._errors import warn
 from tensorferry._live import libraries, placement  # noqa: F401 (Importing the table registers it.)
 from tensorferry._live.authority import Judge, Scope, has_owners
-from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping
+from tensorferry._live.bookkeeping import Bookkeeping, find_bookkeeping, number_optimizer_state
 from tensorferry._live.changes import Changes
 from tensorferry._live.containers import instance_dict
 from tensorferry._live.conversion import NO_CHANGE, Request
 from tensorferry._live.custom_movers import Preparation, registered_mover, replacing_mover
 from tensorferry._live.device_attributes import device_attributes
+from tensorferry._live.layers import PlainLayers
 from tensorferry._live.leftovers import Leftovers, left_on_purpose
 from tensorferry._live.move import Move, mark_moving, moving_ids
 from tensorferry._live.own_code import OwnCode
@@ -33,7 +35,10 @@ _WEIGHTS = (Link.PARAMETER, Link.BUFFER)
 
 
 def walk_for_move(
-    obj: object, depth_of: Callable[[Node], Depth] | None = None, sieve: Sieve | None = None
+    obj: object,
+    depth_of: Callable[[Node], Depth] | None = None,
+    sieve: Sieve | None = None,
+    omits: Callable[[Node, str, object], bool] | None = None,
 ) -> Walk:
     # A registered mover may call `move(obj)` on its own object, which then moves by the usual rules.
     delegated_class = type(obj) if id(obj) in moving_ids.get() else None
@@ -42,7 +47,7 @@ def walk_for_move(
         return cls is not delegated_class and replacing_mover(cls) is not None
 
     with collector_paused():
-        return Walk([(None, obj)], is_opaque, depth_of, sieve)
+        return Walk([(None, obj)], is_opaque, depth_of, sieve, omits)
 
 
 class Mover:
@@ -67,13 +72,16 @@ class Mover:
         self._hooks_called.clear()
         self._finished = True
 
-    def run(self, walk: Walk, skipped: set[Node], *, within_apply: bool = False) -> list[nn.Module]:
+    def run(
+        self, walk: Walk, skipped: set[Node], layers: PlainLayers | None = None, *, within_apply: bool = False
+    ) -> list[nn.Module]:
         """Moves everything but `skipped`, and returns the modules whose hooks are due, innermost first.
 
-        With `within_apply`, the caller runs the `_apply` of the registered modules.
+        `layers` are those that the walk has left out. With `within_apply`, the caller runs the `_apply` of
+        the registered modules.
         """
         move = Move(self._request.device, self._request.dtype, self._move)
-        with _Pass(self._request, self.changes, walk, skipped, within_apply) as this:
+        with _Pass(self._request, self.changes, walk, layers, skipped, within_apply) as this:
             with collector_paused():
                 this.move_tensors()
             this.run_movers(move)
@@ -105,12 +113,19 @@ class _Pass(contextlib.ExitStack):
     """The part of a move that covers one object. It walks again whenever other code has changed that."""
 
     def __init__(
-        self, request: Request, changes: Changes, walk: Walk, skipped: set[Node], within_apply: bool
+        self,
+        request: Request,
+        changes: Changes,
+        walk: Walk,
+        layers: PlainLayers | None,
+        skipped: set[Node],
+        within_apply: bool,
     ) -> None:
         super().__init__()
         self._request, self._changes, self._first_walk, self._walk = request, changes, walk, walk
         self._skipped = skipped | changes.reuse_replacements(walk.tensors)
         self._left_to_apply = frozenset(id(n.obj) for n in walk.modules if within_apply and n.registered)
+        self._layers = layers or PlainLayers(request)
         self._converter = Converter()
         self._own_code = OwnCode(self._converter, changes)
         self._bases: dict[int, torch.Tensor] = {}
@@ -127,12 +142,15 @@ class _Pass(contextlib.ExitStack):
         refuse_missing_data(plan)
         self._bases = {id(node.obj): base for node, base in plan.bases.items()}
         self._converter.expect(plan)
+        # This is judged before any owner's code has cast a parameter.
+        precise = [node.obj for node in self._walk.tensors if node in bookkeeping.precise]
         if has_owners(self._walk):
             self._run_own_code(plan)
             bookkeeping = find_bookkeeping(self._walk)
-        plan = self._final_plan(plan, bookkeeping)
+        plan = self._final_plan(plan, bookkeeping, precise)
         warn(plan.warnings)
         move_tensors(plan, self._converter, self._changes)
+        self._layers.convert(self._changes)
 
     def _first_plan(self) -> tuple[Plan, Bookkeeping]:
         """Plans the move as if no object had a way of its own."""
@@ -153,14 +171,21 @@ class _Pass(contextlib.ExitStack):
         )
         return any([steps[type(node.obj)](node, plan, self._changes) for node in nodes])  # noqa: C419
 
-    def _walk_again(self) -> None:
+    def _walk_again(self, had_their_turn: Container[Node] = ()) -> None:
+        """A plain layer of the nodes that `had_their_turn` is left out again only if it has arrived."""
         skipped = {id(node.obj) for node in self._skipped}
 
         def depth_of(node: Node) -> Depth:
             return Depth.NOTHING if id(node.obj) in skipped else Depth.RELEVANT
 
         root = self._changes.current(self._walk.roots[0].node.obj)
-        self._walk = self.enter_context(walk_for_move(root, depth_of if skipped else None))
+        walk = partial(walk_for_move, root, depth_of if skipped else None)
+        if self._layers:
+            self._layers = PlainLayers(self._request, self._layers.ids_outside(had_their_turn))
+            self.callback(self._layers.close)
+            self._walk = self.enter_context(self._layers.walk(walk))
+        else:
+            self._walk = self.enter_context(walk())
         self._skipped = {node for node in self._walk.nodes if id(node.obj) in skipped} if skipped else set()
 
     def _run_own_code(self, plan: Plan) -> None:
@@ -177,21 +202,27 @@ class _Pass(contextlib.ExitStack):
             self._scopes = verdicts.scopes
             if not verdicts.due:
                 return
-            if self._own_code.run(walk, plan, verdicts.due, self._skipped):
-                self._walk_again()
+            if inside := self._own_code.run(walk, self._layers, plan, verdicts.due, self._skipped):
+                self._walk_again(inside)
                 if self._own_code.restore_identities(walk, self._walk):
                     self._walk_again()
                 plan = self._first_plan()[0]
 
-    def _final_plan(self, first: Plan, bookkeeping: Bookkeeping) -> Plan:
+    def _final_plan(self, first: Plan, bookkeeping: Bookkeeping, precise: list[torch.Tensor]) -> Plan:
         """Plans what is left to do, once the owners' code has run."""
         request, leftovers, claimed = self._request, Leftovers(), []
         may_narrow = request.dtype is not None and request.dtype is not torch.float64
         everywhere = Scope(request)
+        for node in filter(None, map(self._walk.find, precise)):
+            if request.narrows(node.obj) and node not in self._exceptions:
+                bookkeeping.keeps_dtype.add(node)
+                leftovers.uncast.append(node)
         for node in self._walk.tensors if self._scopes or may_narrow else ():
             if node in self._exceptions or (not self._scopes and node.first.link in _WEIGHTS):
                 continue
             scope = self._scopes.get(node, everywhere)
+            if scope.speaker is None and scope.is_inside_owner and id(node.obj) in self._own_code.results:
+                scope = self._scopes[node] = self._own_code.results[id(node.obj)][1]  # It was not forgotten.
             if id(node.obj) in self._own_code.put_back:
                 leftovers.requests[node] = self._own_code.put_back[id(node.obj)]
             elif scope.speaker is None:
@@ -217,6 +248,8 @@ class _Pass(contextlib.ExitStack):
                 was_handled = is_new or id(node.obj) in self._own_code.converted
                 planned = plan.requests.get(node, NO_CHANGE)
                 leftovers.note_if_left(node, self._scopes[node], planned, request, was_handled=was_handled)
+        if leftovers.uncast or leftovers.rounded:
+            number_optimizer_state(self._walk)
         plan.warnings += leftovers.warnings(request.dtype)
         return plan
 

@@ -12,9 +12,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from tensorferry._live import placement
+from tensorferry._live.authority import Scope
 from tensorferry._live.changes import Changes, tensor_snapshot
 from tensorferry._live.containers import snapshot
-from tensorferry._live.conversion import Request, moves_itself, storage_id, views_a_storage
+from tensorferry._live.conversion import NO_CHANGE, Request, moves_itself, storage_id, views_a_storage
+from tensorferry._live.layers import PlainLayers
 from tensorferry._live.move import mark_moving
 from tensorferry._live.own_way import own_way
 from tensorferry._live.plan import Plan, is_trainable_leaf
@@ -39,12 +41,17 @@ class OwnCode:
         """The ids among those whose code has run. The others held nothing that had to change."""
         self.converted: dict[int, torch.Tensor] = {}
         """The tensors that the code has converted, by id."""
+        self.results: dict[int, tuple[torch.Tensor, Scope]] = {}
+        """What those conversions gave, by id, each with the scope of the owner whose code it was."""
+        self._speaking = Scope(NO_CHANGE)
         self.put_back: dict[int, Request] = {}
         """The ids of the tensors that the move has to convert after all, with what the code asked for."""
         self._stand_ins: dict[object, tuple[Node, torch.Tensor, Request]] = {}
 
-    def run(self, walk: Walk, plan: Plan, due: dict[Node, Request], skipped: set[Node]) -> bool:
-        """Runs the code of the owners that are due, and returns whether any ran."""
+    def run(
+        self, walk: Walk, layers: PlainLayers, plan: Plan, due: dict[Node, Request], skipped: set[Node]
+    ) -> set[Node]:
+        """Runs the code of the owners that are due, and returns all that is inside those whose code ran."""
         self.done.update({id(node.obj): request for node, request in due.items()})
         changing = _holders_of(plan.requests)
         owners = [
@@ -53,7 +60,7 @@ class OwnCode:
             if not request.is_empty and (node.is_module or node in changing)
         ]
         if not owners:
-            return False
+            return set()
         inside = _reachable(owners)
         restores = {
             node: tensor_snapshot(node.obj) if node.is_tensor else snapshot(node.obj) for node in inside
@@ -65,10 +72,13 @@ class OwnCode:
         self._changes.on_undo(compat.leave_function_mode, mode)
         results: dict[Node, object] = {}
         wrappers = [(n.obj, dict(vars(n.obj))) for n in inside if n.is_tensor and compat.is_wrapper(n.obj)]
-        with mark_moving([*hooked, *(node.obj for node in owners)]), mode:
+        with (
+            layers.left_to_own_code(restores, mode, self._changes),
+            mark_moving([*hooked, *(node.obj for node in owners)]),
+            mode,
+        ):
             for node in owners:
-                way = own_way(type(node.obj))
-                result = way.call(node.obj, due[node]) if way else None
+                result = self._call(node, due[node])
                 self.ran |= {id(node.obj), id(result)}
                 if result is not None and result is not node.obj:
                     results[node], self.done[id(result)] = result, due[node]
@@ -77,7 +87,23 @@ class OwnCode:
         for node in (node for node in inside if node in skipped):
             restores[node]()
         self._changes.replace(results)
-        return True
+        return set(inside)
+
+    def _call(self, owner: Node, request: Request) -> object:
+        if (way := own_way(owner.obj)) is None:
+            return None
+        self._speaking = Scope(request, owner, way.unasked(request), is_meant=True, is_inside_owner=True)
+        try:
+            return way.call(owner.obj, request)
+        except Exception as error:
+            if owner.first.holder is not None and not hasattr(error, "__notes__"):
+                path = owner.first.path
+                error.add_note(f"{way} raised this for {path}. To move the rest, pass skip={path!r}.")
+            raise
+
+    def note_conversion(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
+        self.converted[id(tensor)] = tensor
+        self.results[id(result)] = result, self._speaking
 
     def value_for(self, node: Node, request: Request, *, keeps_identity: bool) -> torch.Tensor:
         """Returns the result of a conversion that the code has asked for."""
@@ -117,6 +143,7 @@ class OwnCode:
 
     def clear(self) -> None:
         self.converted.clear()
+        self.results.clear()
         self._stand_ins.clear()
 
 
@@ -135,8 +162,12 @@ class _Conversions(TorchFunctionMode):
             or nn.parameter.is_lazy(node.obj)
         ):
             return func(*args, **kwargs)
+        result = self._converted(node, func, args, kwargs)
+        self._record.note_conversion(node.obj, result)
+        return result
+
+    def _converted(self, node: Node, func: Any, args: Any, kwargs: Any) -> Any:
         tensor, move = node.obj, self._plan.request
-        self._record.converted[id(tensor)] = tensor
         if node in self._skipped:
             return tensor
         if moves_itself(tensor):

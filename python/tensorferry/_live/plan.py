@@ -1,12 +1,14 @@
 """Decides what a move does to each tensor. Its errors and warnings name what cannot move properly."""
 
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from tensorferry._errors import Error
 from tensorferry._live.bookkeeping import Bookkeeping
+from tensorferry._live.containers import instance_dict
 from tensorferry._live.conversion import CPU, NO_CHANGE, Request, moves_itself, storage_id, views_a_storage
 from tensorferry._live.walk import Link, Node, Walk
 from tensorferry._loading.module_memory import was_freed
@@ -101,6 +103,8 @@ def make_plan(
     _follow_parameters(walk, request, bookkeeping, bases, targets)
     for node in bookkeeping.keeps_dtype:
         targets[node] = targets.get(node, request).without_dtype
+    for node in bookkeeping.keeps_device:
+        targets[node] = replace(targets.get(node, request), device=None)
     for node in bookkeeping.on_host:
         returns = targets.get(node, request).device is not None and not node.obj.is_meta
         targets[node] = Request(CPU) if returns else NO_CHANGE
@@ -112,6 +116,7 @@ def make_plan(
     plan.bases_outside = [base for base in outside.values() if request.changes(base)]
     _group_by_storage(plan, sharing)
     _warn_of_computed_values(plan)
+    _warn_of_shared_arrays(plan)
     return plan
 
 
@@ -184,6 +189,27 @@ def _warn_of_computed_values(plan: Plan) -> None:
         plan.warnings.append(
             "Values that were computed from parameters cannot be rebuilt, and are now constants: "
             f"{list_paths(computed)}. Compute them in forward or in an on_move hook, or store them detached."
+        )
+
+
+def _warn_of_shared_arrays(plan: Plan) -> None:
+    """A tensor that was made from a numpy array, or has given one, can no longer be resized."""
+    if (numpy := sys.modules.get("numpy")) is None:
+        return
+    parted = []
+    for node in plan.requests:
+        tensor, holder = node.obj, node.first.holder
+        if holder is None or node.first.link is not Link.ATTRIBUTE or not views_a_storage(tensor):
+            continue
+        if tensor.is_cpu and not (storage := tensor.untyped_storage()).resizable():
+            memory = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+            arrays = (value for value in instance_dict(holder.obj).values() if type(value) is numpy.ndarray)
+            if any(array.ctypes.data in memory for array in arrays):
+                parted.append(node)
+    if parted:
+        plan.warnings.append(
+            f"{list_paths(parted)} no longer share memory with the numpy arrays beside them. "
+            "If those are written to, exempt the tensors with skip=."
         )
 
 

@@ -2,9 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 from tensorferry import _core
+from tensorferry._live import boundaries
 from tensorferry._live.bookkeeping import number_optimizer_state
+from tensorferry._live.layers import PlainLayers
 from tensorferry._live.mover import walk_for_move
 from tensorferry._live.own_way import own_way
 from tensorferry._live.plan import is_trainable_leaf
@@ -15,12 +18,18 @@ _MAX_LISTED_ITEMS = 1000
 
 
 @contextlib.contextmanager
-def walk_with_skipped(obj: object, selectors: list[str]) -> Iterator[tuple[Walk, set[Node]]]:
+def walk_with_skipped(
+    obj: object, selectors: list[str], layers: PlainLayers
+) -> Iterator[tuple[Walk, set[Node]]]:
     """Yields a walk that has kept out of what is selected, and the selected nodes with their descendants.
 
-    A selector without a match raises ArgumentError.
+    A selector without a match raises ArgumentError. Without selectors, the walk leaves `layers` out.
     """
-    with walk_for_move(obj, _Guide(selectors).depth_of if selectors else None) as walk:
+    if not selectors:
+        with contextlib.closing(layers), layers.walk(partial(walk_for_move, obj)) as walk:
+            yield walk, set()
+        return
+    with walk_for_move(obj, _Guide(selectors).depth_of) as walk:
         skipped = _select(obj, walk, selectors)
         if not (skipped and _has_loose_parameters(walk, skipped)):
             yield walk, skipped
@@ -49,7 +58,8 @@ class _Guide:
         # The path of a submodule's attribute starts at the outermost module.
         may_match = states or (node.first.link is Link.SUBMODULE and before)
         if self._only_searching:
-            return Depth.EVERYTHING if may_match else Depth.NOTHING
+            is_outside = node.first.holder is not None and boundaries.is_infrastructure(type(node.obj))
+            return Depth.EVERYTHING if may_match and not is_outside else Depth.NOTHING
         # Listing every child is quicker than searching one that turns out to be selected.
         is_large = isinstance(node.obj, dict | list | tuple) and len(node.obj) > _MAX_LISTED_ITEMS
         return Depth.EVERYTHING if may_match and not is_large else Depth.RELEVANT
@@ -59,7 +69,7 @@ def _is_within_reach_of_an_owner(node: Node) -> bool:
     """True if a holder's own moving code may convert what the node holds, which then has to be known."""
     place = node.first
     while (holder := place.holder) is not None:
-        way = own_way(type(holder.obj))
+        way = own_way(holder.obj)
         if holder.is_module:
             return way is not None and place.link is Link.ATTRIBUTE and place.name in way.names_in(holder.obj)
         if way is not None:
@@ -77,8 +87,7 @@ def _has_loose_parameters(walk: Walk, skipped: set[Node]) -> bool:
 
 
 def _select(obj: object, walk: Walk, selectors: list[str]) -> set[Node]:
-    if selectors:
-        number_optimizer_state(walk)
+    number_optimizer_state(walk)
     selected: set[Node] = set()
     for selector in selectors:
         subtrees = _matches(walk, selector)
@@ -93,7 +102,9 @@ def _select(obj: object, walk: Walk, selectors: list[str]) -> set[Node]:
 
 def _matches_anything(obj: object, selector: str) -> bool:
     """Also looks where a move need not: inside what else is skipped, and at data that has no tensors."""
-    with walk_for_move(obj, _Guide([selector], only_searching=True).depth_of) as walk:
+    # A wildcard has to match something that holds data, since listing every number and string takes long.
+    everything = None if "*" in selector else _core.Sieve(lambda _: (_core.Contents.RELEVANT, False, []), [])
+    with walk_for_move(obj, _Guide([selector], only_searching=True).depth_of, everything) as walk:
         number_optimizer_state(walk)
         return bool(_matches(walk, selector))
 

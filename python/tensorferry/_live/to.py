@@ -11,6 +11,7 @@ from tensorferry._collector import collector_paused
 from tensorferry._device_map import Device, device_tag
 from tensorferry._errors import ArgumentError, DeviceError
 from tensorferry._live.conversion import Request
+from tensorferry._live.layers import PlainLayers
 from tensorferry._live.mover import Mover
 from tensorferry._live.selection import walk_with_skipped
 from tensorferry._torch import host
@@ -39,10 +40,15 @@ def to(
         non_blocking: As in `Tensor.to`.
     """
     request, selectors = _request(device_or_dtype, dtype, non_blocking), selector_list(skip)
-    with collector_paused(), walk_with_skipped(obj, selectors) as (walk, skipped), Mover(request) as mover:
+    layers = PlainLayers(request)
+    with (
+        collector_paused(),
+        walk_with_skipped(obj, selectors, layers) as (walk, skipped),
+        Mover(request) as mover,
+    ):
         try:
             if not request.is_empty:
-                mover.call_hooks(mover.run(walk, skipped))
+                mover.call_hooks(mover.run(walk, skipped, layers))
         except BaseException:
             mover.changes.undo()  # The Mover tries again, in case a second Ctrl-C keeps this from starting.
             raise

@@ -107,6 +107,10 @@ class Node:
         """The place to name in messages: a registered one if there is any, or else the first."""
         return next((place for place in self.places if place.is_registered), self.first)
 
+    def path_of(self, name: str) -> str:
+        """Returns the path that an attribute of this object has."""
+        return Place(self, Link.ATTRIBUTE, name, None, self).path
+
     def subtree(self) -> Iterator[Node]:
         """Yields this node, and the nodes whose first path leads through it."""
         pending = [self]
@@ -151,8 +155,12 @@ class Walk:
         opaque: Callable[[type], bool] | None = None,
         depth_of: Callable[[Node], Depth] | None = None,
         sieve: Sieve | None = None,
+        omits: Callable[[Node, str, object], bool] | None = None,
     ) -> None:
-        """Each root may have a name, which starts its paths. The walk does not enter `opaque` types."""
+        """Each root may have a name, which starts its paths. The walk does not enter `opaque` types.
+
+        It leaves out a submodule if `omits(parent, name, submodule)` is true.
+        """
         self.nodes: list[Node] = []
         self.places: list[Place] = []
         self.roots: list[Place] = []
@@ -162,7 +170,7 @@ class Walk:
         self.others: list[Node] = []
         self._by_id: dict[int, Node] = {}
         self._type_infos: dict[type, _TypeInfo] = {}
-        self._opaque, self._depth_of = opaque, depth_of
+        self._opaque, self._depth_of, self._omits = opaque, depth_of, omits
         self._sieve = sieve or new_sieve()
         self._relevant, self._everything = Filter(self._sieve, True), Filter(self._sieve, False)
         for name, root in roots:
@@ -184,6 +192,9 @@ class Walk:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for node in self.nodes:
             del node.obj, node.first, node.places, node.children
 
@@ -236,8 +247,9 @@ class Walk:
                 continue
             tables = compat.module_tables(node.obj)
             for table, link in zip(tables, links, strict=True):
+                omits = self._omits if link is Link.SUBMODULE else None
                 for name, child in table.items():
-                    if child is not None:
+                    if child is not None and not (omits and omits(node, name, child)):
                         self._link(node, link, name, child, partial(table.__setitem__, name))
             if tables[-1]:
                 pending += [p.node for p in reversed(node.children) if p.node.is_module and p.node.first is p]

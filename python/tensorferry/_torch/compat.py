@@ -109,7 +109,8 @@ def wrap_apply(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None
     _torch.nn.Module._apply = wrap(_torch.nn.Module._apply)
 
 
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+APPLY = "_apply"
+MODULE_TABLES = PARAMETERS, BUFFERS, SUBMODULES = ("_parameters", "_buffers", "_modules")
 
 
 def module_tables(module: torch.nn.Module) -> list[Any]:
@@ -183,6 +184,18 @@ def can_assign_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     )
 
 
+def is_dense_like(tensor: torch.Tensor, dense: torch.Tensor) -> bool:
+    """True if a tensor of PyTorch's own classes is contiguous, and can be assigned `data` like `dense`."""
+    fits = _torch._has_compatible_shallow_copy_type(tensor, dense)
+    return bool(fits) and tensor.is_contiguous() and not tensor.is_inference()
+
+
+def converts_by_replacing() -> bool:
+    """True if `torch.__future__` has told `Module._apply` not to assign to `data`."""
+    future = torch.__future__
+    return future.get_overwrite_module_params_on_conversion() or future.get_swap_module_params_on_conversion()
+
+
 def exchange_contents(tensor: Any, other: Any) -> None:
     """Like `swap_tensors`, but `tensor` keeps its class, attributes, slots and hooks, and may have views."""
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
@@ -200,6 +213,17 @@ def leave_function_mode(mode: object) -> None:
     """Ends a `with` block of a TorchFunctionMode if an interrupt has kept it from ending."""
     if _torch.overrides._get_current_function_mode() is mode:
         _torch.overrides._pop_mode()
+
+
+def apply_outside_mode(mode: object, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls the `_apply` of the module's class, hidden from a TorchFunctionMode if that is the innermost."""
+    if _torch.overrides._get_current_function_mode() is not mode:
+        return type(module)._apply(module, *args, **kwargs)
+    _torch.overrides._pop_mode()
+    try:
+        return type(module)._apply(module, *args, **kwargs)
+    finally:
+        _torch.overrides._push_mode(mode)
 
 
 def contents_identity(tensor: Any) -> int:
