@@ -152,6 +152,9 @@ class _Conversions(TorchFunctionMode):
         super().__init__()
         self._record, self._walk, self._plan, self._skipped = record, walk, plan, skipped
 
+    def __exit__(self, *_: object) -> None:
+        compat.leave_function_mode(self)  # An interrupt in a plain layer may have left it already.
+
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         node = self._walk.find(args[0]) if func in _CONVERSIONS and args else None
