@@ -20,23 +20,6 @@ using detail::text;
 
 constexpr std::size_t kMaxReported = 10;
 
-/// Returns the two sides of each LEFT=RIGHT that was given to `option`.
-std::vector<std::pair<std::string, std::string>> assignments(const Arguments& arguments,
-                                                             std::string_view option,
-                                                             std::string_view example) {
-  std::vector<std::pair<std::string, std::string>> found;
-  for (const std::string& rule : arguments.values(option)) {
-    const std::size_t split = detail::find_assignment(rule);
-    if (split == 0 || split >= rule.size() - 1) {
-      detail::fail(ErrorKind::argument,
-                   text("{} {} needs something on each side of `=`.", option, shell_quoted(rule)),
-                   text("For example: {} {}", option, example));
-    }
-    found.emplace_back(rule.substr(0, split), rule.substr(split + 1));
-  }
-  return found;
-}
-
 auto map_rules(const Arguments& arguments) { return assignments(arguments, "--map", "cuda:3=cuda:0"); }
 auto place_rules(const Arguments& arguments) {
   return assignments(arguments, "--place", "state_dict/encoder=cpu");
@@ -125,6 +108,22 @@ void print_warnings(const std::vector<std::string>& warnings) {
 }
 
 }  // namespace
+
+std::vector<std::pair<std::string, std::string>> assignments(const Arguments& arguments,
+                                                             std::string_view option,
+                                                             std::string_view example,
+                                                             std::string_view complaint) {
+  std::vector<std::pair<std::string, std::string>> found;
+  for (const std::string& rule : arguments.values(option)) {
+    const std::size_t split = detail::find_assignment(rule);
+    if (split == 0 || split >= rule.size() - 1) {
+      detail::fail(ErrorKind::argument, text("{} {} {}.", option, shell_quoted(rule), complaint),
+                   text("For example: {} {}", option, example));
+    }
+    found.emplace_back(rule.substr(0, split), rule.substr(split + 1));
+  }
+  return found;
+}
 
 std::optional<OutputFormat> chosen_format(std::string_view command, const Arguments& arguments) {
   const std::optional<std::string> typed = arguments.value(kFormatOption.name);

@@ -3,7 +3,9 @@
 
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "command.h"
@@ -12,6 +14,12 @@
 namespace ferry::cli {
 
 inline constexpr Option kFormatOption{"--format", "FORMAT", "torch, safetensors, pickle or joblib."};
+
+/// Returns the two sides of each LEFT=RIGHT that was given to `option`. For any other value, the error has
+/// the complaint and the example.
+[[nodiscard]] std::vector<std::pair<std::string, std::string>> assignments(
+    const Arguments& arguments, std::string_view option, std::string_view example,
+    std::string_view complaint = "needs something on each side of `=`");
 
 /// Returns the format that `--format` names, if it was given.
 [[nodiscard]] std::optional<OutputFormat> chosen_format(std::string_view command, const Arguments& arguments);

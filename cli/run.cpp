@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "command.h"
 #include "os/os.h"
+#include "rewrite.h"
 #include "tensorferry/device.h"
 
 namespace ferry::cli {
@@ -25,17 +26,12 @@ int gpu_count(const std::string& given) {
   return count;
 }
 
-DeviceMap::Pairs redirections(const Arguments& arguments) {
+DeviceMap::Pairs redirections(Arguments arguments) {
+  std::erase(arguments.options, std::pair<std::string_view, std::string>("--map", "auto"));
   DeviceMap::Pairs pairs;
-  for (const std::string& rule : arguments.values("--map")) {
-    if (rule == "auto") continue;
-    const std::size_t split = rule.find('=');
-    if (split == 0 || split >= rule.size() - 1) {
-      fail_usage("run", text("--map {} is neither auto nor FROM=TO.", detail::shell_quoted(rule)),
-                 "For example: --map cuda:3=cuda:0");
-    }
-    pairs.emplace_back(Device(rule.substr(0, split)), Device(rule.substr(split + 1)));
-  }
+  for (const auto& [from, to] :
+       assignments(arguments, "--map", "cuda:3=cuda:0", "is neither auto nor FROM=TO"))
+    pairs.emplace_back(Device(from), Device(to));
   const DeviceMap map(pairs);
   for (const auto& [from, to] : pairs) {
     if (!from.is_accelerator()) {
@@ -59,7 +55,8 @@ nlohmann::json run_settings(const Arguments& arguments) {
   const std::vector<std::string> rules = arguments.values("--map");
   nlohmann::json settings{{"is_strict", is_strict},
                           {"auto", rules.empty() ? !is_strict : std::ranges::count(rules, "auto") > 0},
-                          {"pairs", nlohmann::json::array()}};
+                          {"pairs", nlohmann::json::array()},
+                          {"patches_io", arguments.has("--patch-io")}};
   if (is_strict) settings["gpus"] = gpu_count(arguments.value("--gpus").value_or("1"));
   if (const auto memory = arguments.value("--memory")) settings["memory"] = detail::parse_size(*memory);
   for (const auto& [from, to] : redirections(arguments))
@@ -103,6 +100,7 @@ Command run_command() {
       .options = {{"--gpus", "N", "Simulate N GPUs, and leave the real ones alone."},
                   {"--memory", "SIZE", "Give each simulated GPU this much, such as 16GiB."},
                   {"--map", "FROM=TO", "Use TO wherever FROM is named, or say auto.", true},
+                  {"--patch-io", "", "Make torch.save atomic, and torch.load verify."},
                   {"--module", "", "Take the next word for a module, as python -m does.", false, "-m"}},
       .examples = {{"Just run it here, whatever devices it and its files name", "ferry run app.py"},
                    {"Rehearse a job for two GPUs",

@@ -81,5 +81,6 @@ void bind_loading(nb::module_& module);
 void bind_selectors(nb::module_& module);
 void bind_sieve(nb::module_& module);
 void bind_state(nb::module_& module);
+void bind_stream_output(nb::module_& module);
 
 }  // namespace ferry::python

@@ -54,7 +54,8 @@ class Capture {
         split_(torch.attr("split")),
         locate_(torch.attr("locate")),
         cpu_is_cpu_(is_true(torch.attr("cpu_is_cpu"))),
-        cdata_(nb::cast<const char*>(torch.attr("storage_identity"))) {
+        cdata_(nb::cast<const char*>(torch.attr("storage_identity"))),
+        hooks_(nb::cast<const char*>(torch.attr("backward_hooks"))) {
     wrapper_.document.name = kSubject;
     for (const nb::handle object : omitted) {
       const NodeId stub = graph().add_object(
@@ -157,6 +158,8 @@ class Capture {
     const std::optional<DType> dtype = dtype_of(dtype_.of(object));
     if (!dtype || facts(*dtype).family == Family::quantized || nb::len(dict_.of(object)) != 0)
       return std::nullopt;
+    // PyTorch warns that a tensor's hooks are not saved.
+    if (!object.type().is(parameter_type_) && !hooks_.of(object).is_none()) return std::nullopt;
     const Tensor tensor{
         .dtype = *dtype,
         .requires_grad = is_true(requires_grad_.of(object)),
@@ -228,7 +231,7 @@ class Capture {
       stride_{"stride"};
   Name storage_offset_{"storage_offset"}, untyped_storage_{"untyped_storage"}, nbytes_{"nbytes"},
       data_ptr_{"data_ptr"};
-  Name cdata_;
+  Name cdata_, hooks_;
 };
 
 }  // namespace

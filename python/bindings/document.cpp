@@ -1,9 +1,13 @@
 // Binds what loading and saving live objects need of a document, beyond the members of ferry::Checkpoint.
+#include "base/fail.h"
+#include "codec/zip_writer.h"
+#include "formats/torch/byte_order.h"
 #include "graph/selection.h"
 #include "graph/values.h"
 #include "ops/move_devices.h"
 #include "ops/save.h"
 #include "ops/snapshot.h"
+#include "ops/verify.h"
 #include "records.h"
 
 namespace ferry::python {
@@ -22,6 +26,37 @@ nb::typed<nb::dict, StorageId, Device> devices_by_storage(const PythonDocument& 
 
 void set_devices(PythonDocument& wrapper, const std::map<StorageId, Device>& devices) {
   assign_devices(wrapper.document, std::vector<std::pair<StorageId, Device>>(devices.begin(), devices.end()));
+}
+
+/// Returns each used storage that is a range of another, with that one and the range's first byte.
+std::map<StorageId, std::pair<StorageId, std::uint64_t>> storage_views(const PythonDocument& wrapper) {
+  const std::vector<Storage>& storages = wrapper.document.storages;
+  std::map<StorageId, std::pair<StorageId, std::uint64_t>> views;
+  if (std::ranges::all_of(storages, [](const Storage& storage) { return storage.part_of == kNoStorage; }))
+    return views;
+  for (const StorageId id : used_storages(wrapper.document, Reach::own_file)) {
+    const StorageId base = storages[id].part_of;
+    if (base != kNoStorage && storages[base].device == storages[id].device)
+      views[id] = {base, storages[id].blob.offset - storages[base].blob.offset};
+  }
+  return views;
+}
+
+bool names_module(const PythonDocument& wrapper, std::string_view module) {
+  const Graph& graph = wrapper.document.graph;
+  for (NodeId node = 0; node < graph.size(); ++node) {
+    if (graph.is(node, Kind::global) && graph.global_module(node) == module) return true;
+  }
+  return false;
+}
+
+void set_zip_style(PythonDocument& wrapper, std::int64_t alignment, bool checksums) {
+  if (alignment < 1 || alignment > ZipWriter::kMaxAlignment) {
+    fail(ErrorKind::argument, text("A zip file cannot align its records to {} bytes.", alignment),
+         text("Set torch.utils.serialization.config.save.storage_alignment to a number from 1 to {}.",
+              ZipWriter::kMaxAlignment));
+  }
+  wrapper.document.zip_style = {static_cast<std::uint16_t>(alignment), checksums};
 }
 
 void take_snapshot(SnapshotBuffer& buffer, PythonDocument& wrapper) {
@@ -60,6 +95,18 @@ void bind_document(nb::module_& module, nb::class_<PythonDocument>& type) {
               refuse_own_input(wrapper.document, os::duplicate(descriptor, "the output"));
           },
           "descriptor"_a)
+      .def("storage_views", storage_views)
+      .def("names_module", names_module, "module"_a)
+      .def(
+          "assume_big_endian", [](PythonDocument& wrapper) { assume_big_endian(wrapper.document); },
+          Released())
+      .def(
+          "require_intact",
+          [](const PythonDocument& wrapper) {
+            require_intact(wrapper.document, used_storages(wrapper.document, Reach::own_file), check_signals);
+          },
+          Released())
+      .def("set_zip_style", set_zip_style, "alignment"_a, "checksums"_a)
       .def("set_devices", set_devices, "devices"_a);
 
   nb::class_<SnapshotBuffer>(module, "SnapshotBuffer")

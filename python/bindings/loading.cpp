@@ -3,6 +3,7 @@
 
 #include "dlpack.h"
 #include "graph/values.h"
+#include "io/transfer/locate.h"
 #include "load/sanitized_pickle.h"
 #include "ops/verify.h"
 #include "records.h"
@@ -48,6 +49,33 @@ std::vector<std::uint64_t> sizes(const Loader& loader, const Ids& ids) {
   std::vector<std::uint64_t> bytes;
   for (const StorageId id : ids) bytes.push_back(loader.document->storages.at(id).blob.size());
   return bytes;
+}
+
+/// Returns the module and name of each class or function that gets a placeholder, in the pickle's order.
+std::vector<std::pair<nb::str, nb::str>> placeholder_globals(const Loader& loader) {
+  const Graph& graph = loader.document->graph;
+  std::vector<std::pair<nb::str, nb::str>> names;
+  std::set<std::string_view> seen;
+  for (const NodeId global : loader.sanitized.placeholders) {
+    if (seen.insert(graph.bytes(global)).second)
+      names.emplace_back(to_str(graph.global_module(global)), to_str(graph.global_name(global)));
+  }
+  return names;
+}
+
+/// Returns where the data of those storages starts that lie in a torch zip file just as they are loaded.
+std::map<StorageId, std::uint64_t> file_offsets(const Loader& loader, Ids ids) {
+  const Document& document = *loader.document;
+  if (document.format != Format::torch_zip || document.origin.is_archive ||
+      document.origin.compression != Compression::none)
+    return {};
+  std::erase_if(ids, [&](StorageId id) { return document.storages.at(id).blob.framing == nullptr; });
+  const Locations found = find_data(blobs_of(document, ids), check_signals);
+  for (const BlobDamage& damage : found.damage)
+    fail_damaged_storage(document, ids[damage.blob], damage.cause);
+  std::map<StorageId, std::uint64_t> offsets;
+  for (std::size_t i = 0; i < ids.size(); ++i) offsets[ids[i]] = found.offsets[i];
+  return offsets;
 }
 
 /// Puts a CPU tensor or untyped storage, whichever the sanitized pickle expects, into `slots[id]`.
@@ -108,6 +136,8 @@ void bind_loading(nb::module_& module) {
              return nb::bytes(loader.sanitized.pickle.data(), loader.sanitized.pickle.size());
            })
       .def("devices", storage_devices)
+      .def("placeholder_globals", placeholder_globals)
+      .def("file_offsets", file_offsets, "ids"_a, Released())
       .def("by_device", by_device)
       .def("sizes", sizes, "ids"_a)
       .def("read_host", read_host, "ids"_a, "slots"_a, "maker"_a, "verify"_a, "mapping"_a)

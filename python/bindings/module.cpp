@@ -100,6 +100,7 @@ NB_MODULE(_core, module) {
   bind_open(module);
   bind_loading(module);
   bind_state(module);
+  bind_stream_output(module);
   bind_exclusions(module);
   bind_capture(module);
 }

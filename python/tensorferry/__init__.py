@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tensorferry._loading.empty_weights import empty_weights
     from tensorferry._loading.load import load
     from tensorferry._loading.load_into import KeyReport, load_into
+    from tensorferry._patch import patch
     from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
     from tensorferry._saving.background import save_async
     from tensorferry._saving.save import save
@@ -48,6 +49,7 @@ else:
         "empty_weights": "_loading.empty_weights",
         "load": "_loading.load",
         "load_into": "_loading.load_into",
+        "patch": "_patch",
         "Handle": "_live.hooks",
         "Movable": "_live.hooks",
         "Move": "_live.move",
@@ -116,6 +118,7 @@ __all__ = [
     "load",
     "load_into",
     "on_move",
+    "patch",
     "register_mover",
     "save",
     "save_async",

@@ -66,6 +66,15 @@ class DeviceMap:
     def _is_function(self) -> bool:
         return callable(self._spec)
 
+    def _for_pytorch(self) -> Any:
+        """Returns it for stock `torch.load`, which refuses a function if the file has a wrapper tensor."""
+        spec = self._spec
+        if isinstance(spec, dict) and all(
+            isinstance(device, str) for pair in spec.items() for device in pair
+        ):
+            return spec if all(":" in key or key == "cpu" for key in spec) else self
+        return spec if spec is None or (isinstance(spec, str | torch.device) and spec != "auto") else self
+
     def _answer(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | str:
         """Calls the user's function, and returns a device or a storage that the function has moved itself."""
         answer = self._spec(storage, location)

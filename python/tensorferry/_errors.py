@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-_OWN_FRAMES = ("tensorferry.", "contextlib")
+_OWN_FRAMES = ("tensorferry.", "contextlib", "torch.serialization")
 
 
 class Error(RuntimeError):

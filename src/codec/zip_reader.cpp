@@ -30,6 +30,9 @@ std::optional<std::uint64_t> data_offset(std::span<const std::byte> header) {
 
 constexpr Framing kLocalHeaderFraming{zip::kLocalHeaderSize, data_offset};
 
+/// PyTorch leaves the field at zero when checksums are turned off, and for the data that `skip_data` omits.
+bool lacks_checksum(const ZipEntry& entry) { return entry.crc == 0 && entry.size > 0; }
+
 /// Returns the position of the end record in the tail of a file, or npos.
 std::size_t find_end_record(std::string_view tail) {
   if (tail.size() < zip::kEndSize) return std::string_view::npos;
@@ -75,7 +78,7 @@ ZipReader::ZipReader(SourcePtr source) : source_(std::move(source)) {
   std::uint64_t count = 0;
   for (std::size_t position = 0; position < directory_.size(); ++count) {
     const ZipEntry entry = take_entry(position);
-    has_checksums_ = has_checksums_ || entry.crc != 0;
+    has_checksums_ = has_checksums_ && !lacks_checksum(entry);
     if (!entry.name.ends_with('/') || entry.size != 0) entries_.push_back(entry);
   }
   if (count < directory.count) damaged("its zip directory is shorter than it says");
@@ -181,7 +184,7 @@ Blob ZipReader::blob(const ZipEntry& entry) const {
               escaped(entry.name), entry.method),
          "Unzip it, and zip the folder again with `zip -0 -r`.");
   }
-  if (has_checksums_) blob.crc = entry.crc;
+  if (!lacks_checksum(entry)) blob.crc = entry.crc;
   return blob;
 }
 

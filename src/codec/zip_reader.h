@@ -29,7 +29,7 @@ class ZipReader {
   /// Returns the entries in directory order, without those of folders.
   [[nodiscard]] const std::vector<ZipEntry>& entries() const { return entries_; }
 
-  /// Returns false if the writer left every checksum at zero, as PyTorch can be told to.
+  /// Returns false if the writer left the checksum of any record at zero, as PyTorch can be told to.
   [[nodiscard]] bool has_checksums() const { return has_checksums_; }
 
   /// Returns the offset at which the archive ends. If the file holds several archives in a row, only the
@@ -62,7 +62,7 @@ class ZipReader {
   SourcePtr source_;
   std::string directory_;  ///< The central directory, into which the entries' names point.
   std::vector<ZipEntry> entries_;
-  bool has_checksums_ = false;
+  bool has_checksums_ = true;
   std::uint64_t end_ = 0;
 };
 

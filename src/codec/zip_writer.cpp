@@ -10,7 +10,6 @@
 namespace ferry::detail {
 namespace {
 
-constexpr std::uint64_t kAlignment = 64;
 constexpr std::uint16_t kPaddingField = 'F' | 'B' << 8U;  // PyTorch pads with the same extra field.
 constexpr std::uint16_t kPlainVersion = 20;
 constexpr std::uint16_t kZip64Version = 45;
@@ -22,6 +21,17 @@ void put(std::string& out, std::initializer_list<std::uint64_t> values) {
 }
 
 std::uint64_t narrowed(std::uint64_t value) { return std::min(value, zip::kInZip64Field); }
+
+/// Returns the zip64 extra field for those of a record's numbers that need it, or nothing if none does.
+std::string zip64_field(std::uint64_t size, std::uint64_t header_offset) {
+  std::string values;
+  for (const std::uint64_t value : {size, size, header_offset}) {
+    if (value >= zip::kInZip64Field) put<std::uint64_t>(values, {value});
+  }
+  std::string field;
+  if (!values.empty()) put<std::uint16_t>(field, {zip::kZip64Field, values.size()});
+  return field + values;
+}
 
 /// Appends the fields that a record's local and central headers share, up to the checksum. The checksum is
 /// known only once the data has been read, so it follows the data in a descriptor.
@@ -38,22 +48,27 @@ void ZipWriter::flush() {
   bytes_.clear();
 }
 
+void ZipWriter::add_checksum_of(std::size_t blob) {
+  if (!checksums_) return put<std::uint32_t>(bytes_, {0});
+  flush();
+  layout_.add_checksum_of(blob);
+}
+
 void ZipWriter::add(std::string name, Blob blob) {
   const std::uint64_t offset = layout_.size();
   const std::uint64_t size = blob.size();
-  const bool wide = size >= zip::kInZip64Field;
-  const std::uint64_t fields = (wide ? 20 : 0) + 4;
-  const std::uint64_t padding = (0 - (offset + zip::kLocalHeaderSize + name.size() + fields)) % kAlignment;
+  const std::string wide = zip64_field(size, offset);
+  const std::uint64_t fields = wide.size() + 4;
+  const std::uint64_t unpadded = offset + zip::kLocalHeaderSize + name.size() + fields;
+  const std::uint64_t padding = (alignment_ - unpadded % alignment_) % alignment_;
+  const std::uint64_t stated_size = size >= zip::kInZip64Field ? zip::kInZip64Field : 0;
 
   put<std::uint32_t>(bytes_, {zip::kLocalHeader});
-  put_common_fields(bytes_, wide, size);
-  put<std::uint32_t>(bytes_, {0, wide ? zip::kInZip64Field : 0, wide ? zip::kInZip64Field : 0});
+  put_common_fields(bytes_, !wide.empty(), size);
+  put<std::uint32_t>(bytes_, {0, stated_size, stated_size});
   put<std::uint16_t>(bytes_, {name.size(), fields + padding});
   bytes_ += name;
-  if (wide) {
-    put<std::uint16_t>(bytes_, {zip::kZip64Field, 16});
-    put<std::uint64_t>(bytes_, {size, size});
-  }
+  bytes_ += wide;
   put<std::uint16_t>(bytes_, {kPaddingField, padding});
   bytes_.append(padding, 'Z');
   flush();
@@ -62,27 +77,21 @@ void ZipWriter::add(std::string name, Blob blob) {
   records_.push_back({std::move(name), offset, size});
   if (size == 0) return;
   put<std::uint32_t>(bytes_, {zip::kDescriptor});
-  flush();
-  layout_.add_checksum_of(index);
-  (wide ? put<std::uint64_t> : put<std::uint32_t>)(bytes_, {size, size});
+  add_checksum_of(index);
+  (wide.empty() ? put<std::uint32_t> : put<std::uint64_t>)(bytes_, {size, size});
   flush();
 }
 
 void ZipWriter::add_central_header(const Record& record, std::size_t blob) {
-  std::string wide;
-  for (const std::uint64_t value : {record.size, record.size, record.header_offset}) {
-    if (value >= zip::kInZip64Field) put<std::uint64_t>(wide, {value});
-  }
+  const std::string wide = zip64_field(record.size, record.header_offset);
   put<std::uint32_t>(bytes_, {zip::kCentralHeader});
   put<std::uint16_t>(bytes_, {kZip64Version});
   put_common_fields(bytes_, !wide.empty(), record.size);
-  flush();
-  layout_.add_checksum_of(blob);
+  add_checksum_of(blob);
   put<std::uint32_t>(bytes_, {narrowed(record.size), narrowed(record.size)});
-  put<std::uint16_t>(bytes_, {record.name.size(), wide.empty() ? 0 : 4 + wide.size(), 0, 0, 0});
+  put<std::uint16_t>(bytes_, {record.name.size(), wide.size(), 0, 0, 0});
   put<std::uint32_t>(bytes_, {0, narrowed(record.header_offset)});
   bytes_ += record.name;
-  if (!wide.empty()) put<std::uint16_t>(bytes_, {zip::kZip64Field, wide.size()});
   bytes_ += wide;
   flush();
 }

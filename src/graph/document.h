@@ -46,6 +46,10 @@ struct Storage {
   bool host_only = false;
   /// If true, a `place` rule chose its device, so a `map_location` function is not called for it.
   bool placed = false;
+  /// If true, it comes from a zip file that records no byte order, and is taken to be little-endian.
+  bool lacks_byte_order = false;
+  /// Before PyTorch 0.4, a storage could be a range of another, which is then this one.
+  StorageId part_of = kNoStorage;
   /// If `blob` gathers pieces of another storage, this is that storage. Its checksum has to be verified in a
   /// separate pass.
   StorageId gathered_from = kNoStorage;
@@ -57,6 +61,12 @@ struct Storage {
 struct Attachment {
   std::string name;
   Blob blob;
+};
+
+/// Holds PyTorch's settings for the zip files that it writes.
+struct ZipStyle {
+  std::uint16_t alignment = 64;  ///< The data of each record starts at a multiple of this.
+  bool checksums = true;
 };
 
 struct Document;
@@ -120,6 +130,7 @@ struct Document {
       program{};                  ///< This is set while the document is TorchScript or an exported program.
   std::vector<Storage> storages;  ///< Some of these may no longer be used.
   std::vector<Attachment> attachments;
+  ZipStyle zip_style{};  ///< This applies if it is written as a torch zip file.
   std::vector<std::pair<std::string, std::string>> metadata;  ///< This is safetensors' `__metadata__`.
   /// A sharded checkpoint has the file that lists its shards here, followed by the shards.
   std::vector<std::filesystem::path> parts;

@@ -159,7 +159,8 @@ Allowed check_allowlist(const Graph& graph, NodeId object) {
 bool is_allowed_value(const Graph& graph, NodeId global) {
   const std::string_view module = graph.global_module(global);
   const std::string_view name = graph.global_name(global);
-  if (module == "torch.cuda") return is_legacy_tensor_type(name);
+  if (is_one_of(module, {"torch.cuda", "torch.sparse", "torch.cuda.sparse"}))
+    return is_legacy_tensor_type(name);
   if (module == "torch") {
     return find_dtype(&DTypeFacts::name, name) || is_legacy_tensor_type(name) ||
            is_one_of(name,

@@ -295,6 +295,9 @@ SanitizedPickle sanitize_pickle(const Document& document, const SanitizeOptions&
       options.whole_tensors ? find_whole_tensors(document) : std::vector(document.storages.size(), kNoNode);
   SanitizingWriter writer(document, options, sanitized.whole_tensors);
   sanitized.pickle = writer.write(document.root);
+  for (const Refusal& refusal : writer.refusals()) {
+    if (document.graph.is(refusal.global, Kind::global)) sanitized.placeholders.push_back(refusal.global);
+  }
   if (options.unknown != Unknown::error || writer.refusals().empty()) return sanitized;
   fail(ErrorKind::unsafe,
        text("{} holds objects that cannot be built without running code that it names:", document.name),

@@ -146,9 +146,16 @@ def test_sparse_tensors(device, any_device, write, layout):
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-def test_sparse_indices_are_checked_for_a_device(device, layout):
-    if device.type == "cuda":
-        pytest.skip("CUDA checks with an assertion that ends the process's use of the GPU")
+def test_sparse_indices_are_checked_for_a_device(device, layout, monkeypatch):
+    def on_host_only(build):
+        def checked(*parts, check_invariants, device, **options):
+            assert not check_invariants or device == CPU, "a GPU's check is an assertion that ends its use"
+            return build(*parts, check_invariants=check_invariants, device=device, **options)
+
+        return checked
+
+    for name in ("sparse_coo_tensor", "sparse_compressed_tensor"):
+        monkeypatch.setattr(torch, name, on_host_only(getattr(torch, name)))
     sparse = torch.eye(3).to_sparse(layout=layout)
     (sparse.indices() if layout == torch.sparse_coo else sparse.col_indices())[..., -1] = 7
     torch.save(sparse, "a.pt")

@@ -32,6 +32,13 @@ def test_storage_identity():
     assert own == view != other
 
 
+def test_backward_hooks():
+    tensor = torch.ones(1, requires_grad=True)
+    assert getattr(tensor, compat.BACKWARD_HOOKS) is None
+    tensor.register_hook(print)
+    assert list(getattr(tensor, compat.BACKWARD_HOOKS).values()) == [print]
+
+
 def test_rebuilders():
     noted, parameter = torch.ones(2), torch.nn.Parameter(torch.ones(2))
     noted.note = parameter.note = 1

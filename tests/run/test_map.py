@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from support import save
+from support.archives import flip_bit
 from support.command import ferry
 
 PROGRAM = Path(__file__).parent / "programs/naming_devices.py"
@@ -43,3 +44,19 @@ def test_with_no_options_other_accelerators_and_compiled_code_follow_too():
         "print(torch.load('mac.pt')['w'].device, torch.ones(1).to('mps').device)"
     )
     assert ferry("run", "app.py").stdout == "cuda:0 1\ncuda:0 cuda:0\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "device"), [([], "cuda:0"), (["--gpus", "2", "--map", "cuda:3=cuda:1"], "cuda:1")]
+)
+def test_patched_loads_verify_and_follow_the_map(options, device):
+    save(torch.ones(2), "saved.pt", "cuda:3")
+    flip_bit(save(torch.ones(2), "flipped.pt"), "data/0")
+    Path("app.py").write_text(
+        "from torch import load\n"
+        "print(*(load('saved.pt', where).device for where in (None, 'cuda:3', lambda *_: None, 'cpu')))\n"
+        "load('flipped.pt')"
+    )
+    done = ferry("run", "--patch-io", *options, "app.py", status=1)
+    assert done.stdout.split() == [device, device, device, "cpu"]
+    assert "flipped.pt is damaged" in done.stderr

@@ -46,10 +46,21 @@ def _through_plugin(source, target, background):
     plugin.teardown()
 
 
+def _through_patch(source, target):
+    import torch
+
+    with ferry.patch():
+        torch.save(_mapped(source), target)
+
+
 WRITERS = {
     "command": lambda source, target: _execute("ferry", "edit", source, "--to", "cpu", "-o", target),
     "shards": lambda source, target: _execute("ferry", "convert", source, target, *SHARDS),
     "save": lambda source, target: ferry.save(_mapped(source), target),
+    "PyTorch's writer": lambda source, target: ferry.save(
+        _mapped(source), target, _disable_byteorder_record=True
+    ),
+    "patch": _through_patch,
     "save_async": lambda source, target: ferry.save_async(_mapped(source), target).result(),
     "FerryIO": lambda source, target: _through_plugin(source, target, background=False),
     "FerryIO in the background": lambda source, target: _through_plugin(source, target, background=True),

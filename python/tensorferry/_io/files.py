@@ -126,10 +126,16 @@ def write_document(
         report = save(_name(stream), lambda block: _write_all(stream, block))
         if hasattr(stream, "flush"):
             stream.flush()
-        if durable and descriptor is not None:
-            os.fsync(descriptor)
+        if durable:
+            make_durable(stream)
     warn(report.warnings)
     return report
+
+
+def make_durable(stream: object) -> None:
+    """Waits for the disk if a flushed stream is a regular file."""
+    if (descriptor := _regular_file(stream)) is not None:
+        os.fsync(descriptor)
 
 
 def make_folder_for(path: Path) -> None:
@@ -162,11 +168,15 @@ def _encoded(path: Path) -> bytes:
     return encoded
 
 
+class _NotAFileError(TypeError, AttributeError):
+    """PyTorch raises an AttributeError for this mistake."""
+
+
 def _binary(f: object, method: str) -> object:
     if isinstance(f, io.TextIOBase):
         raise TypeError(f"{f!r} is open as text. Open it with mode '{method[0]}b'.")
     if not hasattr(f, method):
-        raise TypeError(f"Expected a path or a file object that can {method}, not {type(f).__name__}.")
+        raise _NotAFileError(f"Expected a path or a file object that can {method}, not {type(f).__name__}.")
     return f
 
 
@@ -210,14 +220,23 @@ class _RangeReader:
             self._stream.seek(self._start + offset)
             done = 0
             while done < len(buffer):
-                data = self._stream.read(min(len(buffer) - done, 2**24))
-                if not data:
+                count = self._read_into(buffer[done : done + 2**24])
+                if not count:
                     name = os.fsdecode(_name(self._stream))
                     raise DamagedFileError(
                         f"{name} shrank while it was read.", remedy="Try again once nothing writes to it."
                     )
-                buffer[done : done + len(data)] = data
-                done += len(data)
+                done += count
+
+    def _read_into(self, buffer: memoryview) -> int:
+        """Uses `readinto`, which spares a copy, unless the stream only inherits one that does not work."""
+        with buffer:
+            if (readinto := getattr(self._stream, "readinto", None)) is not None:
+                with contextlib.suppress(NotImplementedError, io.UnsupportedOperation):
+                    return readinto(buffer) or 0
+            data = self._stream.read(len(buffer)) or b""
+            buffer[: len(data)] = data
+            return len(data)
 
 
 def _write_all(stream: IO[bytes], block: memoryview) -> None:

@@ -16,8 +16,9 @@ import torch
 
 from tensorferry import _placeholder
 from tensorferry._errors import DamagedFileError, Error, UnsafeFileError
+from tensorferry._loading import sparse
 from tensorferry._placeholder import Placeholder
-from tensorferry._torch import compat
+from tensorferry._torch import compat, serialization
 
 _BUILT_IN: dict[tuple[str, str], object] = {
     ("builtins", "set"): set,
@@ -38,8 +39,23 @@ _ENVIRONMENT_ERRORS = (ImportError, MemoryError, NotImplementedError, Warning, t
 def trusted_globals() -> dict[str, Any]:
     """Returns what `torch.serialization.add_safe_globals` has allowed, keyed by its name in a file."""
     entries: list[Any] = list(torch.serialization.get_safe_globals())
-    pairs = [entry if isinstance(entry, tuple) else (entry, _placeholder.name_of(entry)) for entry in entries]
-    return {name: value for value, name in pairs}
+    pairs = [entry if isinstance(entry, tuple) else (entry, _name_in_file(entry)) for entry in entries]
+    return {
+        name: value
+        for value, name in pairs
+        if not serialization.is_blocked(name.partition(".")[0])
+        and not serialization.is_blocked(getattr(value, "__module__", None))
+    }
+
+
+def _name_in_file(value: Any) -> str:
+    """A class method, which has no module if it is written in C, is named after its class."""
+    owner = getattr(value, "__self__", None)
+    return (
+        f"{_placeholder.name_of(owner)}.{value.__name__}"
+        if isinstance(owner, type)
+        else _placeholder.name_of(value)
+    )
 
 
 class _SanitizedUnpickler(pickle.Unpickler):
@@ -61,9 +77,15 @@ class _SanitizedUnpickler(pickle.Unpickler):
 
 
 class Builders:
-    def __init__(self, file: str, trusted: dict[str, Any], encoding: str, imports: bool) -> None:
+    def __init__(
+        self, file: str, trusted: dict[str, Any], encoding: str, *, imports: bool, has_data: bool
+    ) -> None:
         self.file, self._trusted, self._encoding = file, trusted, encoding
         self._runs_foreign_code = imports
+        # As in PyTorch, a file that is trusted is checked only if the program checks all sparse tensors.
+        self._checks_indices = has_data and (
+            not imports or torch.sparse.check_sparse_tensor_invariants.is_enabled()  # type: ignore[no-untyped-call]
+        )
         self._resolved: dict[tuple[str, str], Any] = {}
 
     def run(self, sanitized: bytes, slots: list[Any]) -> Any:
@@ -140,6 +162,8 @@ class Builders:
         tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
         if lazy_bits:
             compat.set_lazy_bits(tensor, lazy_bits)
+        if storage.device.type == "meta":
+            serialization.restore_fake_device(tensor)
         if device_without_storages:
             tensor = tensor.to(device_without_storages)
         if hooks is not None:
@@ -147,23 +171,11 @@ class Builders:
         return tensor.requires_grad_() if requires_grad else tensor
 
     def sparse(self, layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
-        check = not parts[0].is_meta  # Unchecked indices would let later operations write anywhere.
         try:
-            if layout != torch.sparse_coo:
-                if parts[2].device.type == compat.custom_backend():  # PyTorch 2.6 cannot check there.
-                    copies: tuple[Any, ...] = (*map(torch.Tensor.cpu, parts[:3]), *parts[3:])
-                    torch.sparse_compressed_tensor(
-                        *copies, layout=layout, check_invariants=True, device="cpu"
-                    )
-                    check = False
-                return torch.sparse_compressed_tensor(
-                    *parts, layout=layout, check_invariants=check, device=parts[2].device
-                )
-            indices, values, size = parts[:3]
-            coalesced = parts[3] if len(parts) > 3 else None
-            return torch.sparse_coo_tensor(
-                indices, values, size, check_invariants=check, is_coalesced=coalesced, device=values.device
-            )
+            # Unchecked indices would let later operations write anywhere.
+            if self._checks_indices and not parts[0].is_meta:
+                sparse.check_indices(layout, parts)
+            return sparse.build(layout, parts)
         except (NotImplementedError, torch.OutOfMemoryError):
             raise
         except RuntimeError as error:

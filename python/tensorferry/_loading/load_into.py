@@ -22,7 +22,7 @@ from tensorferry._loading.fillers import Filler, PlainFiller, Stream
 from tensorferry._loading.materialise import Options, materialise
 from tensorferry._loading.module_memory import TensorRegistry, left_on_meta
 from tensorferry._loading.rows import StateSlot
-from tensorferry._torch import compat, host
+from tensorferry._torch import compat, host, serialization
 
 _FILLERS: list[Callable[[_core.StateReader], Filler]] = [PlainFiller]
 """The first of these that takes a tensor fills it."""
@@ -83,6 +83,8 @@ def load_into(
     pending.wait_for(f)
     with opened(f) as document, torch.no_grad(), real_weights():
         _require_device(target, document)
+        if serialization.assumes_big_endian():
+            document.assume_big_endian()
         found = _find_state(module, document, edits, strict)
         loading = _Loading(module, document, strict, found, mismatched == "skip")
         loading.allocate(target)

@@ -16,6 +16,7 @@ class Settings:
     memory: int | None = None
     pairs: list[list[str]] = dataclasses.field(default_factory=list)
     auto: bool = False
+    patches_io: bool = False
     is_strict: bool = True
     """This is false if the number of simulated GPUs was not asked for."""
     visible: str | None = dataclasses.field(default_factory=lambda: os.environ.get(VISIBLE))

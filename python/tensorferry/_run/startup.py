@@ -25,7 +25,7 @@ def start() -> None:
 
 
 def set_up() -> None:
-    """Enables the simulation and the map. PyTorch has been imported."""
+    """Enables the simulation, the map and the patch. PyTorch has been imported."""
     import torch
 
     wanted = settings.current()
@@ -40,6 +40,8 @@ def set_up() -> None:
         from tensorferry._run import redirect
 
         redirect.install(wanted)
+    if wanted.patches_io:
+        tensorferry.patch()
 
 
 def _set_up_or_exit(torch: object) -> None:

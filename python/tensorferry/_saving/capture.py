@@ -10,9 +10,9 @@ from tensorferry import _core
 from tensorferry._arguments import Selectors, selector_list
 from tensorferry._collector import collector_paused
 from tensorferry._device_map import DeviceMap, MapLocation
-from tensorferry._errors import Error, warn
+from tensorferry._errors import ArgumentError, Error, warn
 from tensorferry._saving.contents import find_dropped, paths_to
-from tensorferry._torch import compat
+from tensorferry._torch import compat, serialization
 from tensorferry._torch.staging import Downloader
 
 
@@ -21,7 +21,7 @@ class TorchFacts:
 
     tensor, parameter, strided = torch.Tensor, torch.nn.Parameter, torch.strided
     storages = (torch.UntypedStorage, torch.TypedStorage)
-    storage_identity = compat.STORAGE_IDENTITY
+    storage_identity, backward_hooks = compat.STORAGE_IDENTITY, compat.BACKWARD_HOOKS
 
     def __init__(self) -> None:
         self.cpu_is_cpu = compat.tags_cpu_storages_as_cpu()
@@ -48,6 +48,11 @@ class _Pickler(pickle.Pickler):
 
 
 def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: int = 2) -> _core.Document:
+    if serialization.skips_data():
+        raise ArgumentError(
+            "This kind of save writes the tensors' values, which skip_data would leave out.",
+            remedy="Use ferry.save, or leave the skip_data block first.",
+        )
     device_map, selectors, facts = DeviceMap(map_location), selector_list(drop), TorchFacts()
     omitted, hidden = find_dropped(obj, selectors) if selectors else ([], set())
     while True:
@@ -62,6 +67,7 @@ def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: i
             break
         omitted = [candidate for candidate in omitted if id(candidate) not in needed]
     warn(warnings)
+    document.set_zip_style(serialization.storage_alignment(), serialization.writes_checksums())
     if device_map._is_function:
         _apply_function(device_map, document)
     facts.downloader.synchronize()
@@ -77,6 +83,8 @@ def _pickled(obj: object, captured: _core.Capture, omitted: list[object], protoc
         with collector_paused():
             pickler.dump(obj)
     except Exception as error:
+        if isinstance(error, RuntimeError) and type(captured.latest) is torch.Tensor:
+            captured.latest.__reduce_ex__(2)  # PyTorch may know a better reason, as for a ZeroTensor.
         if paths := paths_to(obj, captured.latest, omitted):
             error.add_note(
                 f"The value that could not be saved is at {', '.join(paths)}. "

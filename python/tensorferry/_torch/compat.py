@@ -15,6 +15,9 @@ subclasses_disabled: Callable[[], AbstractContextManager[None]] = _torch._C.Disa
 STORAGE_IDENTITY = "_cdata"
 """The attribute that is equal for two Python objects that wrap the same untyped storage."""
 
+BACKWARD_HOOKS = "_backward_hooks"
+"""The attribute that is None until a tensor gets a hook."""
+
 REBUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._utils", "_rebuild_parameter"): _torch._utils._rebuild_parameter,
     ("torch._utils", "_rebuild_parameter_with_state"): _torch._utils._rebuild_parameter_with_state,

@@ -5,11 +5,11 @@
 #include "base/dtype_table.h"
 #include "base/fail.h"
 #include "base/limits.h"
+#include "formats/torch/byte_order.h"
 #include "formats/torch/embedded_storages.h"
 #include "formats/torch/lift_tensors.h"
 #include "formats/torch/persistent_ids.h"
 #include "graph/outline.h"
-#include "io/filters.h"
 #include "io/transfer/read_blobs.h"
 
 namespace ferry::detail {
@@ -71,6 +71,7 @@ SourcePtr ArchiveReader::open_pickle(const ZipEntry& record, const PickleOptions
 void ArchiveReader::attach_storages(NodeId first, std::string_view data) {
   const Declarations declared = resolve_persistent_ids(document_, first);
   if (!declared.views.empty()) fail_damaged(document_.name, "it describes a storage as only legacy files do");
+  const bool lacks_byte_order = find("byteorder") == nullptr;
   std::unordered_map<StorageId, StorageId> earlier;
   for (const DeclaredStorage& storage : declared.storages) {
     const std::string name = std::string(data).append("/").append(storage.key);
@@ -86,6 +87,7 @@ void ArchiveReader::attach_storages(NodeId first, std::string_view data) {
     } else {
       known = storage.id;
       document_.storages[storage.id].blob = zip_.blob(*record);
+      document_.storages[storage.id].lacks_byte_order = lacks_byte_order;
     }
   }
   Graph& graph = document_.graph;
@@ -103,28 +105,16 @@ void ArchiveReader::swap_bytes(NodeId first) {
   const Graph& graph = document_.graph;
   for (NodeId node = first; node < graph.size(); ++node) {
     if (graph.is(node, Kind::storage) && graph.storage(node).dtype) {
-      swap_bytes(graph.storage(node).id, *graph.storage(node).dtype);
+      read_as_big_endian(document_, graph.storage(node).id, *graph.storage(node).dtype);
     }
     // An untyped storage's element size is known only from the dtype argument of _rebuild_tensor_v3.
     if (!graph.is(node, Kind::tuple) || graph.items(node).size() < 7) continue;
     const std::span<const NodeId> args = graph.items(node);
     if (!graph.is(args[0], Kind::storage) || !graph.is(args[6], Kind::global)) continue;
     if (const auto dtype = find_dtype(&DTypeFacts::name, graph.global_name(args[6]))) {
-      swap_bytes(graph.storage(args[0]).id, *dtype);
+      read_as_big_endian(document_, graph.storage(args[0]).id, *dtype);
     }
   }
-}
-
-void ArchiveReader::swap_bytes(StorageId id, DType dtype) {
-  Blob& blob = document_.storages[id].blob;
-  const std::size_t word = facts(dtype).word_size();
-  if (word == 1 || (blob.filter && blob.filter->in_unit() == word)) return;
-  if (blob.filter || blob.stored_size % word != 0) {
-    fail(ErrorKind::format,
-         text("{} is big-endian, and views one storage with elements of different sizes.", document_.name),
-         "Load it on a big-endian host, clone those tensors and save it again.");
-  }
-  blob.filter = byte_swap_filter(word);
 }
 
 void ArchiveReader::require_complete() const {

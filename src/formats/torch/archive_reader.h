@@ -52,7 +52,6 @@ class ArchiveReader {
   }
   [[nodiscard]] SourcePtr measured(const ZipEntry& record, const PickleOptions& options) const;
   void swap_bytes(NodeId first);
-  void swap_bytes(StorageId id, DType dtype);
 
   const ZipReader& zip_;
   Document& document_;

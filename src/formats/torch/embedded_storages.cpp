@@ -20,7 +20,8 @@ StorageRef read_storage(Document& document, const SourcePtr& bytes) {
          "No pickler writes that: the file was made to run code. Do not load it.");
   }
   const StorageRef& storage = embedded.graph.storage(root);
-  return {document.add_storage(embedded.storages[storage.id]), storage.dtype};
+  const Storage& found = embedded.storages[storage.id];
+  return {document.add_storage({.blob = found.blob, .device = found.device}), storage.dtype};
 }
 
 }  // namespace

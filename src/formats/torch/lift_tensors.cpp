@@ -281,6 +281,36 @@ Lifted lift_call(Document& document, NodeId callable, NodeId args, bool may_nest
   return tensor;
 }
 
+/// Before PyTorch 0.4, a class was called with no arguments and its object then got a state. That is (data,
+/// grad, hooks, requires_grad, volatile) for a Variable or Parameter, and a view's arguments for a tensor.
+/// PyTorch ignores the gradient.
+Lifted lift_from_state(Document& document, const Object& call) {
+  const Graph& graph = document.graph;
+  if (!graph.is(call.state, Kind::tuple) || !graph.items(call.args).empty() || call.kwargs != kNoNode ||
+      call.items != kNoNode || call.pairs != kNoNode || call.setter != kNoNode)
+    return std::nullopt;
+  const bool is_parameter = graph.is_global(call.callable, "torch.nn.parameter", "Parameter");
+  if (!is_parameter && !graph.is_global(call.callable, "torch", "Tensor") &&
+      !graph.is_global(call.callable, "torch.autograd.variable", "Variable"))
+    return std::nullopt;
+  const Arguments state(document, graph.global_name(call.callable), call.state);
+  Tensor tensor;
+  if (state.size() == 4 && graph.is(state.node(0), Kind::storage)) {
+    tensor = view(state);
+    tensor.requires_grad = is_parameter;
+    check(state, tensor);
+  } else if (state.size() == 5 && is_plain(graph, state.node(0)) &&
+             kept_hooks(graph, state.node(2)) == kNoNode) {
+    tensor = graph.tensor(state.node(0));
+    if (tensor.parameter || tensor.subclass != kNoNode || tensor.hooks != kNoNode) return std::nullopt;
+    tensor.requires_grad = state.flag(3);
+  } else {
+    return std::nullopt;
+  }
+  tensor.parameter = is_parameter;
+  return tensor;
+}
+
 /// Turns a tensor on a legacy storage view into a view of the base storage, so that they still share memory.
 void rebase(Tensor& tensor, const StorageViews& views) {
   const auto found = views.find(tensor.storage);
@@ -295,16 +325,22 @@ void rebase(Tensor& tensor, const StorageViews& views) {
 void lift_tensors(Document& document, NodeId first, const StorageViews& views) {
   Graph& graph = document.graph;
   const std::size_t end = graph.size();
+  const auto replace = [&](NodeId node, Lifted tensor) {
+    if (!tensor) return;
+    rebase(*tensor, views);
+    graph.replace(node, graph.add_tensor(*tensor));
+  };
   // Arguments have lower node ids than their call, so inner tensors are lifted first.
   for (NodeId node = first; node < end; ++node) {
     if (graph.kind(node) != Kind::object) continue;
     const Object& call = graph.object(node);
     const bool altered = call.state != kNoNode || call.items != kNoNode || call.pairs != kNoNode;
     if (altered || call.call != Object::Call::reduce) continue;
-    if (Lifted tensor = lift_call(document, call.callable, call.args, true)) {
-      rebase(*tensor, views);
-      graph.replace(node, graph.add_tensor(*tensor));
-    }
+    replace(node, lift_call(document, call.callable, call.args, true));
+  }
+  // A state follows its object, so here the inner tensors have the higher ids.
+  for (auto node = static_cast<NodeId>(end); node-- > first;) {
+    if (graph.kind(node) == Kind::object) replace(node, lift_from_state(document, graph.object(node)));
   }
 }
 

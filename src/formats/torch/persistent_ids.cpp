@@ -83,7 +83,7 @@ class Resolver {
     if (!graph_.is(view, Kind::tuple) || graph_.items(view).size() != 3) malformed();
     const Extent range{bytes_of(graph_.items(view)[1], width), bytes_of(graph_.items(view)[2], width)};
     if (range.offset + range.size > base_bytes) malformed();
-    const StorageId id = document_.add_storage({.device = document_.storages[base].device});
+    const StorageId id = document_.add_storage({.device = document_.storages[base].device, .part_of = base});
     declared_.views[id] = {base, range};
     return id;
   }

@@ -19,9 +19,16 @@ class DataPickleWriter final : public ViewWriter {
  public:
   using ViewWriter::ViewWriter;
 
+  /// Returns true if the pickle names its storages in the order of their keys, each with its whole size.
+  /// PyTorch relies on that when it calculates the offsets of their records.
+  [[nodiscard]] bool is_in_record_order() const { return in_record_order_; }
+
  private:
   void emit_storage(const StorageRef& ref) override {
     const Storage& storage = document().storages[ref.id];
+    const std::size_t width = item_size(ref.dtype.value_or(DType::uint8));
+    in_record_order_ = in_record_order_ && key_of(ref.id) <= next_key_ && storage.blob.size() % width == 0;
+    next_key_ = std::max(next_key_, key_of(ref.id) + 1);
     op(Op::mark);
     literal("storage");
     if (ref.dtype) {
@@ -31,10 +38,13 @@ class DataPickleWriter final : public ViewWriter {
     }
     decimal(key_of(ref.id));
     literal(tag_of(ref.id));
-    integer(static_cast<std::int64_t>(storage.blob.size() / item_size(ref.dtype.value_or(DType::uint8))));
+    integer(static_cast<std::int64_t>(storage.blob.size() / width));
     op(Op::tuple);
     op(Op::binpersid);
   }
+
+  std::int64_t next_key_ = 0;
+  bool in_record_order_ = true;
 };
 
 /// This only warns, because PyTorch can still open the file and an error would lose the caller's checkpoint.
@@ -52,11 +62,9 @@ void warn_if_beyond_limits(const Source& pickle, OutputPlan& plan) {
 
 }  // namespace
 
-// No `.format_version` record is written, because it would promise the exact offsets of PyTorch's own zip
-// writer.
 OutputPlan plan_torch_zip(const Document& document) {
   OutputPlan plan;
-  ZipWriter zip;
+  ZipWriter zip(document.zip_style.alignment, document.zip_style.checksums);
   const auto add = [&](std::string_view name, Blob blob, StorageId storage) {
     zip.add(std::string("archive/").append(name), std::move(blob));
     plan.blob_storages.push_back(storage);
@@ -72,6 +80,9 @@ OutputPlan plan_torch_zip(const Document& document) {
   // The write cannot verify what goes into the pickle.
   plan.read_in_part = writer.read_in_part();
   std::ranges::remove_copy(writer.embedded_storages(), std::back_inserter(plan.read_in_part), kNoStorage);
+  // This record promises that the storages' offsets can be calculated.
+  if (writer.is_in_record_order()) add_text(".format_version", "1");
+  add_text(".storage_alignment", std::to_string(document.zip_style.alignment));
   add_text("byteorder", "little");
   std::size_t key = 0;
   for (const StorageId id : writer.storages())
