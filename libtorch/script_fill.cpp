@@ -51,8 +51,8 @@ ScriptFill::ScriptFill(const torch::jit::Module& module, StateSource& source, co
     for (const ModuleTensor& tensor : module_tensors(outline, ModuleLayout::scripted_module)) {
       if (tensor.in_state_dict) pairs_.insert(pairs_.end(), {graph_.add_string(tensor.key), tensor.node});
     }
-    const std::vector<NodeId> constants =
-        tensors_below(std::ranges::find(document.sections, kConstantsSection, &RootSection::name)->node);
+    const NodeId table = std::ranges::find(document.sections, kConstantsSection, &RootSection::name)->node;
+    const std::vector<NodeId> constants = tensors_below(table);
     const std::vector<ScriptValue> live_constants = script_contents(module).constants;
     std::vector<NodeId> needed = constants;
     for (const Restoration& restoration : restorations_)
@@ -68,6 +68,8 @@ ScriptFill::ScriptFill(const torch::jit::Module& module, StateSource& source, co
     read_tensors(needed);
     for (const Restoration& restoration : restorations_) restore(restoration);
     compare_constants(live_constants, constants, !options.root);
+    if (!options.root && constants.size() > 1 && unmatched_.missing_keys.empty())
+      compare_places(module, table);
   } else {
     flatten_to_state_dict(
         document, [](const ModuleTensor& tensor) { return tensor.in_state_dict; }, source.origin);
@@ -249,6 +251,24 @@ void ScriptFill::compare_constants(const std::vector<ScriptValue>& constants,
   for (const auto& [form, other] : by_shape) {
     if (is_whole_file && !other.second && !form.second.empty())
       unmatched_.unexpected_keys.push_back(c10::str("<constants> of shape ", c10::IntArrayRef(form.second)));
+  }
+}
+
+/// The same constants make another model if they have changed places. A file numbers them by their first use.
+void ScriptFill::compare_places(const torch::jit::Module& module, NodeId table) {
+  const std::vector<c10::IValue> own = constants_as_saved(module);
+  if (!graph_.is(table, Kind::tuple) || own.size() != graph_.items(table).size()) return;
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const std::vector<NodeId> in_file = tensors_below(graph_.items(table)[i]);
+    const auto is_in_file = [&](const at::Tensor& tensor) {
+      return std::ranges::any_of(in_file, [&](NodeId node) {
+        const auto other = tensors_.find(node);
+        return other != tensors_.end() && other->second.scalar_type() == tensor.scalar_type() &&
+               other->second.sizes() == tensor.sizes() && same_constant(tensor.cpu(), other->second.cpu());
+      });
+    };
+    if (!std::ranges::all_of(tensors_in(own[i]), is_in_file))
+      unmatched_.missing_keys.push_back(c10::str("<constants>/", i));
   }
 }
 

@@ -46,6 +46,7 @@ class ScriptFill {
   void restore(const Restoration& restoration);
   void compare_constants(const std::vector<ScriptValue>& constants, const std::vector<NodeId>& in_file,
                          bool is_whole_file);
+  void compare_places(const torch::jit::Module& module, NodeId table);
 
   StateSource& source_;
   Graph& graph_;

@@ -1,6 +1,7 @@
 #include "script_module.h"
 
 #include <torch/csrc/jit/ir/constants.h>
+#include <torch/csrc/jit/serialization/python_print.h>
 
 #include <unordered_set>
 
@@ -19,6 +20,11 @@ class ScriptWalk {
     for (std::size_t i = 0; i < found_.functions.size(); ++i)
       add_block(*found_.functions[i], *found_.functions[i]->graph()->block());
     return std::move(found_);
+  }
+
+  std::vector<ScriptValue> list(const c10::IValue& value) {
+    add_value(value, {});
+    return std::move(found_.attributes);
   }
 
  private:
@@ -128,5 +134,20 @@ bool is_native(const ScriptObject& object) {
 }
 
 ScriptContents script_contents(const torch::jit::Module& module) { return ScriptWalk().run(module); }
+
+std::vector<c10::IValue> constants_as_saved(const torch::jit::Module& module) {
+  torch::jit::ExtraFilesMap sources;
+  std::vector<c10::IValue> constants;
+  torch::jit::jitModuleToPythonCodeAndConstants(module, &sources, &constants);
+  return constants;
+}
+
+std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
+  std::vector<at::Tensor> tensors;
+  for (const ScriptValue& part : ScriptWalk().list(value)) {
+    if (part.value.isTensor()) tensors.push_back(part.value.toTensor());
+  }
+  return tensors;
+}
 
 }  // namespace ferry::detail

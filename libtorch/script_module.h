@@ -48,4 +48,10 @@ struct ScriptContents {
 
 [[nodiscard]] ScriptContents script_contents(const torch::jit::Module& module);
 
+/// Returns the constants of the code in the order that a saved file would give them.
+[[nodiscard]] std::vector<c10::IValue> constants_as_saved(const torch::jit::Module& module);
+
+/// Returns the tensors in a value, with those of any packed weights.
+[[nodiscard]] std::vector<at::Tensor> tensors_in(const c10::IValue& value);
+
 }  // namespace ferry::detail

@@ -134,6 +134,10 @@ def save_programs(folder, model):
     for version in (0, 1):
         norms[1].bias.data.fill_(version / 2)
         programs.freeze(programs.script(norms)).save(str(folder / f"program_twins{version}.pt"))
+    layers = [nn.Linear(4, 4), nn.Linear(4, 4)]
+    for version, order in enumerate((layers, layers[::-1])):
+        frozen = programs.freeze(programs.script(nn.Sequential(*order).eval()))
+        frozen.save(str(folder / f"program_swapped{version}.pt"))
     for kind in programs.MAKERS:
         for seed in (0, 1):
             programs.make(kind, folder / f"program_{kind}{seed}.pt", seed)

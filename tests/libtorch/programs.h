@@ -73,6 +73,13 @@ TEST(Programs, LoadIntoNoticesAConstantThatWasTheTwinOfAnother) {
               HasSubstr("<constants> of shape [4]"));
 }
 
+TEST(Programs, LoadIntoNoticesConstantsThatChangedPlaces) {
+  torch::jit::Module model = torch::jit::load(program("swapped").string());
+  load_into(model, program("swapped"));
+  EXPECT_THAT(failure(ErrorKind::mismatch, [&] { load_into(model, program("swapped", 1)); }),
+              HasSubstr("<constants>/0"));
+}
+
 TEST(Programs, LoadIntoRefusesAFileThatLacksThePackedWeights) {
   torch::jit::Module model = torch::jit::load(program("dynamic").string());
   save(Value::dict(), made("nothing.pt"));
