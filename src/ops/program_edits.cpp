@@ -83,6 +83,22 @@ void warn_of_devices_left(const Document& document, EditReport& report) {
            document.name, listed(left, 3)));
 }
 
+/// An exported graph asserts the device of each tensor, so no tensor can move alone.
+void warn_of_split_graph(const Document& document, EditReport& report) {
+  std::set<Device> left;
+  for (const EditReport::Move& move : report.moves) left.insert(move.from);
+  for (const ProgramRecord& record : document.program->records) {
+    if (record.content != ProgramRecord::Content::graph) continue;
+    for (const Patch& patch : record.patches) {
+      if (!left.contains(patch.saved) || current_device(document, patch) != patch.saved) continue;
+      return report.warnings.push_back(text(
+          "Tensors of {} have left {}, but its graph still expects them there, so it will probably fail. "
+          "To move the graph with them, map that device instead of placing tensors.",
+          document.name, escaped(patch.saved.str())));
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<Error> binding_broken_by(const Document& document, const Device& from, const Device& to) {
@@ -106,6 +122,7 @@ void judge_program_edits(Document& document, const Edits& edits, EditReport& rep
   }
   if (programs_in(document).empty() || (document.program && document.program->broken)) return;
   if (document.program) warn_of_moved_host_values(document, report);
+  if (document.program && !edits.place.empty()) warn_of_split_graph(document, report);
   warn_of_devices_left(document, report);
 }
 

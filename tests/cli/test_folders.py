@@ -90,6 +90,19 @@ def test_a_folder_with_one_set_of_weights(options):
     assert "Nothing to fix" in done.stdout
 
 
+@pytest.mark.filterwarnings("ignore:.*also holds")
+def test_json_as_python_writes_it_and_a_config_that_is_broken():
+    put("m/model.safetensors", 1.0)
+    put("m/part.safetensors", 2.0)
+    index = {"metadata": {"loss": float("nan")}, "weight_map": {"w": "part.safetensors"}}
+    Path("m/chosen.safetensors.index.json").write_text(json.dumps(index))
+    config = {"time_step_limit": [0.0, float("inf")], "transformers_weights": "chosen.safetensors.index.json"}
+    Path("m/config.json").write_text(json.dumps(config))
+    assert tensorferry.load("m")["w"][0] == 2
+    Path("m/config.json").write_text(json.dumps(config)[:-1] + ",}")
+    assert "config.json names the folder's weights, but is not valid" in ferry("ls", "m", status=1).stderr
+
+
 def test_several_variants_and_no_default_need_a_choice():
     put("m/model.fp16.safetensors")
     put("m/model.bf16.safetensors")

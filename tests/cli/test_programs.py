@@ -384,6 +384,14 @@ def test_ties_views_subgraphs_and_dynamic_shapes(protocol):
     torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_tensor_that_leaves_its_graph_behind_is_warned_of():
+    file, sample = FIXTURES / "exported_cuda3.pt2", SAMPLES["exported_cuda3.pt2"]
+    rule = ["--place", f"{paths(file)[0]}=cpu"]
+    assert "still expects them there" in ferry("edit", file, *rule, "--dry-run").stderr
+    assert not ferry("edit", file, *rule, "--map", "cuda:3=cpu", "-o", "m.pt2").stderr
+    torch.testing.assert_close(loaded("m.pt2")(torch.tensor(sample["input"])), torch.tensor(sample["output"]))
+
+
 def test_an_autocast_region_follows_the_tensors_that_it_acted_on():
     class Mixed(nn.Linear):
         def forward(self, x):
@@ -563,6 +571,15 @@ def test_code_is_compared(made, kind, old, new, ending):
 def test_making_a_program_again_changes_nothing(made, kind):
     file = made(kind)
     assert not changes(file, make(kind, f"again-{file}"), status=0)
+
+
+def test_the_order_of_the_constants_of_a_class_is_no_difference():
+    """It depends on the hash seed of the process that scripted the module."""
+    script(nn.Linear(2, 3)).save("m.pt")
+    one, other = b"  in_features : Final[int] = 2\n", b"  out_features : Final[int] = 3\n"
+    order = [one, other] if any(one + other in code for code in records("m.pt").values()) else [other, one]
+    assert not changes("m.pt", replaced("m.pt", b"".join(order), b"".join(order[::-1]), ".py"), status=0)
+    assert len(changes("m.pt", replaced("m.pt", one, one.replace(b"2", b"5"), ".py"), status=1)) == 1
 
 
 def test_variants_of_one_class_are_told_apart():

@@ -9,6 +9,7 @@
 
 #include "base/fail.h"
 #include "base/limits.h"
+#include "codec/python_json.h"
 #include "formats/formats.h"
 #include "formats/nested/nested_input.h"
 #include "formats/not_a_checkpoint.h"
@@ -123,10 +124,15 @@ std::string configured_weights(const fs::path& folder) {
   std::error_code ignored;
   if (!fs::is_regular_file(folder / "config.json", ignored)) return {};
   const SourcePtr file = open_file(folder / "config.json");
-  const std::string json = read_string(*file, 0, file->size() > kMaxJsonBytes ? 0 : file->size());
+  std::string json = read_string(*file, 0, file->size() > kMaxJsonBytes ? 0 : file->size());
   constexpr const char* kKey = "transformers_weights";
   if (json.find(kKey) == std::string::npos) return {};
+  quote_bare_floats(json);
   const nlohmann::json config = nlohmann::json::parse(json, nullptr, false);
+  if (config.is_discarded()) {
+    fail(ErrorKind::format, text("{} names the folder's weights, but is not valid JSON.", file->name()),
+         "Correct it, or name the file of the weights.");
+  }
   const auto found = config.find(kKey);
   std::string name = found != config.end() && found->is_string() ? found->get<std::string>() : "";
   return is_shard_name(name) ? name : "";

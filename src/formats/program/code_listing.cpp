@@ -72,12 +72,23 @@ class ScriptListing {
     for (std::size_t done = 0, unreached = 0; done < definitions_.size(); ++done) {
       while (done == reached_.size()) name_of(in_file_order_[unreached++]);
       CodeUnit unit{name_of(reached_[done]), std::move(definitions_.at(reached_[done]))};
+      sort_constants(unit.lines);
       for (CodeLine& line : unit.lines) line.text = with_stable_names(line.text);
       units.push_back(std::move(unit));
     }
   }
 
  private:
+  /// PyTorch declares a class's constants in the order of a Python set, which differs in every process.
+  static void sort_constants(std::vector<CodeLine>& lines) {
+    const auto is_constant = [](const CodeLine& line) {
+      return line.text.starts_with("  ") && line.text.find(" : Final[") == line.text.find(' ', 2) &&
+             line.text.find(' ', 2) != std::string::npos;
+    };
+    const auto first = std::ranges::find_if(lines, is_constant);
+    std::ranges::sort(first, std::find_if_not(first, lines.end(), is_constant), {}, &CodeLine::text);
+  }
+
   static CodeLine without_devices(std::string place, std::string_view marked) {
     CodeLine line{std::move(place), {}};
     for (std::size_t open = marked.find(kDeviceMark); open != std::string_view::npos;

@@ -7,6 +7,7 @@
 #include "base/devices.h"
 #include "base/fail.h"
 #include "base/limits.h"
+#include "codec/python_json.h"
 #include "formats/program/script_code.h"
 
 namespace ferry::detail {
@@ -33,23 +34,6 @@ struct TrackedIterator {
   }
   bool operator==(const TrackedIterator& other) const { return at == other.at; }
 };
-
-/// Python writes NaN and Infinity as bare words, which JSON lacks. Each becomes a string of the same length.
-void quote_bare_floats(std::string& json) {
-  bool in_string = false;
-  for (std::size_t at = 0; at < json.size(); ++at) {
-    const char c = json[at];
-    if (c == '"') in_string = !in_string;
-    if (in_string && c == '\\') ++at;
-    if (in_string || (c != 'N' && c != 'I' && c != '-')) continue;
-    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-      if (json.compare(at, word.size(), word) != 0) continue;
-      json.replace(at, word.size(), text("\"{}\"", word.substr(0, word.size() - 2)));
-      at += word.size() - 1;
-      break;
-    }
-  }
-}
 
 }  // namespace
 

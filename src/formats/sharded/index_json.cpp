@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/limits.h"
+#include "codec/python_json.h"
 
 namespace ferry::detail {
 
@@ -37,8 +38,10 @@ WeightMap read_weight_map(const Source& index) {
     weights[key] = value.get<std::string>();
     return false;
   };
+  std::string json = read_string(index, 0, index.size());
+  quote_bare_floats(json);
   try {
-    const Json rest = Json::parse(read_string(index, 0, index.size()), take);
+    const Json rest = Json::parse(json, take);
   } catch (const Json::parse_error& error) {
     fail_damaged(index.name(), text("its JSON is malformed or cut short near byte {}", error.byte));
   } catch (const Json::exception&) {
