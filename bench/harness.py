@@ -26,6 +26,8 @@ class Contender:
 class Memory:
     measure: Callable[[], int]  # Does the job once more, untimed, and returns its peak in bytes.
     limit: int | None = None
+    peer: Callable[[], int] | None = None  # Returns the peer's peak.
+    most: float | None = None  # A limit in another form: the most of our peak divided by the peer's.
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Job:
     target: float | None  # The minimum of the peer's time divided by ours, or None if there is no target.
     memory: Memory | None = None
     most_behind: float | None = None  # A target in another form: the seconds by which ours may be slower.
+    rounds: int | None = None  # If set, the job is so long that each side runs only this often, unwarmed.
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Result:
     ours: list[float]
     peer: list[float]
     peak: int | None
+    peer_peak: int | None = None
 
     @property
     def ratio(self) -> float:
@@ -51,6 +55,8 @@ class Result:
     @property
     def met(self) -> bool:
         limit = self.job.memory.limit if self.job.memory else None
+        if self.job.memory and self.job.memory.most and self.peer_peak is not None:
+            limit = int(self.job.memory.most * self.peer_peak)
         behind = statistics.median(self.ours) - statistics.median(self.peer)
         if self.job.most_behind is not None and behind > self.job.most_behind:
             return False
@@ -62,13 +68,19 @@ def measure(job: Job, rounds: int) -> Result:
     ours: list[float] = []
     peer: list[float] = []
     order = [(job.ours, ours), (job.peer, peer)]
-    for contender, _ in order:
+    for contender, _ in [] if job.rounds else order:
         contender.run()
-    for _ in range(rounds):
+    for _ in range(job.rounds or rounds):
         for contender, times in order:
             times.append(contender.run())
         order.reverse()
-    return Result(job, ours, peer, job.memory.measure() if job.memory else None)
+    return Result(
+        job,
+        ours,
+        peer,
+        job.memory.measure() if job.memory else None,
+        job.memory.peer() if job.memory and job.memory.peer else None,
+    )
 
 
 def processes(name: str, *commands: Command, output: Path | None = None) -> Contender:

@@ -32,8 +32,11 @@ def cells(result: Result) -> list[str]:
         if job.target
         else f"within {job.most_behind:g} s"
         if job.most_behind
+        else f"{job.memory.most:g}x its memory"
+        if job.memory and job.memory.most
         else ""
     )
+    share = f", {(result.peak or 0) / result.peer_peak:.2f}x" if result.peer_peak else ""
     return [
         job.ours.name,
         milliseconds(result.ours),
@@ -41,7 +44,7 @@ def cells(result: Result) -> list[str]:
         milliseconds(result.peer),
         f"{result.ratio:.{2 if result.ratio < 10 else 0}f}x",
         target,
-        "" if result.peak is None else f"{result.peak / MIB:.0f} MiB",
+        "" if result.peak is None else f"{result.peak / MIB:.0f} MiB{share}",
         "" if not target else "met" if result.met else "MISSED",
     ]
 

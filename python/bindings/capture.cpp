@@ -9,6 +9,7 @@
 #include "base/limits.h"
 #include "codec/pickle_reader.h"
 #include "device_copier.h"
+#include "formats/large_bytes.h"
 #include "formats/torch/embedded_storages.h"
 #include "formats/torch/lift_tensors.h"
 #include "graph/values.h"
@@ -40,6 +41,12 @@ class Name {
  private:
   nb::object name_;
 };
+
+/// Bytes never change, so even a save in the background can borrow them.
+SourcePtr borrowed_source(const nb::bytes& bytes) {
+  return memory_source(std::string(kSubject), {static_cast<const std::byte*>(bytes.data()), bytes.size()},
+                       keep_alive(bytes));
+}
 
 bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
 
@@ -78,6 +85,8 @@ class Capture {
       node = plain_tensor(object);
     } else if (is_storage(type)) {
       node = any_storage(object);
+    } else if (PyBytes_CheckExact(object.ptr()) && nb::len(object) >= kLargeBytes) {
+      node = add_large_bytes(wrapper_.document, borrowed_source(nb::borrow<nb::bytes>(object)));
     }
     if (!node) return std::nullopt;
     nodes_.try_emplace(object.ptr(), *node);
@@ -89,13 +98,14 @@ class Capture {
 
   /// Reads the pickle into the document, and hands that over. It may be called only once.
   PythonDocument finish(const nb::bytes& pickle) {
-    const std::span bytes(static_cast<const std::byte*>(pickle.data()), pickle.size());
+    const SourcePtr source = borrowed_source(pickle);
     Document& document = wrapper_.document;
     without_gil([&] {
       const auto first = static_cast<NodeId>(graph().size());
-      const SourcePtr source = memory_source(document.name, bytes, nullptr);
       Cursor cursor(*source, document.name);
-      document.root = read_pickle(cursor, graph(), {.ids_are_nodes = true});
+      // A save is not held to the reader's limit, but a container's size has to fit 32 bits.
+      document.root = read_streamed_pickle(source, cursor, document,
+                                           {.ids_are_nodes = true, .limits = {.opcodes = kNoNode}});
       restore_placeholders(graph(), first);
       lift_embedded_storages(document, first, nullptr);
       lift_live_tensors(document, first);

@@ -24,6 +24,16 @@ nb::typed<nb::dict, StorageId, Device> devices_by_storage(const PythonDocument& 
   return devices;
 }
 
+/// Returns the selectors that match nothing.
+std::vector<std::string> unmatched(const PythonDocument& wrapper, const std::vector<std::string>& selectors) {
+  std::vector<std::string> found;
+  const std::vector<std::vector<EntryId>> tops = find_tops(Outline(wrapper.document, {selectors}), selectors);
+  for (std::size_t i = 0; i < tops.size(); ++i) {
+    if (tops[i].empty()) found.push_back(selectors[i]);
+  }
+  return found;
+}
+
 void set_devices(PythonDocument& wrapper, const std::map<StorageId, Device>& devices) {
   assign_devices(wrapper.document, std::vector<std::pair<StorageId, Device>>(devices.begin(), devices.end()));
 }
@@ -74,12 +84,7 @@ void bind_document(nb::module_& module, nb::class_<PythonDocument>& type) {
                          document.origin.archive || document.origin.compression != Compression::none;
                      return document.file_size - (is_wrapped ? 0 : document.trailing_bytes);
                    })
-      .def(
-          "matches",
-          [](const PythonDocument& wrapper, std::string_view selector) {
-            return selects_anything(Outline(wrapper.document), Selector(selector));
-          },
-          "selector"_a)
+      .def("unmatched", unmatched, "selectors"_a)
       .def("storage_devices", devices_by_storage, nb::kw_only(), "movable"_a)
       .def(
           "owner",

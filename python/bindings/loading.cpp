@@ -1,9 +1,11 @@
 // Binds the sanitized pickle of a document, and the reading of the storages that it needs.
+#include <algorithm>
 #include <map>
 
 #include "dlpack.h"
 #include "graph/values.h"
 #include "io/transfer/locate.h"
+#include "large_bytes.h"
 #include "load/sanitized_pickle.h"
 #include "ops/verify.h"
 #include "records.h"
@@ -15,13 +17,13 @@ namespace {
 using Ids = std::vector<StorageId>;
 
 struct Loader {
-  const Document* document;
+  Document* document;
   SanitizedPickle sanitized;
   Ids storages;
 };
 
-Loader make_loader(const PythonDocument& wrapper, std::string_view unknown,
-                   const std::vector<std::string>& trusted, bool whole_tensors) {
+Loader make_loader(PythonDocument& wrapper, std::string_view unknown, const std::vector<std::string>& trusted,
+                   bool whole_tensors) {
   using Unknown = SanitizeOptions::Unknown;
   const SanitizeOptions options{unknown == "import"        ? Unknown::import
                                 : unknown == "placeholder" ? Unknown::placeholder
@@ -98,6 +100,30 @@ void read_host(const Loader& loader, const Ids& ids, const nb::typed<nb::list, n
   }
 }
 
+/// Empties the document, so that its graph and the live objects are not in memory together. The bytes of an
+/// opened file may lie in the graph, which then has to stay.
+void free_document(const Loader& loader) {
+  Document& document = *loader.document;
+  if (std::ranges::any_of(document.nested, [](const NestedFile& file) { return file.opened != nullptr; }))
+    return;
+  document.root = Graph::kNone;
+  document.graph = Graph();
+  std::exchange(document.storages, {});
+  std::exchange(document.nested, {});
+}
+
+nb::bytes take_pickle(Loader& loader) {
+  const std::string pickle = std::move(loader.sanitized.pickle);
+  return nb::bytes(pickle.data(), pickle.size());
+}
+
+std::vector<LargeBytes> take_large_bytes(Loader& loader) {
+  std::vector<LargeBytes> readers;
+  for (SourcePtr& source : std::exchange(loader.sanitized.large_bytes, {}))
+    readers.push_back({std::move(source)});
+  return readers;
+}
+
 StagedStorages open_staged(const Loader& loader, const Ids& ids, bool verify) {
   return {loader.document, ids, StagedReader(blobs_of(*loader.document, ids), verify)};
 }
@@ -127,14 +153,14 @@ void bind_loading(nb::module_& module) {
   nb::class_<TensorMaker>(module, "TensorMaker")
       .def(nb::init<nb::handle, nb::object>(), "exchange"_a.none(), "from_capsule"_a);
   nb::class_<StagedStorages>(module, "StagedStorages").def("fill", fill, "address"_a, "size"_a, Released());
+  bind_large_bytes(module);
   nb::class_<Loader>(module, "Loader")
       .def_static("prepare", make_loader, "document"_a, "unknown"_a, "trusted"_a, "whole_tensors"_a,
                   nb::keep_alive<0, 1>(), Released())
       .def_prop_ro("slot_count", [](const Loader& loader) { return loader.document->storages.size(); })
-      .def("pickle",
-           [](const Loader& loader) {
-             return nb::bytes(loader.sanitized.pickle.data(), loader.sanitized.pickle.size());
-           })
+      .def("take_pickle", take_pickle)
+      .def("take_large_bytes", take_large_bytes)
+      .def("free_document", free_document, Released())
       .def("devices", storage_devices)
       .def("placeholder_globals", placeholder_globals)
       .def("file_offsets", file_offsets, "ids"_a, Released())

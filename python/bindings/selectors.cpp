@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "bindings.h"
 #include "graph/selection.h"
+#include "graph/selector_set.h"
 
 namespace ferry::python {
 namespace {
@@ -20,9 +21,45 @@ struct Match {
   Selector::State state;
 };
 
+/// Does the same for a list of selectors.
+struct Matches {
+  std::shared_ptr<const SelectorSet> selectors;
+  SelectorSet::State state;
+};
+
+void bind_matches(nb::module_& module) {
+  nb::class_<Matches>(module, "Matches")
+      .def(
+          "__init__",
+          [](Matches* matches, const std::vector<std::string>& selectors) {
+            const auto parsed = std::make_shared<const SelectorSet>(selectors);
+            new (matches) Matches{parsed, parsed->start()};
+          },
+          "selectors"_a)
+      .def_prop_ro("ending",
+                   [](const Matches& matches) {
+                     std::vector<std::string> texts;
+                     for (const std::size_t index : matches.selectors->ending_at(matches.state))
+                       texts.push_back((*matches.selectors)[index].text());
+                     return texts;
+                   })
+      .def_prop_ro("can_go_on",
+                   [](const Matches& matches) { return matches.selectors->can_go_on(matches.state); })
+      .def(
+          "step",
+          [](const Matches& matches, nb::handle step) -> std::optional<Matches> {
+            std::string buffer;
+            SelectorSet::State state = matches.selectors->step(matches.state, to_segment(step, buffer));
+            if (state.empty()) return std::nullopt;
+            return Matches{matches.selectors, std::move(state)};
+          },
+          "step"_a);
+}
+
 }  // namespace
 
 void bind_selectors(nb::module_& module) {
+  bind_matches(module);
   nb::class_<Match>(module, "Match")
       .def(
           "__init__",

@@ -91,7 +91,7 @@ std::optional<EntryId> CheckpointState::find_child(EntryId parent, const Selecto
 void CheckpointState::verify_once(std::span<const StorageId> storages) const {
   for (const StorageId id : storages) {
     const SourcePtr& source = document_.storages[id].blob.source;
-    const os::File* file = source ? source->file() : nullptr;
+    const auto file = source ? source->file() : nullptr;
     const auto stamp = file != nullptr ? std::optional(os::stamp(*file, source->name())) : std::nullopt;
     std::unique_lock lock(mutex_);
     if (const auto found = verified_.find(id); found != verified_.end() && found->second == stamp) continue;

@@ -33,6 +33,9 @@ class Cursor {
     return unread_.substr(0, count);
   }
 
+  /// Returns the bytes that can be taken without reading the source.
+  [[nodiscard]] std::string_view buffered() const { return unread_; }
+
   /// Returns the next line without its newline. Throws if the line has more than `longest` bytes.
   std::string_view take_line(std::uint64_t longest);
 

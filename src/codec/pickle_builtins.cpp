@@ -15,7 +15,7 @@ bool is_sequence(const Graph& graph, NodeId node) {
 
 NodeId fold_bytes(Graph& graph, Kind kind, std::span<const NodeId> args, std::uint64_t& copied) {
   if (args.empty()) return graph.add_bytes(kind, {});
-  if (graph.is(args[0], Kind::file) && (args.size() == 1 || graph.is_string(args[1], "latin1"))) {
+  if (graph.is(args[0], Kind::file) && args.size() == 1) {
     FileRef file = graph.file(args[0]);
     file.is_bytearray = kind == Kind::bytearray;
     return file.is_bytearray == graph.file(args[0]).is_bytearray ? args[0] : graph.add_file(file);

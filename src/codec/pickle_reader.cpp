@@ -20,25 +20,23 @@ namespace ferry::detail {
 namespace {
 
 constexpr std::uint64_t kLongestName = 1U << 16U;
-/// Measuring skips longer strings. This is enough for each part of the name in `defer_argument_of`.
-constexpr std::uint64_t kLongestMeasuredText = 16;
-/// No real pickler's calls copy more than this per byte of the pickle.
-constexpr std::uint64_t kCopiesPerByte = 8;
+constexpr std::size_t kMostScatteredMemos = 200'000;
 
-constexpr std::uint64_t kPeekedBytes = 128;
-
-enum class PickleMode : std::uint8_t { read, measure };
+/// A value that is left in a remote or compressed file costs a request of its own, so it has to be larger.
+constexpr std::uint64_t kLargeBytesOfSlowSource = 1U << 20U;
+/// Python shares its shortest strings, so the text of such bytes may also serve as a string.
+constexpr std::uint64_t kShortestDecodedText = 4;
 
 /// Runs Python's pickle virtual machine, but builds graph nodes instead of objects.
 class PickleMachine {
  public:
-  PickleMachine(Cursor& cursor, Graph& graph, const PickleOptions& options, PickleMode mode)
+  PickleMachine(Cursor& cursor, Graph& graph, const PickleOptions& options, PickleBudget& budget)
       : cursor_(cursor),
         graph_(graph),
         options_(options),
-        mode_(mode),
+        budget_(budget),
         first_node_(graph.size()),
-        start_(cursor.position()) {
+        first_opcode_(budget.opcodes()) {
     small_integers_.fill(kNoNode);
   }
 
@@ -46,9 +44,9 @@ class PickleMachine {
     for (Op op = next_op(); op != Op::stop; op = next_op()) {
       const std::uint64_t start = cursor_.position() - 1;
       execute(op);
-      if (options_.spans != nullptr && mode_ == PickleMode::read)
-        note_span(op, {start, cursor_.position() - start});
+      if (options_.spans != nullptr) note_span(op, {start, cursor_.position() - start});
     }
+    restore_text();
     const NodeId root = pop();
     for (auto node = static_cast<NodeId>(first_node_); node < graph_.size(); ++node) {
       if (graph_.kind(node) == Kind::dict) merge_repeated_keys(graph_, node);
@@ -67,41 +65,9 @@ class PickleMachine {
         "torch.save never writes this. Load it with the program that wrote it, and save it with torch.save.");
   }
 
-  [[noreturn]] void too_many(std::uint64_t limit, std::string_view noun) const {
-    fail_limit(cursor_.file(), text("its pickle has more than {}", counted(limit, noun)));
-  }
-
   Op next_op() {
-    if (++steps_ > max_steps_) too_many(max_steps_, "opcode");
-    if (graph_.size() > max_values_ || items_ + stack_.size() + marks_.size() > max_values_)
-      too_many(max_values_, "value");
+    budget_.count_opcode(graph_.size());
     return static_cast<Op>(number<std::uint8_t>());
-  }
-
-  /// Counts bytes that the graph will hold against the limit. When the total becomes large, the whole pickle
-  /// is measured first, so that one beyond the limit fails before it fills the memory.
-  void charge(std::uint64_t bytes) {
-    const std::uint64_t before = std::exchange(held_bytes_, held_bytes_ + bytes);
-    if (held_bytes_ > kMaxPickleBytes) {
-      fail_limit(cursor_.file(),
-                 text("its pickle holds more than {} outside tensors", human_size(kMaxPickleBytes)));
-    }
-    const bool turns_large = before < kLargePickle && held_bytes_ >= kLargePickle;
-    if (turns_large && mode_ == PickleMode::read && !options_.ids_are_nodes &&
-        cursor_.source().size() - start_ > kMaxPickleBytes) {
-      Cursor again(cursor_.source(), cursor_.file());
-      again.skip(start_);
-      measure_pickle(again, options_);
-    }
-  }
-
-  /// Counts bytes that are copied from an earlier value. They have their own limit, because a pickle can
-  /// refer to one value many times.
-  void charge_copy(std::uint64_t bytes) {
-    copied_bytes_ += bytes;
-    const std::uint64_t allowed = kCopiesPerByte * (cursor_.position() - start_) + kLongestName;
-    if (copied_bytes_ > std::min(allowed, 2 * kMaxPickleBytes))
-      fail_limit(cursor_.file(), "its pickle copies its own values over and over");
   }
 
   template <typename T>
@@ -111,15 +77,13 @@ class PickleMachine {
 
   std::string_view payload(std::uint64_t size) {
     // If the size goes past the end, "truncated" is a more useful error than the limit.
-    if (size <= cursor_.remaining()) charge(size);
-    if (mode_ == PickleMode::read || size <= kLongestMeasuredText) return cursor_.take(size);
-    cursor_.skip(size);
-    return "skipped";
+    if (size <= cursor_.remaining()) budget_.hold(size);
+    return cursor_.take(size);
   }
 
   std::string_view read_line(std::uint64_t longest) {
     const std::string_view result = cursor_.take_line(longest);
-    charge(result.size());
+    budget_.hold(result.size());
     return result;
   }
 
@@ -197,9 +161,9 @@ class PickleMachine {
   void put(std::uint64_t index) {
     const NodeId node = top();
     // Picklers number the memo in sequence, so only an unusual one needs the sparse map.
-    if (index > steps_ - first_step_ + 255) {
+    if (index > budget_.opcodes() - first_opcode_ + 255) {
       sparse_memo_[index] = node;
-      if (sparse_memo_.size() > kMaxNodes / 100) malformed("numbers its values at random");
+      if (sparse_memo_.size() > kMostScatteredMemos) malformed("numbers its values at random");
       return;
     }
     if (index >= memo_.size()) memo_.resize(index + 1, kNoNode);
@@ -235,7 +199,7 @@ class PickleMachine {
       return push(digits == "01" ? Graph::kTrue : Graph::kFalse);
     }
     if (digits.ends_with('L')) digits.remove_suffix(1);
-    steps_ += digits.size() * digits.size() / 16;  // The conversion takes quadratic time.
+    budget_.count_work(digits.size() * digits.size() / 16);  // The conversion takes quadratic time.
     push_long(parsed(big_integer_from_decimal(digits)));
   }
 
@@ -254,37 +218,73 @@ class PickleMachine {
     return !stack_.empty() && graph_.is(stack_.back(), Kind::global) && graph_.bytes(stack_.back()) == name;
   }
 
-  NodeId leave_unread(FileRef file, std::uint64_t size) {
-    file.extent = {cursor_.position(), size};
-    cursor_.skip(size);
-    return graph_.add_file(file);
+  [[nodiscard]] bool is_cheap_to_revisit() const {
+    return cursor_.source().access() == Source::Access::random;
   }
 
   [[nodiscard]] bool may_leave_unread(std::uint64_t size) const {
-    return options_.leaves_unread != nullptr && size >= kLargeBytes && size <= cursor_.remaining();
+    return options_.leaves_large_bytes && size <= cursor_.remaining() &&
+           size >= (is_cheap_to_revisit() ? kLargeBytes : kLargeBytesOfSlowSource);
+  }
+
+  NodeId leave_unread(FileRef file, std::uint64_t size) {
+    file.extent = {cursor_.position(), size};
+    cursor_.skip(size);
+    budget_.leave_unread(size);
+    return graph_.add_file(file);
   }
 
   NodeId bytes_value(Kind kind, std::uint64_t size) {
-    if (may_leave_unread(size) && options_.leaves_unread(cursor_.peek(kPeekedBytes)))
-      return leave_unread({.is_bytearray = kind == Kind::bytearray}, size);
-    return graph_.add_bytes(kind, payload(size));
+    return may_leave_unread(size) ? leave_unread({.is_bytearray = kind == Kind::bytearray}, size)
+                                  : graph_.add_bytes(kind, payload(size));
   }
 
-  /// Protocol 2 writes bytes as the call _codecs.encode(text, "latin1").
+  /// Protocol 2 writes bytes as the call _codecs.encode(text, "latin1"). Such text becomes bytes at once, so
+  /// that the graph does not hold both.
   void push_text(std::uint64_t size) {
-    if (may_leave_unread(size) && follows_global("_codecs\nencode")) {
-      std::string_view head = cursor_.peek(kPeekedBytes);
-      if (static_cast<unsigned char>(head.back()) >= 0xC0) head.remove_suffix(1);
-      if (options_.leaves_unread(utf8_to_latin1(head).value_or("")))
-        return push(leave_unread({.as_text = true}, size));
+    if (size < kShortestDecodedText || options_.spans != nullptr || !follows_global("_codecs\nencode"))
+      return push_string(payload(size));
+    restore_text();
+    if (may_leave_unread(size) && is_cheap_to_revisit())
+      return push(decoded_text_ = leave_unread({.as_text = true}, size));
+    const std::string_view utf8 = payload(size);
+    const std::optional<std::string> bytes = is_pickle_utf8(utf8) ? utf8_to_latin1(utf8) : std::nullopt;
+    bytes ? push(decoded_text_ = graph_.add_bytes(Kind::bytes, *bytes)) : push_string(utf8);
+  }
+
+  /// Undoes that for text which has turned out to be used in another way.
+  void restore_text() {
+    const NodeId node = std::exchange(decoded_text_, kNoNode);
+    if (node == kNoNode) return;
+    std::string utf8;
+    if (graph_.is(node, Kind::file)) {
+      const Extent extent = graph_.file(node).extent;
+      budget_.hold(extent.size);
+      utf8 = read_string(cursor_.source(), extent.offset, extent.size);
+    } else {
+      utf8 = latin1_to_utf8(graph_.bytes(node));
     }
-    push_string(payload(size));
+    push_string(utf8);
+    graph_.replace(node, pop());
+  }
+
+  /// Returns the bytes if this is the call that the decoded text was waiting for, and otherwise kNoNode.
+  NodeId take_decoded_text(NodeId callable, NodeId args) {
+    if (decoded_text_ == kNoNode) return kNoNode;
+    const std::span<const NodeId> values = graph_.items(args);
+    if (values.size() == 2 && values[0] == decoded_text_ && graph_.is_string(values[1], "latin1") &&
+        graph_.is_global(callable, "_codecs", "encode")) {
+      return std::exchange(decoded_text_, kNoNode);
+    }
+    restore_text();
+    return kNoNode;
   }
 
   void push_bytes(std::uint64_t size) {
     if (!follows_global(options_.defer_argument_of)) return push(bytes_value(Kind::bytes, size));
     push(graph_.add_extent({cursor_.position(), size}));
     cursor_.skip(size);
+    budget_.leave_unread(size);
   }
 
   // Containers
@@ -293,7 +293,6 @@ class PickleMachine {
     if (kind == Kind::dict && count % 2 != 0) malformed("has a key without a value");
     const bool empty_tuple = kind == Kind::tuple && count == 0;
     const NodeId node = empty_tuple ? Graph::kEmptyTuple : graph_.add_container(kind, peek(count));
-    items_ += count;
     drop(count);
     push(node);
   }
@@ -309,7 +308,6 @@ class PickleMachine {
     }
     if (!graph_.is(target, kind)) malformed(text("adds items to a {}", type_name(graph_, target)));
     graph_.append(target, peek(count));
-    items_ += count;
     drop(count);
   }
 
@@ -324,7 +322,7 @@ class PickleMachine {
     if (std::ranges::count(name, '.') > kMaxClassNesting)
       fail_limit(cursor_.file(), text("it names a class within more than {} others", kMaxClassNesting));
     std::tie(module, name) = python3_name(module, name);
-    charge_copy(module.size() + name.size());
+    budget_.copy(module.size() + name.size());
     return graph_.add_global(module, name);
   }
 
@@ -351,18 +349,11 @@ class PickleMachine {
         !graph_.is(callable, Kind::persistent)) {
       malformed(text("calls a {}", type_name(graph_, callable)));
     }
-    std::uint64_t copied = 0;
-    const NodeId folded =
-        how == Object::Call::reduce ? fold_builtin_call(graph_, callable, args, copied) : kNoNode;
-    charge_copy(copied);
-    if (folded == kNoNode) {
-      // Each of these parts gets a path in the outline, so it counts as a value.
-      for (const bool has_part :
-           {args != Graph::kEmptyTuple, kwargs != kNoNode, !graph_.is(callable, Kind::global)})
-        items_ += has_part ? 1 : 0;
-    } else if (graph_.kind(folded) > Kind::global &&
-               (copied_items_ += copied / sizeof(NodeId)) > max_values_) {
-      too_many(max_values_, "value");
+    NodeId folded = kNoNode;
+    if (how == Object::Call::reduce && (folded = take_decoded_text(callable, args)) == kNoNode) {
+      std::uint64_t copied = 0;
+      folded = fold_builtin_call(graph_, callable, args, copied);
+      if (copied != 0) budget_.copy(copied);
     }
     push(folded != kNoNode ? folded : graph_.add_object({how, callable, args, kwargs}));
   }
@@ -395,7 +386,6 @@ class PickleMachine {
     Object& object = graph_.object(target);
     if (object.state != kNoNode) unsupported("sets one object's state twice");
     object.state = state;
-    ++items_;
     return object;
   }
 
@@ -413,21 +403,10 @@ class PickleMachine {
     if (!array->nbytes) {  // An array of objects is a pickle of its own.
       PickleOptions options = options_;
       options.joblib_arrays = false;
-      PickleMachine inner(cursor_, graph_, options, mode_);
-      inner.steps_ = inner.first_step_ = steps_;
-      inner.items_ = items_;
-      inner.held_bytes_ = held_bytes_;
-      push(inner.run());
-      steps_ = inner.steps_;
-      items_ = inner.items_;
-      held_bytes_ = inner.held_bytes_;
-      return;
+      return push(PickleMachine(cursor_, graph_, options, budget_).run());
     }
     if (array->is_padded) cursor_.skip(number<std::uint8_t>());
-    const std::uint64_t size = *array->nbytes;
-    push(add_joblib_array(
-        graph_, *array,
-        size >= kLargeBytes ? leave_unread({}, size) : graph_.add_bytes(Kind::bytes, payload(size))));
+    push(add_joblib_array(graph_, *array, bytes_value(Kind::bytes, *array->nbytes)));
   }
 
   void push_persistent() {
@@ -525,35 +504,23 @@ class PickleMachine {
   Cursor& cursor_;
   Graph& graph_;
   const PickleOptions& options_;
-  PickleMode mode_;
-  // When a program saves its own objects, the only limit is the range of NodeId.
-  std::uint64_t max_steps_ = options_.ids_are_nodes ? kNoNode : kMaxPickleSteps;
-  std::uint64_t max_values_ = options_.ids_are_nodes ? kNoNode / 4 : kMaxNodes;
+  PickleBudget& budget_;
   std::size_t first_node_;
-  std::uint64_t start_;
+  std::uint64_t first_opcode_;  ///< A pickle within another goes on with that one's budget.
   std::vector<NodeId> stack_;
   std::vector<std::uint32_t> marks_;
   std::vector<NodeId> memo_;
   std::unordered_map<std::uint64_t, NodeId> sparse_memo_;
   std::uint64_t memo_count_ = 0;
   std::array<NodeId, 256> small_integers_{};
-  std::uint64_t steps_ = 0;
-  std::uint64_t first_step_ = 0;  ///< A pickle within another goes on with that one's counts.
-  std::uint64_t items_ = 0;       ///< The items in all containers. A value that is held twice counts twice.
-  std::uint64_t held_bytes_ = 0;
-  std::uint64_t copied_bytes_ = 0;
-  std::uint64_t copied_items_ = 0;
+  NodeId decoded_text_ = kNoNode;  ///< This text was made bytes, and its call has not come yet.
 };
 
 }  // namespace
 
 NodeId read_pickle(Cursor& cursor, Graph& graph, const PickleOptions& options) {
-  return PickleMachine(cursor, graph, options, PickleMode::read).run();
-}
-
-void measure_pickle(Cursor& cursor, const PickleOptions& options) {
-  Graph scratch;
-  PickleMachine(cursor, scratch, options, PickleMode::measure).run();
+  PickleBudget budget(cursor, options.limits);
+  return PickleMachine(cursor, graph, options, budget).run();
 }
 
 }  // namespace ferry::detail

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "codec/cursor.h"
+#include "codec/pickle_limits.h"
 #include "graph/graph.h"
 
 namespace ferry::detail {
@@ -29,26 +30,19 @@ struct PickleOptions {
   /// If true, each persistent id is the id of a node that the graph already holds. This is only for pickles
   /// that this library made.
   bool ids_are_nodes = false;
-  /// A large bytes value is left in the file as a Kind::file node if this accepts its first bytes.
-  bool (*leaves_unread)(std::string_view head) = nullptr;
+  /// If true, a large bytes value is left in the file as a Kind::file node.
+  bool leaves_large_bytes = false;
   /// If true, joblib's arrays are read, whose data lies between the opcodes. Large ones get Kind::file nodes.
   bool joblib_arrays = false;
   PickleSpans* spans = nullptr;  ///< If this is set, it is filled in.
+  PickleLimits limits{};
 };
-
-/// Bytes of at least this size count as large.
-inline constexpr std::uint64_t kLargeBytes = 64U << 10U;
 
 /// Reads one pickle and leaves the cursor after it. Returns its root. A call's node is always newer than
 /// the nodes of its callable and of its tuple of arguments.
 [[nodiscard]] NodeId read_pickle(Cursor& cursor, Graph& graph, const PickleOptions& options = {});
 
-/// A pickle of at least this size is checked against the limits before it is held in memory, if it could
-/// exceed them.
+/// A program's pickles, which are patched in memory, have at most this size.
 inline constexpr std::uint64_t kLargePickle = 128U << 20U;
-
-/// Checks a pickle against the limits, and throws as read_pickle() would. It skips the contents of strings,
-/// so it needs less memory.
-void measure_pickle(Cursor& cursor, const PickleOptions& options = {});
 
 }  // namespace ferry::detail

@@ -1,5 +1,6 @@
 #include "codec/pickle_writer.h"
 
+#include <algorithm>
 #include <bit>
 #include <limits>
 
@@ -18,6 +19,8 @@ namespace {
 
 constexpr std::uint32_t kNotWritten = std::numeric_limits<std::uint32_t>::max();
 constexpr std::size_t kMaxLiterals = 64;
+/// A long container is scheduled in batches, so that its pending steps take little memory.
+constexpr std::uint32_t kItemsPerBatch = 1024;
 
 }  // namespace
 
@@ -30,7 +33,8 @@ Layout PickleWriter::plan(NodeId root) {
   count_references(root);
   memo_.assign(graph_.size() + style_.extra_nodes, kNotWritten);
   filled_.assign(graph_.size(), false);
-  out_ = {static_cast<char>(Op::proto), static_cast<char>(style_.protocol)};
+  write_op(Op::proto);
+  append_le<std::uint8_t>(out_, style_.protocol);
   pending_.push_back({.what = Step::What::value, .number = root});
   while (!pending_.empty()) {
     const Step step = pending_.back();
@@ -44,6 +48,7 @@ Layout PickleWriter::plan(NodeId root) {
     deferred_.clear();
   }
   write_op(Op::stop);
+  counts_.held_bytes += planned_.literals().size() + out_.size();
   if (planned_.size() == 0) return Layout(std::move(out_));
   planned_.add_bytes(out_);
   return std::move(planned_);
@@ -55,18 +60,28 @@ void PickleWriter::count_references(NodeId root) {
   // A tuple in a cycle is written once for each way into it, which a crafted graph can make quadratic. So the
   // number of steps is limited in proportion to the size of the graph.
   steps_left_ = 1U << 20U;
+  std::uint64_t room = 0;
   while (!pending.empty()) {
     const NodeId node = pending.back();
     pending.pop_back();
     steps_left_ += graph_.is(node, Kind::tensor) ? 4 * kMaxDimensions : 16;
-    if (references_[node] == 0) graph_.references(node, pending);
+    room += 5;
+    if (references_[node] == 0) {
+      graph_.references(node, pending);
+      const Kind kind = graph_.kind(node);
+      room += kind == Kind::tensor ? 100 : 10;
+      if (kind > Kind::real && kind <= Kind::global)
+        room += graph_.bytes(node).size() * (kind == Kind::bytes && !style_.native_bytes ? 2 : 1);
+    }
     if (references_[node] < 2) ++references_[node];
   }
+  // A string that grows is held twice while it is copied. Unused room costs only address space.
+  out_.reserve(room);
 }
 
 void PickleWriter::schedule(const Step& step) {
   if (steps_left_-- == 0) fail_limit(file_, "its cycles of tuples are too tangled to write");
-  if (deferred_.empty() && step.what != Step::What::fill) {
+  if (deferred_.empty() && step.what != Step::What::fill && step.what != Step::What::items) {
     if (step.what != Step::What::value) return perform(step);
     if (write_leaf(static_cast<NodeId>(step.number))) return;
   }
@@ -81,6 +96,7 @@ void PickleWriter::perform(const Step& step) {
     case Step::What::literal: return write_literal(step.module, step.name);
     case Step::What::created: return finish(static_cast<NodeId>(step.number));
     case Step::What::fill: return emit_contents(static_cast<NodeId>(step.number));
+    case Step::What::items: return emit_some_items(static_cast<NodeId>(step.number), step.position);
     case Step::What::external: return write_external(layout_of(static_cast<NodeId>(step.number)));
     case Step::What::raw: return write_raw(layout_of(static_cast<NodeId>(step.number)));
     case Step::What::value: return;
@@ -140,7 +156,7 @@ void PickleWriter::emit(NodeId node) {
       return created(node);
     case Kind::tuple:
       open_tuple(graph_.items(node).size());
-      for (const NodeId item : graph_.items(node)) value(item);
+      emit_some_items(node, 0);
       close_tuple(graph_.items(node).size());
       if (node != Graph::kEmptyTuple) created(node);
       return;
@@ -173,8 +189,15 @@ void PickleWriter::emit(NodeId node) {
 void PickleWriter::emit_items(NodeId container, Op closing) {
   if (container == kNoNode || graph_.items(container).empty()) return;
   op(Op::mark);
-  for (const NodeId item : graph_.items(container)) value(item);
+  emit_some_items(container, 0);
   op(closing);
+}
+
+void PickleWriter::emit_some_items(NodeId container, std::uint32_t position) {
+  const std::span<const NodeId> rest = graph_.items(container).subspan(position);
+  for (const NodeId item : rest.first(std::min<std::size_t>(rest.size(), kItemsPerBatch))) value(item);
+  if (rest.size() > kItemsPerBatch)
+    schedule({.what = Step::What::items, .position = position + kItemsPerBatch, .number = container});
 }
 
 void PickleWriter::emit_object(NodeId node) {
@@ -226,33 +249,28 @@ void PickleWriter::integers(Dims values) {
   close_tuple(values.size());
 }
 
-/// With native opcodes external bytes do not count, since a reader leaves them in the file.
-void PickleWriter::require_room(std::uint64_t size) const {
-  const std::uint64_t earlier = style_.native_bytes ? planned_.literals().size() : planned_.size();
-  if (earlier + out_.size() + size <= kMaxPickleBytes) return;
-  fail(ErrorKind::limit, text("{} holds more than {} outside tensors.", file_, human_size(kMaxPickleBytes)),
-       "Keep large arrays and byte strings as tensors, or leave them out. For files that it holds as bytes, "
-       "the "
-       "format `pickle` has room.");
-}
-
 void PickleWriter::insert(const Layout& bytes) {
   planned_.add_bytes(out_);
   planned_.append(bytes);
   out_.clear();
 }
 
-void PickleWriter::write_external(Layout bytes) {
-  if (style_.native_bytes) {
-    const bool wide = bytes.size() > std::numeric_limits<std::uint32_t>::max();
-    write_op(wide ? Op::binbytes8 : Op::binbytes);
-    wide ? append_le<std::uint64_t>(out_, bytes.size()) : append_le<std::uint32_t>(out_, bytes.size());
+void PickleWriter::write_bytes_header(std::uint64_t size) {
+  counts_.has_wide_bytes = counts_.has_wide_bytes || !style_.native_bytes;
+  const bool wide = size > kMaxStringBytes;
+  write_op(wide ? Op::binbytes8 : Op::binbytes);
+  wide ? append_le<std::uint64_t>(out_, size) : append_le<std::uint32_t>(out_, size);
+}
+
+void PickleWriter::write_external(const Layout& bytes) {
+  Layout utf8;
+  if (!style_.native_bytes && bytes.size() <= kMaxStringBytes)
+    utf8.add_blob(whole_blob(bytes_as_text(layout_source(std::string(file_), bytes))));
+  if (utf8.blobs().empty() || utf8.size() > kMaxStringBytes) {
+    write_bytes_header(bytes.size());
     return insert(bytes);
   }
-  require_room(bytes.size());
-  Layout utf8;
-  utf8.add_blob(whole_blob(bytes_as_text(layout_source(std::string(file_), std::move(bytes)))));
-  require_room(utf8.size());
+  counts_.held_bytes += utf8.size();
   write_literal("_codecs", "encode");
   write_op(Op::binunicode);
   append_le<std::uint32_t>(out_, utf8.size());
@@ -270,7 +288,6 @@ void PickleWriter::write_raw(const Layout& bytes) {
 }
 
 void PickleWriter::write_sized(Op code, std::string_view bytes) {
-  require_room(bytes.size());
   write_op(code);
   if (code == Op::long1 || code == Op::short_binstring) {
     append_le<std::uint8_t>(out_, bytes.size());
@@ -301,9 +318,14 @@ void PickleWriter::write_long(std::string_view bytes) {
 }
 
 void PickleWriter::write_bytes(std::string_view bytes) {
-  if (style_.native_bytes) return write_sized(Op::binbytes, bytes);
+  const std::string utf8 = style_.native_bytes ? std::string() : latin1_to_utf8(bytes);
+  if (style_.native_bytes || utf8.size() > kMaxStringBytes) {
+    write_bytes_header(bytes.size());
+    out_ += bytes;
+    return;
+  }
   write_literal("_codecs", "encode");
-  write_sized(Op::binunicode, latin1_to_utf8(bytes));
+  write_sized(Op::binunicode, utf8);
   write_literal({}, "latin1");
   write_op(Op::tuple2);
   write_op(Op::reduce);

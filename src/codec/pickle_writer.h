@@ -22,6 +22,14 @@ struct PickleStyle {
   std::size_t extra_nodes = 0;
 };
 
+/// Describes a pickle that has been written, as the reader's limits count it.
+struct PickleCounts {
+  std::uint64_t opcodes = 0;
+  std::uint64_t held_bytes = 0;
+  /// If true, a bytes value was too long for protocol 2's text, and has an opcode of a later protocol.
+  bool has_wide_bytes = false;
+};
+
 /// This class writes Python's built-in values. A subclass writes other nodes by overriding emit() and calling
 /// the protected methods, whose output appears in the order of the calls. Views that are passed to those
 /// methods must outlive write().
@@ -39,6 +47,8 @@ class PickleWriter {
 
   /// Does the same, but leaves the data of external() and raw() where it is.
   [[nodiscard]] Layout plan(NodeId root);
+
+  [[nodiscard]] const PickleCounts& counts() const { return counts_; }
 
  protected:
   /// Pushes the value of `node`. An override must call created() as soon as the value exists.
@@ -73,8 +83,20 @@ class PickleWriter {
 
  private:
   struct Step {
-    enum class What : std::uint8_t { op, integer, decimal, literal, value, created, fill, external, raw };
+    enum class What : std::uint8_t {
+      op,
+      integer,
+      decimal,
+      literal,
+      value,
+      created,
+      fill,
+      items,
+      external,
+      raw
+    };
     What what = What::op;
+    std::uint32_t position = 0;  ///< The items of a container go on from here.
     std::int64_t number = 0;
     std::string_view module{};
     std::string_view name{};
@@ -90,19 +112,23 @@ class PickleWriter {
   void perform(const Step& step);
   bool write_leaf(NodeId node);
   void emit_items(NodeId container, Op closing);
+  void emit_some_items(NodeId container, std::uint32_t position);
   void emit_object(NodeId node);
   void emit_contents(NodeId node);
   void finish(NodeId node);
 
-  void write_op(Op code) { out_ += static_cast<char>(code); }
+  void write_op(Op code) {
+    out_ += static_cast<char>(code);
+    ++counts_.opcodes;
+  }
   void write_sized(Op code, std::string_view bytes);
   void write_integer(std::int64_t value);
   void write_long(std::string_view bytes);
   void write_bytes(std::string_view bytes);
-  void write_external(Layout bytes);
+  void write_external(const Layout& bytes);
   void write_raw(const Layout& bytes);
   void insert(const Layout& bytes);
-  void require_room(std::uint64_t size) const;
+  void write_bytes_header(std::uint64_t size);
   void write_global(std::string_view module, std::string_view name);
   void write_literal(std::string_view module, std::string_view name);
   void write_memo(Op narrow, Op wide, std::uint32_t index);
@@ -120,6 +146,7 @@ class PickleWriter {
   std::vector<std::uint32_t> memo_;       ///< Each node's memo index.
   std::vector<bool> filled_;
   std::vector<Literal> literals_;
+  PickleCounts counts_;
   std::uint32_t memo_size_ = 0;
   std::uint64_t steps_left_ = 0;
 };

@@ -68,9 +68,9 @@ bool apply_zip64(std::string_view extra, ZipEntry& entry) {
 ZipReader::ZipReader(SourcePtr source) : source_(std::move(source)) {
   Directory directory = find_directory(source_->size());
   while (directory.leading_bytes > 0) directory = find_directory(directory.leading_bytes);
-  if (directory.count > kMaxNodes || directory.size > kMaxPickleBytes) {
-    fail_limit(source_->name(), text("its zip directory has more than {} or {}", counted(kMaxNodes, "record"),
-                                     human_size(kMaxPickleBytes)));
+  if (directory.count > kMaxZipRecords || directory.size > kMaxZipDirectoryBytes) {
+    fail_limit(source_->name(), text("its zip directory has more than {} or {}",
+                                     counted(kMaxZipRecords, "record"), human_size(kMaxZipDirectoryBytes)));
   }
   directory_ = read_string(*source_, directory.offset, directory.size);
   entries_.reserve(directory.size / zip::kCentralHeaderSize / 2);

@@ -124,8 +124,8 @@ void read_file(const SourcePtr& source, std::string name, Document& document) {
   --document.nesting.depth;
 }
 
-void read_path(const std::filesystem::path& path, Document& document) {
-  const SourcePtr source = open_file(path);
+void read_path(const std::filesystem::path& path, Document& document, const FilePool* pool) {
+  const SourcePtr source = pool != nullptr ? pool->open(path) : open_file(path);
   if (names_dcp_listing(path)) {
     describe_input(source, document.name.empty() ? source->name() : document.name, document);
     read_dcp(path, *source, document);
@@ -160,6 +160,7 @@ Document read_within(Document& outer, const std::function<void(Document&)>& read
   Document part;
   const std::size_t storages = outer.storages.size();
   const std::uint64_t depth = outer.nesting.depth;
+  const std::uint64_t compressed_size = outer.nesting.compressed_size;
   swap_shared_state(outer, part);
   try {
     read(part);
@@ -167,6 +168,7 @@ Document read_within(Document& outer, const std::function<void(Document&)>& read
     swap_shared_state(outer, part);
     outer.storages.resize(storages);
     outer.nesting.depth = depth;
+    outer.nesting.compressed_size = compressed_size;
     throw;
   }
   swap_shared_state(outer, part);

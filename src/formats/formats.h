@@ -7,8 +7,10 @@
 #include <vector>
 
 #include <functional>
+#include "codec/pickle_writer.h"
 #include "graph/document.h"
 #include "io/layout.h"
+#include "io/sources/file_pool.h"
 #include "tensorferry/checkpoint.h"
 
 namespace ferry::detail {
@@ -17,8 +19,9 @@ namespace ferry::detail {
 [[nodiscard]] Document open_document(const std::filesystem::path& path);
 [[nodiscard]] Document open_document(const SourcePtr& source);
 
-/// Reads a file or an index of shards into a document that describes nothing yet.
-void read_path(const std::filesystem::path& path, Document& document);
+/// Reads a file or an index of shards into a document that describes nothing yet. A caller that reads many
+/// files passes a pool to open them in.
+void read_path(const std::filesystem::path& path, Document& document, const FilePool* pool = nullptr);
 
 /// Reads one file in the same way. Messages call it `name`.
 void read_file(const SourcePtr& source, std::string name, Document& document);
@@ -36,6 +39,7 @@ void read_file(const SourcePtr& source, std::string name, Document& document);
 /// Describes an output file. Its whole layout is decided before any tensor data is read.
 struct OutputPlan {
   Layout layout;
+  PickleCounts pickle{};  ///< This describes the pickle of the document's objects, if the format has one.
   std::vector<StorageId> blob_storages;  ///< This gives each blob's storage, or kNoStorage.
   std::vector<StorageId> read_in_part;   ///< The write itself cannot verify these storages' checksums.
   std::set<std::string> keys_left_out;   ///< These keys are left out, as safetensors stores a tie once.

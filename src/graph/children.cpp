@@ -11,6 +11,8 @@ namespace {
 
 using Slot = Entry::Slot;
 
+constexpr std::size_t kLongSequence = 16;
+
 /// Returns the dict node of a dict or a plain OrderedDict if all its keys are strings, and otherwise kNoNode.
 NodeId named_values(const Graph& graph, NodeId node) {
   const bool ordered = graph.is_call(node, "collections", "OrderedDict") &&
@@ -77,7 +79,9 @@ void ChildLister::add_field(std::string_view name, NodeId node) {
     children_.push_back({.segment = Segment::special(name), .node = node});
 }
 
-void ChildLister::add_items(NodeId container, Slot slot) {
+void ChildLister::add_items(NodeId container, Slot slot, bool may_abbreviate) {
+  if (abbreviates_ && may_abbreviate && graph_.items(container).size() > kLongSequence)
+    return children_.push_back({.segment = Segment::index(0), .container = container, .slot = slot});
   std::uint32_t position = 0;
   for (const NodeId item : graph_.items(container)) {
     children_.push_back({.segment = Segment::index(position),
@@ -108,6 +112,7 @@ Segment ChildLister::key_segment(NodeId key, std::size_t ordinal) {
 
 void ChildLister::add_pairs(NodeId dict, Slot slot) {
   const std::span<const NodeId> pairs = graph_.items(dict);
+  children_.reserve(children_.size() + pairs.size() / 2);
   for (std::uint32_t i = 0; i < pairs.size(); i += 2) {
     const NodeId key = pairs[i];
     if (graph_.is(key, Kind::tensor) || graph_.is(key, Kind::storage) || has_contents(graph_, key)) {
@@ -134,7 +139,8 @@ void ChildLister::add_object(const Object& object, bool inline_attributes) {
     add_field("items", object.items);
     add_pairs(object.pairs, Slot::value);
   } else if (object.items != kNoNode) {
-    add_items(object.items, Slot::item);
+    add_items(object.items, Slot::item,
+              object.state == kNoNode);  // An attribute could be named like an item.
   }
   add_field("setter", object.setter);
   add_state(object.state, inline_attributes);

@@ -27,12 +27,15 @@ class ChildLister {
   /// the next call.
   std::vector<Entry>& list(NodeId node, bool inline_attributes);
 
+  /// From now on one entry, whose node is kNoNode, stands for all the items of a long sequence.
+  void abbreviate_sequences() { abbreviates_ = true; }
+
   /// Returns the dicts whose entries the last call of list() returned as attributes.
   [[nodiscard]] const std::vector<NodeId>& inlined() const { return inlined_; }
 
  private:
   void add_field(std::string_view name, NodeId node);
-  void add_items(NodeId container, Entry::Slot slot);
+  void add_items(NodeId container, Entry::Slot slot, bool may_abbreviate = true);
   void add_pairs(NodeId dict, Entry::Slot slot);
   void add_object(const Object& object, bool inline_attributes);
   void add_state(NodeId state, bool inline_attributes);
@@ -44,6 +47,7 @@ class ChildLister {
   std::deque<std::string>& owned_text_;
   std::vector<Entry> children_;
   std::vector<NodeId> inlined_;
+  bool abbreviates_ = false;
 };
 
 }  // namespace ferry::detail

@@ -92,6 +92,7 @@ struct Nesting {
   std::uint64_t depth = 0;
   std::uint64_t files = 0;
   std::uint64_t held_bytes = 0;  ///< The strings and bytes of those files take this much memory.
+  std::uint64_t compressed_size = 0;  ///< This is set while the content of a compressed file is read.
   std::vector<UnopenedFile> unopened{};
 };
 

@@ -1,97 +1,85 @@
 #include "graph/outline.h"
 
-#include <algorithm>
 #include <unordered_map>
 
-#include <utility>
-#include "base/fail.h"
-#include "base/limits.h"
-#include "graph/children.h"
+#include "graph/outline_survey.h"
+#include "graph/path_walk.h"
 #include "graph/values.h"
 
 namespace ferry::detail {
 namespace {
 
-struct Pending {
-  Entry entry;
-  std::uint64_t depth = 0;
-  std::uint64_t path_bytes = 0;
+class EntryCollector : public PathWalk {
+ public:
+  EntryCollector(const Document& document, std::deque<std::string>& owned_text, std::vector<Entry>& entries)
+      : PathWalk(document, owned_text), entries_(entries) {}
+
+ protected:
+  [[nodiscard]] const Entry& entry_at(EntryId id) const { return entries_[id]; }
+
+ private:
+  void enter(const Entry& entry, Expansion /*expansion*/, std::span<const NodeId> /*inlined*/) override {
+    entries_.push_back(entry);
+  }
+  void leave(EntryId id, EntryId end) override { entries_[id].end = end; }
+
+  std::vector<Entry>& entries_;
 };
 
-/// Returns true if another path has already listed the attributes of `node`.
-bool shares_state(const Graph& graph, NodeId node, const std::vector<EntryId>& expanded_at) {
-  const NodeId state = graph.is(node, Kind::object)   ? graph.object(node).state
-                       : graph.is(node, Kind::tensor) ? graph.tensor(node).state
-                                                      : kNoNode;
-  const auto listed = [&](NodeId part) {
-    const NodeId dict = graph.mapping(part);
-    return expanded_at[part] != kNoEntry || (dict != kNoNode && expanded_at[dict] != kNoEntry);
-  };
-  if (state == kNoNode) return false;
-  const bool is_pair = graph.is(state, Kind::tuple) && graph.items(state).size() == 2;
-  return listed(state) || (is_pair && std::ranges::any_of(graph.items(state), listed));
-}
+/// Goes only where a survey has found something.
+class FocusedCollector final : public EntryCollector {
+ public:
+  FocusedCollector(const Document& document, std::deque<std::string>& owned_text, std::vector<Entry>& entries,
+                   const Focus& focus, const OutlineSurvey& survey)
+      : EntryCollector(document, owned_text, entries), focus_(focus), survey_(survey) {}
+
+ private:
+  bool visits_item(const Entry& item) override {
+    // An edit may remove all the children of a field, or all but those that are selected.
+    const Entry& parent = entry_at(item.parent);
+    return (survey_.marks[parent.node] & OutlineSurvey::selects) != 0 ||
+           (parent.slot == Entry::Slot::field && item.parent != 0) || survey_.opens(item.node) ||
+           is_in_focus(graph(), item.node, focus_);
+  }
+
+  Expansion expansion_of(NodeId node) override {
+    if (!survey_.opens(node)) return Expansion::none;
+    return (survey_.marks[node] & OutlineSurvey::with_state) != 0 ? Expansion::with_state
+                                                                  : Expansion::with_attributes;
+  }
+
+  const Focus& focus_;
+  const OutlineSurvey& survey_;
+};
+
+class PathChecker final : public PathWalk {
+ public:
+  using PathWalk::PathWalk;
+
+ private:
+  void enter(const Entry& /*entry*/, Expansion /*expansion*/, std::span<const NodeId> /*inlined*/) override {}
+  void leave(EntryId /*id*/, EntryId /*end*/) override {}
+};
 
 }  // namespace
 
 Outline::Outline(const Document& document) : document_(&document) {
-  const Graph& graph = document.graph;
-  ChildLister lister(graph, owned_text_);
-  std::vector<EntryId> expanded_at(graph.size(), kNoEntry);
-  std::vector<Pending> pending;
-  for (auto section = document.sections.rbegin(); section != document.sections.rend(); ++section)
-    pending.push_back({{.segment = Segment::special(section->name), .node = section->node, .parent = 0}, 1});
-  pending.push_back({{.node = document.root}});
+  EntryCollector(document, owned_text_, entries_).run(document.name);
+}
 
-  std::uint64_t path_bytes = 0;
-  while (!pending.empty()) {
-    const Pending next = pending.back();
-    pending.pop_back();
-    const EntryId id = size();
-    Entry& entry = entries_.emplace_back(next.entry);
-    while (graph.is(entry.node, Kind::file) && graph.file(entry.node).root != kNoNode) {
-      if (entry.file == kNoNode) entry.file = entry.node;
-      const FileRef& file = graph.file(entry.node);
-      if (file.sections != kNoNode && std::exchange(expanded_at[entry.node], id) == kNoEntry) {
-        const std::span<const NodeId> pairs = graph.items(file.sections);
-        for (std::size_t i = pairs.size(); i > 0; i -= 2) {
-          pending.push_back(
-              {{.segment = Segment::special(graph.bytes(pairs[i - 2])), .node = pairs[i - 1], .parent = id},
-               next.depth + 1,
-               next.path_bytes});
-        }
-      }
-      entry.node = file.root;
-    }
-    const NodeId node = entry.node;
-    if (is_tensor(id) && (path_bytes += next.path_bytes) > kMaxPathBytes) {
-      fail_limit(document.name,
-                 text("the paths of its tensors take more than {}", human_size(kMaxPathBytes)));
-    }
-    if (!has_contents(graph, node)) continue;
-    entries_[id].same_as = expanded_at[node];
-    if (expanded_at[node] != kNoEntry) continue;
-    if (next.depth >= kMaxNesting) {
-      fail_limit(document.name,
-                 text("its values are nested more than {} deep", counted(kMaxNesting, "level")));
-    }
-    expanded_at[node] = id;
-    std::vector<Entry>& children = lister.list(node, !shares_state(graph, node, expanded_at));
-    for (const NodeId dict : lister.inlined()) expanded_at[dict] = id;
-    if (entries_.size() + pending.size() + children.size() > kMaxNodes) {
-      fail_limit(document.name, text("it has more than {}", counted(kMaxNodes, "path")));
-    }
-    for (auto child = children.rbegin(); child != children.rend(); ++child) {
-      child->parent = id;
-      pending.push_back({*child, next.depth + 1, next.path_bytes + child->segment.text.size() + 2});
-    }
+Outline::Outline(const Document& document, const Focus& focus) : document_(&document) {
+  const OutlineSurvey survey = survey_outline(document, focus);
+  if (survey.can_fold && survey.paths > focus.complete_up_to) {
+    FocusedCollector(document, owned_text_, entries_, focus, survey).run(document.name);
+  } else {
+    entries_.reserve(survey.paths);
+    EntryCollector(document, owned_text_, entries_).run(document.name);
   }
+}
 
-  for (EntryId id = size(); id-- > 0;) {
-    Entry& entry = entries_[id];
-    entry.end = std::max(entry.end, id + 1);
-    if (id > 0) entries_[entry.parent].end = std::max(entries_[entry.parent].end, entry.end);
-  }
+void check_paths(const Document& document, std::string_view name) {
+  std::deque<std::string> owned_text;
+  PathChecker(document, owned_text).run(name);
 }
 
 bool Outline::is_tensor(EntryId id) const {

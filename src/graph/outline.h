@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <limits>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -45,11 +47,23 @@ struct Entry {
   }
 };
 
+/// Says what the user of an outline looks for, besides tensors, devices and nested files. A large outline
+/// then leaves out the contents of the containers that hold none of that, and such items of long sequences.
+/// So the plain data of a replay buffer takes no entries.
+struct Focus {
+  /// What these select is listed, with the siblings of it and of its ancestors.
+  std::vector<std::string> selectors{};
+  std::optional<std::string> root{};    ///< This path is about to become the root.
+  std::function<bool(NodeId)> wants{};  ///< The nodes that this accepts are listed, with their children.
+  EntryId complete_up_to = 100'000;     ///< An outline with no more paths than this lists them all.
+};
+
 /// Entries are in depth-first file order, with the root at 0. A container that is reached twice is expanded
 /// at its first path only. The outline is not updated when the graph's containers change.
 class Outline {
  public:
   explicit Outline(const Document& document);
+  Outline(const Document& document, const Focus& focus);
 
   [[nodiscard]] EntryId size() const { return static_cast<EntryId>(entries_.size()); }
   [[nodiscard]] const Entry& operator[](EntryId id) const { return entries_[id]; }
@@ -65,6 +79,9 @@ class Outline {
   std::vector<Entry> entries_;
   std::deque<std::string> owned_text_;  ///< The text of segments that the graph does not hold.
 };
+
+/// Throws ErrorKind::limit if an outline of the document would. Messages call the document `name`.
+void check_paths(const Document& document, std::string_view name);
 
 /// Returns, for each of `storages`, the paths of the tensors that use it.
 [[nodiscard]] std::vector<std::vector<std::string>> paths_using(const Outline& outline,

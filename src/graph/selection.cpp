@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "graph/selector_set.h"
 
 namespace ferry::detail {
 namespace {
@@ -78,34 +79,63 @@ std::vector<EntryId> select_tops(const Outline& outline, const Selector& selecto
 }
 
 bool selects_anything(const Outline& outline, const Selector& selector) {
-  bool found = false;
-  walk(outline, selector,
-       [&](EntryId /*id*/, const Selector::State& state) { found = found || selector.selects(state); });
-  return found;
+  return !find_tops(outline, {&selector.text(), 1}).front().empty();
 }
 
-std::vector<bool> select_subtrees(const Outline& outline, std::span<const std::string> selectors) {
-  std::vector<EntryId> pending;
-  for (const std::string& selector : selectors) {
-    const std::vector<EntryId> tops = select_tops(outline, Selector(selector));
-    pending.insert(pending.end(), tops.begin(), tops.end());
+std::vector<std::vector<EntryId>> find_tops(const Outline& outline, std::span<const std::string> selectors) {
+  const SelectorSet set(selectors);
+  std::vector<std::vector<EntryId>> tops(set.size());
+  std::vector<std::pair<EntryId, SelectorSet::State>> ancestors;
+  for (EntryId id = 0; id < outline.size();) {
+    while (!ancestors.empty() && ancestors.back().first != outline[id].parent) ancestors.pop_back();
+    SelectorSet::State state = id == 0 ? set.start() : set.step(ancestors.back().second, outline[id].segment);
+    for (const std::size_t selector : set.ending_at(state)) {
+      if (tops[selector].empty() || outline[tops[selector].back()].end <= id) tops[selector].push_back(id);
+    }
+    if (state.empty()) {
+      id = outline[id].end;
+    } else {
+      ancestors.emplace_back(id++, std::move(state));
+    }
   }
-  std::vector<bool> selected(outline.size());
-  while (!pending.empty()) {
-    const EntryId top = pending.back();
-    pending.pop_back();
+  return tops;
+}
+
+std::vector<std::vector<EntryId>> select_each(const Outline& outline,
+                                              std::span<const std::string> selectors) {
+  std::vector<std::vector<EntryId>> tops = find_tops(outline, selectors);
+  for (std::size_t i = 0; i < tops.size(); ++i) {
+    if (tops[i].empty()) fail_no_match(outline, Selector(selectors[i]));
+  }
+  return tops;
+}
+
+std::vector<EntryId> flag_subtrees(const Outline& outline, std::vector<EntryId> tops,
+                                   std::vector<bool>& selected) {
+  std::vector<EntryId> flagged;
+  while (!tops.empty()) {
+    const EntryId top = tops.back();
+    tops.pop_back();
     for (EntryId id = top; id < outline[top].end;) {
       if (selected[id]) {
         id = outline[id].end;
         continue;
       }
       selected[id] = true;
+      flagged.push_back(id);
       // A reference back to an enclosing container would select everything around it.
       const EntryId first = outline[id].same_as;
-      if (first != kNoEntry && outline[first].end <= id) pending.push_back(first);
+      if (first != kNoEntry && outline[first].end <= id) tops.push_back(first);
       ++id;
     }
   }
+  return flagged;
+}
+
+std::vector<bool> select_subtrees(const Outline& outline, std::span<const std::string> selectors) {
+  std::vector<bool> selected(outline.size());
+  for (std::vector<EntryId>& tops : select_each(outline, selectors))
+    flag_subtrees(outline, std::move(tops), selected);
   return selected;
 }
 

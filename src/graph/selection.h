@@ -16,6 +16,19 @@ namespace ferry::detail {
 
 [[nodiscard]] bool selects_anything(const Outline& outline, const Selector& selector);
 
+/// Returns the topmost entries of each selector, in one walk. A selector that matches nothing has none.
+[[nodiscard]] std::vector<std::vector<EntryId>> find_tops(const Outline& outline,
+                                                          std::span<const std::string> selectors);
+
+/// Does the same, but throws as select_tops() does.
+[[nodiscard]] std::vector<std::vector<EntryId>> select_each(const Outline& outline,
+                                                            std::span<const std::string> selectors);
+
+/// Returns the entries of the subtrees at `tops` that are not flagged in `selected` yet, and flags them. It
+/// follows second paths as select_subtrees() does.
+std::vector<EntryId> flag_subtrees(const Outline& outline, std::vector<EntryId> tops,
+                                   std::vector<bool>& selected);
+
 /// Returns a flag for each entry, which is true if a selector selects it. Selecting the second path to a
 /// container selects its contents, which are listed under the first.
 [[nodiscard]] std::vector<bool> select_subtrees(const Outline& outline,

@@ -50,6 +50,8 @@ class Selector {
   [[nodiscard]] std::optional<std::string_view> dotted_prefix() const;
 
  private:
+  friend class SelectorSet;
+
   struct Pattern {
     enum class Accepts : std::uint8_t { any, name, index, special, any_depth };
     Accepts accepts = Accepts::any;

@@ -50,7 +50,7 @@ Listing list_tensors(const Outline& outline) {
 }
 
 Inventory make_inventory(const Document& document, std::span<const std::string> selectors) {
-  const Outline outline(document);
+  const Outline outline(document, {.selectors = {selectors.begin(), selectors.end()}});
   Listing listing = list_tensors(outline);
   Inventory inventory{std::string(to_string(document.format)), {}};
   if (selectors.empty()) {

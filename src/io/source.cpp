@@ -39,7 +39,9 @@ class SliceSource final : public Source {
     return whole != nullptr ? whole + start_ : nullptr;
   }
 
-  [[nodiscard]] const os::File* file() const override { return start_ == 0 ? parent_->file() : nullptr; }
+  [[nodiscard]] std::shared_ptr<const os::File> file() const override {
+    return start_ == 0 ? parent_->file() : nullptr;
+  }
 
  private:
   SourcePtr parent_;

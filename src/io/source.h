@@ -44,7 +44,7 @@ class Source {
   [[nodiscard]] virtual bool verifies() const { return false; }
 
   /// Returns an open file whose offsets are this source's, or null if there is none.
-  [[nodiscard]] virtual const os::File* file() const { return nullptr; }
+  [[nodiscard]] virtual std::shared_ptr<const os::File> file() const { return nullptr; }
 
  private:
   std::string name_;

@@ -45,9 +45,14 @@ class HostStorages {
   [[nodiscard]] HostBytes take(std::size_t index);
 
  private:
+  struct FreeOnHeap {
+    void operator()(void* block) const noexcept;
+  };
+  /// The bytes are in a file, on the heap, or else in the arena.
   struct Place {
-    std::shared_ptr<os::MappedMemory> file{};  ///< Null if the bytes are in the arena.
-    std::uint64_t at = 0;                      ///< An offset in the file, or an index in the arena.
+    std::shared_ptr<os::MappedMemory> file{};
+    std::unique_ptr<std::byte, FreeOnHeap> heap{};
+    std::uint64_t at = 0;  ///< An offset in the file, or an index in the arena.
   };
 
   void map(const Document& document, std::span<const StorageId> storages, const HostOptions& options);

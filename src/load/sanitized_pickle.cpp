@@ -6,11 +6,13 @@
 #include "base/dtype_table.h"
 #include "base/fail.h"
 #include "base/limits.h"
+#include "formats/nested/nested_output.h"
 #include "formats/torch/host_copies.h"
 #include "formats/torch/tensor_writer.h"
 #include "graph/outline.h"
 #include "graph/program.h"
 #include "graph/values.h"
+#include "io/sources/layout_source.h"
 #include "load/allowlist.h"
 
 namespace ferry::detail {
@@ -61,6 +63,7 @@ class SanitizingWriter final : public TensorWriter {
         whole_(whole) {}
 
   [[nodiscard]] const std::vector<Refusal>& refusals() const { return refusals_; }
+  [[nodiscard]] std::vector<SourcePtr> take_large_bytes() { return std::move(large_bytes_); }
 
  private:
   void builder(std::string_view name) { global("ferry", name); }
@@ -84,10 +87,34 @@ class SanitizingWriter final : public TensorWriter {
   void emit(NodeId node) override {
     check_keys(node);
     if (graph().is(node, Kind::object)) return emit_call(node);
+    if (graph().is(node, Kind::file)) return emit_large_bytes(node);
     if (!graph().is(node, Kind::global)) return TensorWriter::emit(node);
     const bool real = is_allowed_value(graph(), node) || is_trusted(node);
     if (!real) refusals_.push_back({node, node});
     emit_global(node, real);
+    created(node);
+  }
+
+  /// Pushes the object through which the builders read a large bytes value.
+  void emit_reader(NodeId node) {
+    SourcePtr bytes = bytes_source(document(), node);
+    if (graph().file(node).root != kNoNode) {
+      // An edit may have changed the file. The checksums of its storages are then verified as it is
+      // rewritten.
+      const Layout layout = plan_bytes(document(), node).layout;
+      if (!layout.literals().empty())
+        bytes = memory_source(document().name, read_layout(document().name, layout));
+    }
+    integer(static_cast<std::int64_t>(document().storages.size() + large_bytes_.size()));
+    op(Op::binpersid);
+    large_bytes_.push_back(std::move(bytes));
+  }
+
+  void emit_large_bytes(NodeId node) {
+    builder(graph().file(node).is_bytearray ? "read_bytearray" : "read_bytes");
+    emit_reader(node);
+    op(Op::tuple1);
+    op(Op::reduce);
     created(node);
   }
 
@@ -110,8 +137,8 @@ class SanitizingWriter final : public TensorWriter {
         created(node);
         return fill_object(node);
       case Allowed::numpy_dtype: return emit_numpy(node, "numpy_dtype", {call.args, call.state});
-      case Allowed::numpy_array: return emit_numpy(node, "numpy_array", {call.state});
-      case Allowed::numpy_buffer: return emit_numpy(node, "numpy_buffer", {call.args});
+      case Allowed::numpy_array: return emit_array(node, "numpy_array", call.state, 4);
+      case Allowed::numpy_buffer: return emit_array(node, "numpy_buffer", call.args, 0);
       case Allowed::numpy_scalar: return emit_numpy(node, "numpy_scalar", {call.args});
       case Allowed::no: break;
     }
@@ -123,6 +150,19 @@ class SanitizingWriter final : public TensorWriter {
     builder(name);
     for (const NodeId arg : args) value(arg);
     close_tuple(args.size());
+    op(Op::reduce);
+    created(node);
+  }
+
+  /// Writes `name(parts)`. Large data, at the position `data` of that tuple, is passed as its reader.
+  void emit_array(NodeId node, std::string_view name, NodeId parts, std::size_t data) {
+    const std::span<const NodeId> items = graph().items(parts);
+    if (!graph().is(items[data], Kind::file)) return emit_numpy(node, name, {parts});
+    builder(name);
+    open_tuple(items.size());
+    for (std::size_t i = 0; i < items.size(); ++i) i == data ? emit_reader(items[i]) : value(items[i]);
+    close_tuple(items.size());
+    op(Op::tuple1);
     op(Op::reduce);
     created(node);
   }
@@ -246,15 +286,21 @@ class SanitizingWriter final : public TensorWriter {
   const SanitizeOptions& options_;
   const std::vector<NodeId>& whole_;
   std::vector<Refusal> refusals_;
+  std::vector<SourcePtr> large_bytes_;
   std::uint64_t hash_budget_ = kMaxPickleSteps;
 };
 
 /// Returns one line per refused class, with the paths at which it occurs.
-std::string refusal_lines(const Outline& outline, const std::vector<Refusal>& refusals) {
+std::string refusal_lines(const Document& document, const std::vector<Refusal>& refusals) {
   constexpr std::size_t kMaxClasses = 40;
-  const Graph& graph = outline.document().graph;
+  const Graph& graph = document.graph;
+  std::vector<bool> is_refused(graph.size());
+  for (const Refusal& refusal : refusals) is_refused[refusal.node] = true;
+  const Outline outline(document, {.wants = [&](NodeId node) { return bool{is_refused[node]}; }});
   std::unordered_map<NodeId, EntryId> entries;
-  for (EntryId id = outline.size(); id-- > 0;) entries[outline[id].node] = id;
+  for (EntryId id = outline.size(); id-- > 0;) {
+    if (is_refused[outline[id].node]) entries[outline[id].node] = id;
+  }
   std::vector<std::string> names;
   std::unordered_map<std::string, std::vector<EntryId>> places;
   for (const Refusal& refusal : refusals) {
@@ -289,7 +335,7 @@ SanitizedPickle sanitize_pickle(const Document& document, const SanitizeOptions&
               : document.program->is_compiled        ? "torch._inductor.aoti_load_package(file)"
                                                      : "torch.export.load(file).module()"));
   }
-  const Outline outline(document);  // It also enforces the limit on nesting.
+  check_paths(document, document.name);
   SanitizedPickle sanitized;
   sanitized.whole_tensors =
       options.whole_tensors ? find_whole_tensors(document) : std::vector(document.storages.size(), kNoNode);
@@ -298,10 +344,11 @@ SanitizedPickle sanitize_pickle(const Document& document, const SanitizeOptions&
   for (const Refusal& refusal : writer.refusals()) {
     if (document.graph.is(refusal.global, Kind::global)) sanitized.placeholders.push_back(refusal.global);
   }
+  sanitized.large_bytes = writer.take_large_bytes();
   if (options.unknown != Unknown::error || writer.refusals().empty()) return sanitized;
   fail(ErrorKind::unsafe,
        text("{} holds objects that cannot be built without running code that it names:", document.name),
-       refusal_lines(outline, writer.refusals()) +
+       refusal_lines(document, writer.refusals()) +
            "Leave them out with drop=, keep= or root=, or get inert stand-ins with unknown=\"placeholder\".\n"
            "If you trust the file, allow the classes with torch.serialization.add_safe_globals, or pass "
            "weights_only=False.");

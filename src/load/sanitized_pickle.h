@@ -24,7 +24,10 @@ struct SanitizeOptions {
 };
 
 struct SanitizedPickle {
-  std::string pickle;  ///< Its persistent ids are StorageIds.
+  /// Its persistent ids are StorageIds, and then go on with the positions in `large_bytes`.
+  std::string pickle;
+  /// These bytes values are not in the pickle. The builders read each straight into its object.
+  std::vector<SourcePtr> large_bytes;
   /// For each storage, this holds the tensor that its persistent id must load as, or kNoNode if it must load
   /// as an untyped storage.
   std::vector<NodeId> whole_tensors;

@@ -33,7 +33,7 @@ std::optional<std::string> most_frequent(const std::map<std::string, std::size_t
 /// Returns the path in the file that holds most of the `missing` keys, if there is one.
 std::optional<std::string> likely_root(const Document& document, const Keys& missing,
                                        const StateOrigin& origin) {
-  const Outline outline(document);
+  const Outline outline(document, {});
   std::map<std::string, std::size_t> roots;
   for (EntryId id = 1; id < outline.size(); ++id) {
     const Entry& entry = outline[id];

@@ -24,7 +24,7 @@ std::string StateOrigin::root_of(std::string_view submodule) const {
 
 std::string root_path_prefix(const Document& document, const std::optional<std::string>& root) {
   if (!root) return {};
-  const Outline outline(document);
+  const Outline outline(document, {.root = root});
   const RootChoice choice = choose_root(outline, *root, std::vector<bool>(outline.size()));
   std::string prefix = choice.entry == 0 ? "" : outline.path(choice.entry) + '/';
   if (!choice.prefix.empty()) append_segment(prefix, Segment::name(choice.prefix));
@@ -35,7 +35,7 @@ std::vector<std::string> dropped_keys(Document& document, const Edits& edits) {
   if (edits.keep.empty() && edits.drop.empty()) return {};
   // The opposite edit is made and then undone: the tensors that `edits` keep are removed, and the rest
   // renamed.
-  const Outline input(document);
+  const Outline input(document, focus_of(edits));
   const std::vector<bool> removals = choose_removals(input, edits);
   std::vector<bool> kept(input.size());
   for (EntryId id = 1; id < input.size(); id = removals[id] || kept[id] ? input[id].end : id + 1)

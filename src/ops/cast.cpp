@@ -183,7 +183,7 @@ std::vector<std::string> overflow_warnings(const Document& document) {
   std::vector<StorageId> storages = used_storages(document);
   std::erase_if(storages, [&](StorageId id) { return !has_overflowed(document.storages[id]); });
   std::vector<std::string> paths;
-  for (const auto& users : paths_using(Outline(document), storages))
+  for (const auto& users : paths_using(Outline(document, {}), storages))
     paths.insert(paths.end(), users.begin(), users.end());
   return {
       text("The cast overflowed: finite values of {} are now infinite. float16 ends at 65504, and bfloat16 "

@@ -151,7 +151,7 @@ void suggest_program_fixes(const Outline& outline, const Listing& listing,
 
 // NOLINTNEXTLINE(misc-no-recursion): a member has no members.
 DeviceReport report_devices(const Document& document, const std::optional<std::filesystem::path>& file) {
-  const Outline outline(document);
+  const Outline outline(document, focus_on_device_names(document));
   const Listing listing = list_tensors(outline);
   DeviceReport report;
   report.name = document.name;
@@ -198,6 +198,17 @@ std::optional<Device> device_named_by(const Graph& graph, NodeId node, std::span
   if (std::optional<Device> known = known_device(content)) return known;
   const auto found = std::ranges::lower_bound(present, Device::from_tag(content.substr(0, 64)));
   return found != present.end() && found->str() == content ? std::optional(*found) : std::nullopt;
+}
+
+Focus focus_on_device_names(const Document& document, std::vector<Device> others) {
+  for (Device& device : devices_in(document)) others.push_back(std::move(device));
+  std::ranges::sort(others);
+  return {.wants = [&graph = document.graph, known = std::move(others)](NodeId node) {
+    const NodeId dict = graph.mapping(node);
+    if (dict == kNoNode) return device_named_by(graph, node, known).has_value();
+    return std::ranges::any_of(graph.items(dict),
+                               [&](NodeId item) { return as_device(graph, item).has_value(); });
+  }};
 }
 
 std::vector<Device> devices_in(const Document& document) {

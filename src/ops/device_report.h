@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graph/document.h"
+#include "graph/outline.h"
 #include "tensorferry/device_report.h"
 
 namespace ferry::detail {
@@ -21,5 +22,9 @@ namespace ferry::detail {
 
 /// Returns the devices of the document's storages, wrapper tensors and `torch.device` values, sorted.
 [[nodiscard]] std::vector<Device> devices_in(const Document& document);
+
+/// Returns the focus for an outline that lists every key or string which names a device. `others` count as
+/// devices besides the document's own.
+[[nodiscard]] Focus focus_on_device_names(const Document& document, std::vector<Device> others = {});
 
 }  // namespace ferry::detail

@@ -14,6 +14,7 @@
 #include "formats/program/script_code.h"
 #include "graph/program.h"
 #include "graph/selection.h"
+#include "graph/selector_set.h"
 #include "graph/values.h"
 #include "ops/compare_bytes.h"
 #include "ops/compare_values.h"
@@ -123,13 +124,14 @@ class Differ {
 
   Diff run(std::span<const std::string> selectors) {
     Visit root{0, 0, kNoStep, {}, selectors.empty()};
-    for (const std::string& typed : selectors) {
-      const Selector& selector = selectors_.emplace_back(typed);
-      if (!selects_anything(in_a_, selector) && !selects_anything(in_b_, selector))
-        fail_no_match(in_a_, selector);
-      root.states.push_back(selector.start());
-      root.selected = root.selected || selector.selects(root.states.back());
+    const std::vector<std::vector<EntryId>> in_a = find_tops(in_a_, selectors);
+    const std::vector<std::vector<EntryId>> in_b = find_tops(in_b_, selectors);
+    for (std::size_t i = 0; i < selectors.size(); ++i) {
+      if (in_a[i].empty() && in_b[i].empty()) fail_no_match(in_a_, Selector(selectors[i]));
     }
+    selectors_ = std::make_unique<const SelectorSet>(selectors);
+    root.state = selectors_->start();
+    root.selected = root.selected || selectors_->selects(root.state);
     for (const StorageId id : used_storages(a_)) total_ += a_.storages[id].blob.size();
     pending_.push_back(std::move(root));
     while (!pending_.empty()) {
@@ -166,7 +168,7 @@ class Differ {
     EntryId a;
     EntryId b;
     std::size_t last_step;
-    std::vector<Selector::State> states;
+    SelectorSet::State state;
     bool selected;
   };
 
@@ -185,10 +187,9 @@ class Differ {
     const CodeOwner ours{a_, file_at(in_a_, visit.a)};
     const CodeOwner theirs{b_, file_at(in_b_, visit.b)};
     if (!ours.file.program && !theirs.file.program) return;
-    bool selected = visit.selected;
-    for (std::size_t i = 0; i < selectors_.size() && !selected; ++i)
-      selected = selectors_[i].selects(selectors_[i].step(visit.states[i], Segment::special(kCodeSection)));
-    if (!selected) return;
+    if (!visit.selected &&
+        !selectors_->selects(selectors_->step(visit.state, Segment::special(kCodeSection))))
+      return;
     for (Change& change : diff_code(ours, theirs)) {
       if (visit.last_step != kNoStep) change.path.insert(0, path_of(visit) + '/');
       code_changes_.push_back(std::move(change));
@@ -332,13 +333,11 @@ class Differ {
   void add_visit(const Visit& parent, const Segment& segment, EntryId a, EntryId b) {
     Visit visit{a, b, steps_.size(), {}, parent.selected};
     steps_.push_back({parent.last_step, &segment});
-    bool alive = parent.selected;
-    for (std::size_t i = 0; i < selectors_.size() && !parent.selected; ++i) {
-      const Selector::State& state = visit.states.emplace_back(selectors_[i].step(parent.states[i], segment));
-      visit.selected = visit.selected || selectors_[i].selects(state);
-      alive = alive || !state.empty();
+    if (!parent.selected) {
+      visit.state = selectors_->step(parent.state, segment);
+      visit.selected = selectors_->selects(visit.state);
     }
-    if (alive) pending_.push_back(std::move(visit));
+    if (visit.selected || !visit.state.empty()) pending_.push_back(std::move(visit));
   }
 
   void compare_tensors(const Visit& visit, NodeId x, NodeId y) {
@@ -419,7 +418,7 @@ class Differ {
   Outline in_b_;
   Tolerance tolerance_;
   const Progress& progress_;
-  std::vector<Selector> selectors_;
+  std::unique_ptr<const SelectorSet> selectors_;
   std::vector<Step> steps_;
   std::vector<Visit> pending_;
   std::set<std::tuple<EntryId, EntryId, bool>> seen_;

@@ -44,7 +44,8 @@ void reshape(Document& document, const Outline& input, const Edits& edits, Trans
   if (root) transaction.assign(document.root, make_root(document, input, *root));
   if (edits.state_dict) extract_state_dict(document, transaction, report);
   if (std::optional<RootChoice> none; edits.state_dict && edits.strip_prefix)
-    rename_keys(document, Outline(document), {.strip_prefix = edits.strip_prefix}, none, transaction, report);
+    rename_keys(document, Outline(document, {}), {.strip_prefix = edits.strip_prefix}, none, transaction,
+                report);
   report.removed_nbytes = bytes - count_bytes(document);
 }
 
@@ -57,13 +58,13 @@ EditReport apply_edits(Document& document, const Edits& edits) {
                         edits.strip_prefix || edits.root || edits.state_dict;
   if (reshapes || edits.cast || !edits.place.empty() || !edits.map.is_identity()) {
     Transaction transaction;
-    const Outline input(document);
+    const Outline input(document, focus_of(edits));
     const Placements placements = choose_placements(input, edits, report);
     std::optional<Outline> remaining;
     if (reshapes) {
       reshape(document, input, edits, transaction, report);
       const std::size_t before = count_tensors(input);
-      report.removed_tensors = before - std::min(before, count_tensors(remaining.emplace(document)));
+      report.removed_tensors = before - std::min(before, count_tensors(remaining.emplace(document, Focus())));
     }
     move_devices(document, remaining ? *remaining : input, edits, placements, transaction, report);
     transaction.commit();

@@ -231,14 +231,20 @@ class Mover {
 
 Placements choose_placements(const Outline& outline, const Edits& edits, EditReport& report) {
   Placements placements;
-  for (std::size_t rule = 0; rule < edits.place.size(); ++rule) {
+  std::vector<std::string> selectors;
+  selectors.reserve(edits.place.size());
+  for (const auto& rule : edits.place) selectors.push_back(rule.first);
+  const std::vector<std::vector<EntryId>> tops = select_each(outline, selectors);
+  std::vector<bool> selected(outline.size());
+  for (std::size_t rule = 0; rule < tops.size(); ++rule) {
     const std::size_t before = placements.size();
-    const std::vector<bool> selected = select_subtrees(outline, {&edits.place[rule].first, 1});
-    for (EntryId id = 0; id < outline.size(); ++id) {
+    std::vector<EntryId> entries = flag_subtrees(outline, tops[rule], selected);
+    std::ranges::sort(entries);
+    for (const EntryId id : entries) {
+      selected[id] = false;
       const NodeId node = outline[id].node;
-      if (selected[id] && (outline.is_tensor(id) || follows_edits(outline.document(), node))) {
+      if (outline.is_tensor(id) || follows_edits(outline.document(), node))
         placements.emplace_back(node, rule);
-      }
     }
     if (placements.size() == before) {
       report.warnings.push_back(
@@ -254,7 +260,7 @@ void move_devices(Document& document, const Outline& outline, const Edits& edits
 }
 
 void assign_devices(Document& document, std::span<const std::pair<StorageId, Device>> devices) {
-  const Outline outline(document);
+  const Outline outline(document, {});
   const Edits none;
   Transaction transaction;
   EditReport ignored;

@@ -109,7 +109,10 @@ MoveReview::MoveReview(const Document& document) {
 
 void MoveReview::finish(Document& document, const Edits& edits, EditReport& report) const {
   if (edits.map.is_identity() && edits.place.empty()) return;
-  const Outline outline(document);
+  std::vector<Device> former;
+  former.reserve(report.moves.size());
+  for (const EditReport::Move& move : report.moves) former.push_back(move.from);
+  const Outline outline(document, focus_on_device_names(document, std::move(former)));
   warn_of_names_left(outline, edits, report);
   if (std::ranges::none_of(report.moves, &Device::is_accelerator, &EditReport::Move::to)) return;
   document.sent_to_accelerator = true;

@@ -30,11 +30,13 @@ bool is_structure(const Outline& outline, EntryId id) {
 
 void choose_unkept(const Outline& outline, const std::vector<std::string>& keep,
                    std::vector<bool>& removals) {
-  const std::vector<bool> whole = select_subtrees(outline, keep);
+  const std::vector<std::vector<EntryId>> kept = select_each(outline, keep);
+  std::vector<bool> whole(outline.size());
+  for (const std::vector<EntryId>& tops : kept) flag_subtrees(outline, tops, whole);
   std::vector<bool> needed(outline.size());
   std::vector<bool> partly_kept(outline.size());
-  for (const std::string& selector : keep) {
-    for (EntryId id : select_tops(outline, Selector(selector))) {
+  for (const std::vector<EntryId>& tops : kept) {
+    for (EntryId id : tops) {
       for (; id != 0 && !needed[id]; id = outline[id].parent) {
         needed[id] = true;
         partly_kept[outline[id].parent] = !whole[outline[id].parent];
@@ -120,11 +122,19 @@ class Remover {
 
 }  // namespace
 
+Focus focus_of(const Edits& edits) {
+  Focus focus{.selectors = edits.keep, .root = edits.root};
+  focus.selectors.insert(focus.selectors.end(), edits.drop.begin(), edits.drop.end());
+  for (const auto& rule : edits.place) focus.selectors.push_back(rule.first);
+  for (const auto& rule : edits.rename) focus.selectors.push_back(rule.first);
+  return focus;
+}
+
 std::vector<bool> choose_removals(const Outline& outline, const Edits& edits) {
   std::vector<bool> removals(outline.size());
   if (!edits.keep.empty()) choose_unkept(outline, edits.keep, removals);
-  for (const std::string& selector : edits.drop) {
-    for (const EntryId id : select_tops(outline, Selector(selector))) removals[id] = true;
+  for (const std::vector<EntryId>& tops : select_each(outline, edits.drop)) {
+    for (const EntryId id : tops) removals[id] = true;
   }
   return removals;
 }

@@ -9,6 +9,9 @@
 
 namespace ferry::detail {
 
+/// Returns the focus of an outline that `edits` are to be applied through.
+[[nodiscard]] Focus focus_of(const Edits& edits);
+
 /// Returns a flag per entry, which is true if `edits` remove the entry from its container.
 [[nodiscard]] std::vector<bool> choose_removals(const Outline& outline, const Edits& edits);
 

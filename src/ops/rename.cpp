@@ -63,11 +63,13 @@ std::string new_stem(const Selector& selector, const std::string& typed) {
        "that holds / or *.");
 }
 
-void add_rule(const Outline& input, const std::pair<std::string, std::string>& rule, Renamings& renamings) {
+void add_rule(const Outline& input, const std::pair<std::string, std::string>& rule,
+              std::span<const EntryId> tops, Renamings& renamings) {
   const Selector selector(rule.first);
   const std::string stem = new_stem(selector, rule.second);
   const std::optional<std::string_view> old = selector.dotted_prefix();
-  for (const EntryId id : select_tops(input, selector)) {
+  if (tops.empty()) fail_no_match(input, selector);
+  for (const EntryId id : tops) {
     const Entry& entry = input[id];
     const std::string_view key = entry.segment.text;
     const bool is_key = (entry.slot == Entry::Slot::value || entry.slot == Entry::Slot::attribute) &&
@@ -185,7 +187,11 @@ void follow_root(Graph& graph, const Outline& input, const Renamings& renamings,
 void rename_keys(Document& document, const Outline& input, const Edits& edits,
                  std::optional<RootChoice>& root, Transaction& transaction, EditReport& report) {
   Renamings renamings;
-  for (const auto& rule : edits.rename) add_rule(input, rule, renamings);
+  std::vector<std::string> selectors;
+  selectors.reserve(edits.rename.size());
+  for (const auto& rule : edits.rename) selectors.push_back(rule.first);
+  const std::vector<std::vector<EntryId>> tops = find_tops(input, selectors);
+  for (std::size_t i = 0; i < tops.size(); ++i) add_rule(input, edits.rename[i], tops[i], renamings);
   if (edits.strip_prefix) {
     if (edits.strip_prefix->empty())
       fail(ErrorKind::argument, "the prefix to strip is empty.", "Give one such as module.");

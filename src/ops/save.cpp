@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "formats/nested/archive_output.h"
 #include "ops/cast.h"
+#include "ops/output_limits.h"
 #include "ops/output_review.h"
 #include "ops/save_shards.h"
 #include "ops/write_output.h"
@@ -35,14 +36,17 @@ void refuse_own_part(const Document& document, const std::filesystem::path& path
   }
 }
 
-/// `open` is given the size of the output and returns its sink, or null in a dry run.
+/// `open` is given the size of the output and returns its sink, or null in a dry run. A sink that compresses
+/// has set `compressed_size` once it is committed.
 SaveReport save_one_file(const Document& document, OutputPlan plan, OutputFormat format,
                          const Progress& progress,
-                         const std::function<std::unique_ptr<Sink>(std::uint64_t size)>& open) {
+                         const std::function<std::unique_ptr<Sink>(std::uint64_t size)>& open, const std::uint64_t& compressed_size = 0) {
   if (const std::unique_ptr<Sink> sink = open(plan.layout.size())) {
     write_output(document, plan, *sink, progress);
     sink->commit();
   }
+  if (std::optional<std::string> warning = warning_of_limits(document, plan, format, compressed_size))
+    plan.warnings.push_back(std::move(*warning));
   return {.nbytes = plan.layout.size(), .warnings = std::move(plan.warnings), .format = format};
 }
 
@@ -117,7 +121,7 @@ SaveReport save_document(const Document& document, const std::filesystem::path& 
   };
   SaveReport report =
       save_one_file(document, is_archive ? plan_archive(document) : plan_output(document, format), format,
-                    options.progress, open);
+                    options.progress, open, compressed_size);
   report.is_archive = is_archive;
   if (compressed_size > 0) report.nbytes = compressed_size;
   report.path = file;

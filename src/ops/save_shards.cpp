@@ -11,6 +11,7 @@
 
 #include "base/fail.h"
 #include "base/index_name.h"
+#include "base/limits.h"
 #include "formats/sharded/index_json.h"
 #include "formats/sharded/shard_files.h"
 #include "formats/sharded/shard_plan.h"
@@ -22,6 +23,9 @@ namespace ferry::detail {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// A shard holds two descriptors until it has its name, so larger checkpoints are named in batches.
+constexpr std::size_t kUnnamedShards = 32;
 
 bool is_taken(const fs::path& path) {
   std::error_code ignored;
@@ -171,10 +175,26 @@ void check_shards_writable(const std::vector<ShardPlan>& shards, const fs::path&
                  total - largest);
 }
 
+Layout plan_index(const Document& document, const std::vector<ShardPlan>& shards,
+                  const std::vector<std::string>& names) {
+  std::uint64_t data_bytes = 0;
+  WeightMap weights;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    data_bytes += shards[i].nbytes;
+    for (const std::string& key : shards[i].keys) weights[key] = names[i];
+  }
+  Layout listing(index_json(weights, data_bytes));
+  if (listing.size() <= kMaxJsonBytes) return listing;
+  fail(ErrorKind::limit,
+       text("the names of the tensors of {} need an index of more than {}.", document.name,
+            human_size(kMaxJsonBytes)),
+       "Write one torch file.");
+}
+
 /// Makes the folder if need be, and returns warnings.
 std::vector<std::string> write_shards(const Document& document, const std::vector<ShardPlan>& shards,
                                       const fs::path& index, const SaveOptions& options) {
-  allow_open_files(shards.size());
+  os::allow_open_files(2 * std::min(shards.size(), kUnnamedShards));
   const Progress& progress = options.progress;
   const fs::path folder = index.parent_path();
   const fs::path unsharded = unsharded_name(index);
@@ -189,13 +209,18 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
   });
   const std::set<std::string> older = own_shards(index, unsharded).value_or(std::set<std::string>());
   const std::vector<std::string> names = free_names(unsharded, shards.size(), older);
+  const Layout listing = plan_index(document, shards, names);
   const std::unique_ptr<Sink> index_sink = create_file(index, options.durable);
 
   std::uint64_t done = 0;
-  std::uint64_t data_bytes = 0;
-  WeightMap weights;
   std::vector<std::unique_ptr<Sink>> sinks;
+  std::size_t named = 0;
+  const auto name_written_shards = [&] {
+    for (const std::unique_ptr<Sink>& sink : sinks) commit_shard(*sink, folder / names[named++], created);
+    sinks.clear();
+  };
   for (std::size_t i = 0; i < shards.size(); ++i) {
+    if (sinks.size() == kUnnamedShards) name_written_shards();
     const auto overall = [&](std::uint64_t part, std::uint64_t /*of*/) {
       progress(std::min(done + part, total), total);
     };
@@ -203,14 +228,10 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
                  *sinks.emplace_back(create_file(folder / names[i], options.durable)),
                  progress ? overall : Progress());
     done += shards[i].output.layout.size();
-    data_bytes += shards[i].nbytes;
-    for (const std::string& key : shards[i].keys) weights[key] = names[i];
   }
-  Layout listing;
-  listing.add_bytes(index_json(weights, data_bytes));
   static_cast<void>(write_layout(listing, *index_sink));
 
-  for (std::size_t i = 0; i < shards.size(); ++i) commit_shard(*sinks[i], folder / names[i], created);
+  name_written_shards();
   try {
     index_sink->commit();
   } catch (const Error&) {

@@ -22,7 +22,7 @@ bool has_checksum(const Blob& blob) { return blob.crc || (blob.source && blob.so
 
 VerifyReport verify_document(const Document& document, const Progress& progress) {
   // Building the outline checks the limits, so a file that passes is within them for every operation.
-  const Outline outline(document);
+  const Outline outline(document, {});
   VerifyReport report{.has_checksums = document.has_checksums,
                       .nbytes = 0,
                       .damage = {},
@@ -77,7 +77,7 @@ void require_intact(const Document& document, std::span<const StorageId> storage
 }
 
 void fail_damaged_storage(const Document& document, StorageId storage, std::string_view cause) {
-  const std::vector<std::string> paths = paths_using(Outline(document), {&storage, 1}).front();
+  const std::vector<std::string> paths = paths_using(Outline(document, {}), {&storage, 1}).front();
   fail(ErrorKind::damaged,
        text("{} is damaged: the data of {} is wrong: {}.", file_holding(document, storage),
             paths.empty() ? "a record" : listed(paths), cause),

@@ -142,10 +142,16 @@ class MappedMemory {
   ~MappedMemory();
 
   [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
+  /// Gives up the range. The caller has to unmap() it, which may be done in pieces.
+  [[nodiscard]] std::span<std::byte> release() { return std::exchange(bytes_, {}); }
 
  private:
   std::span<std::byte> bytes_;
 };
+
+/// Frees a range that was released from MappedMemory, and its addresses. The range starts on a page boundary,
+/// and its end is rounded up to one.
+void unmap(std::span<std::byte> range) noexcept;
 
 enum class Advice : std::uint8_t {
   huge_pages,   ///< Back the range with huge pages from now on.

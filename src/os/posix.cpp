@@ -174,7 +174,14 @@ MappedMemory::MappedMemory(const File& file, std::size_t size, bool shared, std:
   bytes_ = {static_cast<std::byte*>(start), size};
 }
 
-MappedMemory::~MappedMemory() { ::munmap(bytes_.data(), bytes_.size()); }
+MappedMemory::~MappedMemory() {
+  if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
+}
+
+void unmap(std::span<std::byte> range) noexcept {
+  // Making a hole fails if the process has too many mappings.
+  if (!range.empty() && ::munmap(range.data(), range.size()) != 0) advise(range, Advice::discard);
+}
 
 void allow_open_files(std::size_t count) {
   rlimit limit{};

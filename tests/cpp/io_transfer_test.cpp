@@ -1,6 +1,7 @@
 // read_blobs(), write_layout(), and the memory that loads go to.
 #include <sys/mman.h>
 #include <unistd.h>
+#include <latch>
 
 #include <algorithm>
 #include <set>
@@ -209,12 +210,21 @@ TEST(Transfer, ProgressRunsOnTheCallingThreadAndCanCancel) {
   EXPECT_LT(sample.file->bytes_read, 20 * kMiB);
 }
 
-std::size_t resident_bytes(std::byte* start, std::size_t size) {
+struct Footprint {
+  std::size_t mapped = 0;
+  std::size_t resident = 0;
+};
+
+Footprint footprint(std::byte* start, std::size_t size) {
   const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  std::vector<unsigned char> pages(round_up(size, page) / page);
-  EXPECT_EQ(::mincore(start, size, pages.data()), 0);
-  return page *
-         static_cast<std::size_t>(std::count_if(pages.begin(), pages.end(), [](auto p) { return p & 1; }));
+  Footprint found;
+  for (std::size_t at = 0; at < size; at += page) {
+    unsigned char flags = 0;
+    if (::mincore(start + at, page, &flags) != 0) continue;
+    found.mapped += page;
+    found.resident += (flags & 1U) * page;
+  }
+  return found;
 }
 
 TEST(HostArena, ASurvivorKeepsItsBytesAndLittleElse) {
@@ -236,15 +246,22 @@ TEST(HostArena, ASurvivorKeepsItsBytesAndLittleElse) {
   }
   EXPECT_EQ(std::set(pointers.begin(), pointers.end()).size(), sizes.size());
   const auto span = static_cast<std::size_t>(pointers.back() - pointers.front());
-  EXPECT_GE(resident_bytes(pointers.front(), span), 18 * kMiB);
+  EXPECT_GE(footprint(pointers.front(), span).resident, 18 * kMiB);
 
   const auto release_from = [&](std::size_t first) {
     for (std::size_t i = first; i < taken.size(); i += 2) HostArena::release(taken[i]);
   };
-  std::thread other(release_from, 0);
+  // The thread is running before anything is unmapped, so that its own memory cannot land in a hole.
+  std::latch started(2);
+  std::thread other([&] {
+    started.arrive_and_wait();
+    release_from(0);
+  });
+  started.arrive_and_wait();
   release_from(1);
   other.join();
-  EXPECT_LE(resident_bytes(pointers.front(), span), 128 * kKiB);
+  EXPECT_LE(footprint(pointers.front(), span).resident, 128 * kKiB);
+  EXPECT_LE(footprint(pointers.front(), span).mapped, 4 * kMiB);
   EXPECT_EQ(std::count(pointers[kSurvivor], pointers[kSurvivor] + sizes[kSurvivor], std::byte{1}),
             static_cast<std::ptrdiff_t>(sizes[kSurvivor]));
   HostArena::release(survivor);

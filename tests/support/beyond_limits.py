@@ -3,6 +3,7 @@
 Each function writes one to a path. bench/suites/limits.py times the same inputs.
 """
 
+import gzip
 import struct
 import zipfile
 import zlib
@@ -18,6 +19,22 @@ Writer = Callable[[Path], object]
 
 def _plain(*parts: tuple[bytes, int]) -> Writer:
     return lambda path: path.write_bytes(b"".join(part * count for part, count in parts))
+
+
+def _repeated(start: bytes, unit: bytes, count: int, end: bytes) -> Writer:
+    def write(path: Path) -> None:
+        block = unit * (count // 100)
+        with path.open("wb") as file:
+            file.writelines([start, *[block] * 100, end])
+
+    return write
+
+
+def _gzipped(unit: bytes, size: int) -> Writer:
+    def write(path: Path) -> None:
+        path.write_bytes(gzip.compress(START + unit * (size // len(unit)) + b"N."))
+
+    return write
 
 
 def _zipped(body: bytes) -> Writer:
@@ -46,7 +63,7 @@ def _archive(name: bytes, stored: bytes, size: int) -> bytes:
     return local + entry + struct.pack("<4s4xHHII2x", b"PK\5\6", 1, 1, len(entry), len(local))
 
 
-def _inflating(unit: bytes, size: int) -> Writer:
+def _inflating(unit: bytes, size: int, lead: bytes = b"") -> Writer:
     """A small archive whose pickle repeats `unit` for about `size` bytes."""
 
     def deflated(data: bytes, ending: int = zlib.Z_FULL_FLUSH) -> bytes:
@@ -56,8 +73,8 @@ def _inflating(unit: bytes, size: int) -> Writer:
     def write(path: Path) -> None:
         block = unit * (MIB // len(unit))
         count = size // len(block)
-        stored = deflated(START) + deflated(block) * count + deflated(b"N.", zlib.Z_FINISH)
-        path.write_bytes(_archive(b"a/data.pkl", stored, len(block) * count + 4))
+        stored = deflated(START + lead) + deflated(block) * count + deflated(b"N.", zlib.Z_FINISH)
+        path.write_bytes(_archive(b"a/data.pkl", stored, len(lead) + len(block) * count + 4))
 
     return write
 
@@ -98,29 +115,27 @@ def _zip_end(count: int, size: int) -> bytes:
     return wide + struct.pack("<4s4xQI", b"PK\6\7", 4 + size, 1) + b"PK\5\6" + bytes(18)
 
 
-_BYTES = b"B" + struct.pack("<I", MIB)
 _LONG_KEY = b"}X" + struct.pack("<I", MIB) + b"k" * MIB
 
 BEYOND_LIMITS: dict[str, Writer] = {
-    "one huge string": _with_holes(START + b"B" + struct.pack("<I", 3 * GIB), 3 * GIB, b"."),
-    "many strings": _with_holes(START, *[_BYTES, MIB] * 2049, b"."),
-    "pickle that inflates too far": _inflating(b"N0", 2 * GIB + MIB),
-    "values": _plain((START, 1), (b"]0", 20_000_001), (b"N.", 1)),
-    "values, deflated": _inflating(b"]0", 2 * GIB - MIB),
-    "opcodes": _plain((START, 1), (b"N0", 50_000_001), (b"N.", 1)),
+    "one huge string": _with_holes(START + b"\x8d" + struct.pack("<Q", 4 * GIB), 4 * GIB, b"."),
+    "many strings, deflated": _inflating(b"X" + struct.pack("<I", MIB - 5) + bytes(MIB - 5), 3 * GIB),
+    "pickle that inflates too far": _inflating(b"N0", 3 * GIB),
+    "opcodes": _repeated(START + b"](", b"N", 1_000_000_000, b"e."),
     "opcodes, deflated": _inflating(b"N0", 2 * GIB - MIB),
+    "opcodes, gzipped": _gzipped(b"N0", 105 * MIB),
+    "values, deflated": _inflating(b"]", 2 * GIB - MIB),
+    "paths, deflated": _inflating(b"h\0h\1R", 2 * GIB - MIB, b"cm\nC\nq\0N\x85q\1"),
     "strings copied from one": _plain(
-        (START + b"cbuiltins\nbytearray\nq\0" + _BYTES + bytes(MIB) + b"\x85q\1", 1),
+        (START + b"cbuiltins\nbytearray\nq\0" + b"B\xff\3\0\0" + bytes(1023) + b"\x85q\1", 1),
         (b"h\0h\1R", 2049),
         (b".", 1),
     ),
     "nesting": _plain((START + b"N", 1), (b"\x85", 10_001), (b".", 1)),
-    "items": _plain((START + b"](", 1), (b"N", 15_000_000), (b"e(", 1), (b"N", 5_000_001), (b"e.", 1)),
-    "paths": _plain((START + b"cm\nC\nq\0N\x85q\1](", 1), (b"h\0h\1R", 10_000_001), (b"e.", 1)),
     "nested class": _plain((START + b"cm\n" + b"A." * 17 + b"B\n.", 1)),
     "length of paths": _zipped(_LONG_KEY + b"](" + _tensor(0, (), ()) + b"2" * 1024 + b"es"),
     "dimensions": _zipped(_tensor(0, (1,) * 129, (1,) * 129)),
-    "zip records": _with_holes(b"PK\3\4", 920_000_046, _zip_end(20_000_001, 920_000_046)),
+    "zip records": _with_holes(b"PK\3\4", 2_300_000_046, _zip_end(50_000_001, 2_300_000_046)),
     "inflated size": lambda path: path.write_bytes(_archive(b"a/data/0", bytes(255 * MIB), 256 * GIB + 1)),
     "safetensors header": _with_holes(struct.pack("<Q", 100_000_001) + b"{", 100_000_000),
     "index": _with_holes(b"{" + b" " * 600, 100_000_000),

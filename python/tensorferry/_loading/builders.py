@@ -4,17 +4,17 @@ The engine validates a file, and then writes a sanitized pickle whose globals ar
 """
 
 import collections
-import contextlib
 import enum
+import functools
 import importlib
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from tensorferry import _placeholder
+from tensorferry import _core, _placeholder
 from tensorferry._errors import DamagedFileError, Error, UnsafeFileError
 from tensorferry._loading import sparse
 from tensorferry._placeholder import Placeholder
@@ -27,6 +27,8 @@ _BUILT_IN: dict[tuple[str, str], object] = {
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("ferry", "inert_call"): _placeholder.inert_call,
     ("ferry", "inert_global"): _placeholder.inert_global,
+    ("ferry", "read_bytes"): _core.LargeBytes.as_bytes,
+    ("ferry", "read_bytearray"): _core.LargeBytes.as_bytearray,
     ("ferry", "typed_storage"): compat.typed_storage,
     **compat.REBUILDERS,
 }
@@ -66,6 +68,8 @@ class _SanitizedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str, /) -> Any:
         if (module, name) in _BUILT_IN:
             return _BUILT_IN[module, name]
+        if module == "ferry" and name.startswith("numpy_"):
+            return getattr(self.builders.numpy, name.removeprefix("numpy_"))
         if module == "ferry":
             return getattr(self.builders, name)
         if module == "torch" and isinstance(dtype := getattr(torch, name, None), torch.dtype):
@@ -90,7 +94,7 @@ class Builders:
 
     def run(self, sanitized: bytes, slots: list[Any]) -> Any:
         """Unpickles a sanitized pickle. `slots` holds the storage or tensor for each persistent id."""
-        # A Python 2 string may be an array's data, and surrogateescape lets `_bytes` recover its bytes.
+        # A Python 2 string may be an array's data, and surrogateescape lets the builders recover its bytes.
         unpickler = _SanitizedUnpickler(
             io.BytesIO(sanitized), fix_imports=False, encoding=self._encoding, errors="surrogateescape"
         )
@@ -211,45 +215,11 @@ class Builders:
     def inert_tensor_v1(function: Any, cls: object, args: tuple[Any, ...], state: object) -> Placeholder:
         return _inert_tensor("_rebuild_from_type", function, cls, args, state)
 
-    # numpy
-
-    @contextlib.contextmanager
-    def _numpy(self) -> Iterator[Any]:
-        """Imports the numpy builders on first use, and adds the file's name to their errors."""
-        values = importlib.import_module("tensorferry._loading.numpy_values")
-        try:
-            yield values
-        except UnsafeFileError as error:
-            raise UnsafeFileError(f"{self.file} {error.cause}", remedy=error.remedy) from None
-        except (TypeError, ValueError, KeyError, IndexError) as error:
-            raise self._damaged(f"a numpy value is inconsistent: {error}") from error
-
-    def numpy_dtype(self, args: tuple[Any, ...], state: tuple[Any, ...]) -> object:
-        with self._numpy() as numpy:
-            return numpy.dtype(args, state)
-
-    def numpy_array(self, state: tuple[Any, ...]) -> object:
-        _, shape, dtype, fortran, data = state
-        with self._numpy() as numpy:
-            return numpy.in_native_order(
-                numpy.array(shape, dtype, "F" if fortran else "C", self._bytes(data))
-            )
-
-    def numpy_buffer(self, args: tuple[Any, ...]) -> object:
-        with self._numpy() as numpy:
-            data, dtype, shape, order, *axes = args
-            if order == "K" and axes and axes[0] is not None:
-                return numpy.array(shape, dtype, "C", self._bytes(data)).transpose(axes[0])
-            return numpy.array(shape, dtype, order, self._bytes(data))
-
-    def numpy_scalar(self, args: tuple[Any, ...]) -> object:
-        with self._numpy() as numpy:
-            return numpy.scalar(args[0], self._bytes(args[1]))
-
-    def _bytes(self, data: str | bytes) -> bytes:
-        if not isinstance(data, str):
-            return data
-        return data.encode("ascii" if self._encoding == "bytes" else self._encoding, "surrogateescape")
+    @functools.cached_property
+    def numpy(self) -> object:
+        """Holds the builders of numpy's values. numpy is imported only for a file that has some."""
+        module = importlib.import_module("tensorferry._loading.numpy_values")
+        return module.NumpyBuilders(self.file, self._encoding, self._damaged)
 
 
 def _import(module: str, name: str) -> Any:

@@ -95,7 +95,8 @@ def load(
                 ),
             )
             try:
-                return materialise(document, saved, options, device_map if device_map._is_function else None)
+                function = device_map if device_map._is_function else None
+                return materialise(document, saved, options, function, last_use=True)
             except UnsafeFileError as error:
                 if weights_only is not None and not weights_only and not imports:
                     error.add_note(f"weights_only=False has no effect while {FORCE_WEIGHTS_ONLY} is set.")

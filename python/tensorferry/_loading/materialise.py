@@ -32,12 +32,18 @@ class Options:
 
 
 def materialise(
-    document: _core.Document, saved: list[str], options: Options, function: DeviceMap | None = None
+    document: _core.Document,
+    saved: list[str],
+    options: Options,
+    function: DeviceMap | None = None,
+    *,
+    last_use: bool = False,
 ) -> Any:
     """Reads the storages and returns the root object.
 
     `saved` are the file's devices, which error messages list. `function` is called for each storage that a
-    `place` rule has not put somewhere and that need not stay on the CPU.
+    `place` rule has not put somewhere and that need not stay on the CPU. With `last_use`, the document is
+    emptied to make room for the objects.
     """
     trusted = {} if options.unknown == "import" else trusted_globals()
     deserializers = serialization.added_deserializers()
@@ -85,7 +91,10 @@ def materialise(
             imports=options.unknown == "import",
             has_data=options.data == "read",
         )
-        return builders.run(loader.pickle(), reader.slots)
+        if last_use:
+            loader.free_document()
+        reader.slots += loader.take_large_bytes()
+        return builders.run(loader.take_pickle(), reader.slots)
 
 
 class _Reader:

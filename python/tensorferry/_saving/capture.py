@@ -58,7 +58,8 @@ def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: i
     while True:
         captured = _core.Capture(facts, omitted)
         document = captured.finish(_pickled(obj, captured, omitted, protocol))
-        visible = [selector for selector in selectors if selector not in hidden or document.matches(selector)]
+        invisible = set(document.unmatched(list(hidden))) if hidden else set()
+        visible = [selector for selector in selectors if selector not in invisible]
         native = _core.Map() if map_location is None else device_map._native(document.devices())
         warnings = document.edit(drop=visible, map=native).warnings
         # An object that is dropped at one path and kept at another has to be pickled after all.

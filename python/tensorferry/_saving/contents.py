@@ -71,46 +71,44 @@ def find_dropped(root: object, selectors: list[str]) -> tuple[list[object], set[
     hidden: set[str] = set()
     # A dropped object's child may also be kept at another path, so it can be visited twice.
     seen: dict[tuple[int, bool], object] = {}
-    pending = [(root, [_core.Match(selector) for selector in selectors], False)]
+    pending = [(root, _core.Matches(selectors), False)]
     while pending:
         obj, matches, within = pending.pop()
-        selected = {match.selector for match in matches if match.selected}
         if within:
-            hidden |= selected
-        elif selected and obj is not root and not _is_constant(obj):
+            hidden.update(matches.ending)
+        elif matches.ending and obj is not root and not _is_constant(obj):
             dropped[id(obj)], within = obj, True
-        matches = [match for match in matches if not match.selected]
-        if not matches or (id(obj), within) in seen:
-            continue
-        seen[id(obj), within] = obj
-        for step, child in reversed(list(_children(obj))):
-            if following := [stepped for match in matches if (stepped := match.step(step)) is not None]:
-                pending.append((child, following, within))
+        if matches.can_go_on and (id(obj), within) not in seen:
+            seen[id(obj), within] = obj
+            pending += [(child, following, within) for child, following in _follow(obj, matches)]
     return list(dropped.values()), hidden
+
+
+def _follow(obj: object, matches: _core.Matches) -> list[tuple[object, _core.Matches]]:
+    """Returns the children in which a selector can still match, from the last to the first."""
+    return [(child, stepped) for step, child in _children(obj) if (stepped := matches.step(step))][::-1]
 
 
 def sections_selected(root: dict[Any, Any], selectors: list[str]) -> dict[str, set[Any]]:
     """Returns, for each selector, the keys of `root` under which it selects something."""
-    found: dict[str, set[Any]] = {}
-    for selector in selectors:
-        start, found[selector] = _core.Match(selector), set()
-        for position, (key, value) in enumerate(root.items()):
-            if (match := start.step(key_step(key, position))) is not None and _selects_within(value, match):
-                found[selector].add(key)
+    start = _core.Matches(selectors)
+    found: dict[str, set[Any]] = {selector: set() for selector in selectors}
+    for position, (key, value) in enumerate(root.items()):
+        matches = start.step(key_step(key, position))
+        for selector in {*start.ending, *(_ending_within(value, matches) if matches else ())}:
+            found[selector].add(key)
     return found
 
 
-def _selects_within(root: object, start: _core.Match) -> bool:
+def _ending_within(root: object, start: _core.Matches) -> Iterator[str]:
     seen: dict[int, object] = {}
     pending = [(root, start)]
     while pending:
-        obj, match = pending.pop()
-        if match.selected:
-            return True
-        if id(obj) not in seen:
+        obj, matches = pending.pop()
+        yield from matches.ending
+        if matches.can_go_on and id(obj) not in seen:
             seen[id(obj)] = obj
-            pending += [(child, stepped) for step, child in _children(obj) if (stepped := match.step(step))]
-    return False
+            pending += _follow(obj, matches)
 
 
 def paths_to(root: object, wanted: object, omitted: list[object]) -> list[str]:

@@ -118,7 +118,8 @@ class FolderReader {
         if (std::error_code ignored; fs::is_other(folder / name, ignored))
           fail(ErrorKind::format, text("{} is a pipe or a device.", escaped((folder / name).string())),
                "Name it to read it.");
-        Document member = read_within(document_, [&](Document& part) { read_path(folder / name, part); });
+        Document member =
+            read_within(document_, [&](Document& part) { read_path(folder / name, part, &pool_); });
         note_member(folder / name, member);
         collection_.add(prefix + name, std::move(member));
       });
@@ -142,7 +143,8 @@ class FolderReader {
     document_.inputs.insert(document_.inputs.end(), member.inputs.begin(), member.inputs.end());
     document_.parts.insert(document_.parts.end(), member.parts.begin(), member.parts.end());
     if (!member.is_sharded()) document_.parts.push_back(fs::absolute(path));
-    os::allow_open_files(document_.inputs.size());
+    // The shards of a member have a pool of their own.
+    if (member.is_sharded()) os::allow_open_files(document_.inputs.size());
   }
 
   [[nodiscard]] static bool is_stand_in(const fs::path& path) {
@@ -171,6 +173,7 @@ class FolderReader {
   const fs::path& top_;
   Document& document_;
   Collection collection_;
+  FilePool pool_;
   std::set<fs::path> visited_;
   std::uint64_t entries_ = 0;
   std::exception_ptr first_error_;

@@ -131,7 +131,10 @@ void read_compressed(const SourcePtr& source, Document& document) {
       fail_unrecognised(*memory_source(text("what {} decompresses to", document.name), std::string(start)),
                         head);
   });
+  const std::uint64_t outer_size = document.nesting.compressed_size;
+  document.nesting.compressed_size = outer_size != 0 ? outer_size : source->size();
   read_in_place_of(source, content, document);
+  document.nesting.compressed_size = outer_size;
   document.origin.compression =
       compression_of(read_string(*source, 0, std::min(source->size(), kMemberHead)));
   document.has_checksums = true;  // The stream's own checksum has been verified.

@@ -18,7 +18,6 @@
 #include "graph/outline.h"
 #include "graph/program.h"
 #include "graph/values.h"
-#include "io/sources/latin1.h"
 
 namespace ferry::detail {
 namespace {
@@ -30,6 +29,13 @@ constexpr std::uint64_t kLongestZipHeader = 512;
 constexpr std::uint64_t kShortestFile = 16;
 
 bool has_torch_signature(std::string_view head) { return looks_like_zip(head) || looks_like_legacy(head); }
+
+/// Returns true if bytes that start with `head` may be a file.
+bool looks_like_nested_file(std::string_view head) {
+  head = head.substr(0, kSniffedBytes);
+  return has_torch_signature(head) || looks_like_safetensors(head) || looks_like_pickle(head) ||
+         compression_of(head) == Compression::gzip;
+}
 
 /// The signatures of safetensors and pickle are short, so those formats have to show a second sign.
 bool is_candidate(const Source& bytes) {
@@ -146,28 +152,6 @@ bool is_written_by_pytorch(std::string_view head) {
   return head.substr(std::min(kNameAt + name, head.size()), extra).find("FB") != std::string_view::npos;
 }
 
-bool looks_like_nested_file(std::string_view head) {
-  head = head.substr(0, kSniffedBytes);
-  return has_torch_signature(head) || looks_like_safetensors(head) || looks_like_pickle(head) ||
-         compression_of(head) == Compression::gzip;
-}
-
-void attach_unread_bytes(Document& document, NodeId first, const SourcePtr& pickle) {
-  Graph& graph = document.graph;
-  // Several nodes may have one extent, and text is decoded only once.
-  std::unordered_map<std::uint64_t, std::uint32_t> by_offset;
-  for (NodeId node = first; node < graph.size(); ++node) {
-    if (graph.kind(node) != Kind::file) continue;
-    FileRef& file = graph.file(node);
-    const auto [known, is_new] =
-        by_offset.try_emplace(file.extent.offset, static_cast<std::uint32_t>(document.nested.size()));
-    file.index = known->second;
-    if (!is_new) continue;
-    const SourcePtr bytes = slice_source(pickle, file.extent.offset, file.extent.size);
-    document.nested.push_back({file.as_text ? text_as_bytes(bytes) : bytes});
-  }
-}
-
 void open_nested_files(Document& document, NodeId first) {
   for (const NodeId node : find_candidates(document, first)) open_nested_file(document, node);
 }
@@ -192,7 +176,7 @@ void report_unopened_files(Document& document) {
   if (document.nesting.unopened.empty()) return;
   std::unordered_map<NodeId, UnopenedFile> files;
   for (UnopenedFile& file : std::exchange(document.nesting.unopened, {})) files[file.node] = std::move(file);
-  const Outline outline(document);
+  const Outline outline(document, {.wants = [&](NodeId node) { return files.contains(node); }});
   std::vector<std::string> parts;
   for (EntryId id = 0; id < outline.size(); ++id) {
     const auto file = files.extract(outline[id].node);

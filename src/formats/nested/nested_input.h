@@ -8,12 +8,6 @@
 
 namespace ferry::detail {
 
-/// Returns true if bytes that start with `head` may be such a file.
-[[nodiscard]] bool looks_like_nested_file(std::string_view head);
-
-/// Gives their bytes to the Kind::file nodes, from `first` on, that reading `pickle` has made.
-void attach_unread_bytes(Document& document, NodeId first, const SourcePtr& pickle);
-
 /// Opens the files among the nodes from `first` on. One that cannot be opened stays bytes, and is noted in
 /// `document.nesting`.
 void open_nested_files(Document& document, NodeId first);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "io/sources/file_pool.h"
 
 namespace ferry::detail {
 
@@ -37,8 +38,8 @@ void ShardFiles::open(const std::vector<std::string>& names) {
               missing.size() == 1 ? "is" : "are"),
          "Copy or download every shard into its folder. If they are symlinks, check where those point.");
   }
-  allow_open_files(files_.size());
-  for (auto& [name, file] : files_) file = open_file(folder_ / name);
+  const FilePool pool;
+  for (auto& [name, file] : files_) file = pool.open(folder_ / name);
 }
 
 void ShardFiles::describe_in(Document& document) const {

@@ -8,16 +8,12 @@
 
 #include "graph/document.h"
 #include "io/source.h"
-#include "os/os.h"
 
 namespace ferry::detail {
 
 /// Returns true if the name stays within its folder. A symlink may still lead out of it, as in Hugging Face's
 /// cache.
 [[nodiscard]] bool is_shard_name(const std::string& name);
-
-// Every shard stays open, and large jobs write more of them than the usual soft limit of 1024 allows.
-using os::allow_open_files;
 
 class ShardFiles {
  public:

@@ -10,6 +10,7 @@
 #include "formats/torch/lift_tensors.h"
 #include "formats/torch/persistent_ids.h"
 #include "graph/outline.h"
+#include "io/sources/spool.h"
 #include "io/transfer/read_blobs.h"
 
 namespace ferry::detail {
@@ -41,28 +42,38 @@ const ZipEntry* ArchiveReader::find(std::string_view name) const {
   return found == nullptr ? nullptr : *found;
 }
 
-/// Returns the record as a source. If it is large, it is first checked against the limits.
-SourcePtr ArchiveReader::measured(const ZipEntry& record, const PickleOptions& options) const {
-  Blob blob = zip_.blob(record);
-  locate({&blob, 1});
-  SourcePtr pickle = slice_source(blob.source, blob.offset, blob.stored_size);
-  Cursor cursor(*pickle, document_.name);
-  if (record.size >= kLargePickle) measure_pickle(cursor, options);
-  return pickle;
+PickleLimits limits_of(const ZipEntry& record) {
+  return PickleLimits::if_compressed_to(record.stored_size < record.size ? record.stored_size : 0);
+}
+
+/// Refuses a compressed pickle that is beyond a limit before it takes any room.
+void ArchiveReader::check_inflation(const ZipEntry& record) const {
+  if (record.stored_size == record.size) return;
+  const PickleLimits limits = limits_of(record);
+  limits.check_held_bytes(record.size, document_.name);
+  if (record.size <= limits.opcodes) return;
+  const Blob blob = zip_.blob(record);
+  Cursor cursor(*blob.source, document_.name);
+  scan_pickle(cursor, limits);
 }
 
 std::string ArchiveReader::pickle_in(const ZipEntry& record) const {
-  if (record.size >= kLargePickle && record.size <= kMaxPickleBytes) static_cast<void>(measured(record, {}));
+  check_inflation(record);
   return zip_.read(record, kMaxPickleBytes);
 }
 
-SourcePtr ArchiveReader::open_pickle(const ZipEntry& record, const PickleOptions& options) const {
-  constexpr std::uint64_t kLargestHeldPickle = 16U << 20U;
-  const Blob blob = zip_.blob(record);
-  if (record.size <= kLargestHeldPickle || record.size > kMaxPickleBytes ||
-      blob.source->access() != Source::Access::random)
+SourcePtr ArchiveReader::open_pickle(const ZipEntry& record) const {
+  constexpr std::uint64_t kLargestHeldPickle = 4U << 20U;
+  Blob blob = zip_.blob(record);
+  const bool is_local = blob.source->access() == Source::Access::random;
+  if (record.size <= (is_local ? kLargestHeldPickle : kLargePickle))
     return memory_source(document_.name, pickle_in(record));
-  SourcePtr pickle = measured(record, options);
+  check_inflation(record);
+  locate({&blob, 1});
+  SourcePtr pickle = slice_source(blob.source, blob.offset, blob.stored_size);
+  if (!is_local) pickle = spool(*pickle);
+  blob = {.source = pickle, .stored_size = pickle->size(), .crc = blob.crc};
+  if (!blob.crc) return pickle;
   for (const BlobDamage& damage : read_blobs({&blob, 1}, {}))
     fail_damaged(document_.name, text("its record {} is unreadable: {}", escaped(record.name), damage.cause));
   return pickle;
@@ -126,7 +137,7 @@ void ArchiveReader::require_complete() const {
     names.push_back(escaped(name));
   }
   std::vector<std::string> paths;
-  for (const auto& users : paths_using(Outline(document_), storages))
+  for (const auto& users : paths_using(Outline(document_, {}), storages))
     paths.insert(paths.end(), users.begin(), users.end());
   fail_damaged(document_.name, text("the data of {} is missing ({})",
                                     paths.empty() ? "a storage" : listed(paths), listed(names, 3)));

@@ -18,6 +18,9 @@ inline constexpr std::size_t kLongestRecordName = 4096;
 /// Returns true for a record that macOS adds to the folders that it zips.
 [[nodiscard]] bool is_macos_metadata(std::string_view name);
 
+/// Returns the limits for a record that holds a pickle.
+[[nodiscard]] PickleLimits limits_of(const ZipEntry& record);
+
 class ArchiveReader {
  public:
   /// Records are named from `folder` on, which is empty or ends in a slash. The arguments must outlive it.
@@ -35,9 +38,9 @@ class ArchiveReader {
   /// Returns the bytes of a record that holds a pickle, if it is within the limits.
   [[nodiscard]] std::string pickle_in(const ZipEntry& record) const;
 
-  /// Does the same, but leaves a large record in a local file, once it has verified it. Most of such a pickle
-  /// is usually bytes values, which `options` may leave unread.
-  [[nodiscard]] SourcePtr open_pickle(const ZipEntry& record, const PickleOptions& options) const;
+  /// Does the same, but only verifies a large record, which stays on the disk. One that is remote or
+  /// compressed is first copied to a temporary file.
+  [[nodiscard]] SourcePtr open_pickle(const ZipEntry& record) const;
 
   /// Gives the storages from node `first` on their data, which is the records in the folder `data`, and lifts
   /// the tensors. Two pickles that name one record share its storage.
@@ -50,7 +53,7 @@ class ArchiveReader {
   [[nodiscard]] std::size_t index_of(const ZipEntry& record) const {
     return static_cast<std::size_t>(&record - zip_.entries().data());
   }
-  [[nodiscard]] SourcePtr measured(const ZipEntry& record, const PickleOptions& options) const;
+  void check_inflation(const ZipEntry& record) const;
   void swap_bytes(NodeId first);
 
   const ZipReader& zip_;

@@ -5,7 +5,7 @@
 #include "base/fail.h"
 #include "base/little_endian.h"
 #include "codec/pickle_reader.h"
-#include "formats/nested/nested_input.h"
+#include "formats/large_bytes.h"
 #include "formats/torch/embedded_storages.h"
 #include "formats/torch/lift_tensors.h"
 #include "formats/torch/persistent_ids.h"
@@ -71,8 +71,7 @@ void find_storage_data(const SourcePtr& source, Cursor& cursor, Document& docume
 NodeId read_legacy(const SourcePtr& source, Cursor& cursor, Document& document, bool is_embedded) {
   read_preamble(cursor);
   const auto first = static_cast<NodeId>(document.graph.size());
-  const NodeId root = read_pickle(cursor, document.graph, {.leaves_unread = looks_like_nested_file});
-  attach_unread_bytes(document, first, source);
+  const NodeId root = read_streamed_pickle(source, cursor, document);
   const Declarations declared = resolve_persistent_ids(document, first);
   find_storage_data(source, cursor, document, declared);
   if (!is_embedded) lift_embedded_storages(document, first, nullptr);

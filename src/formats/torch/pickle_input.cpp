@@ -4,7 +4,7 @@
 #include "codec/joblib.h"
 #include "codec/pickle_opcodes.h"
 #include "codec/pickle_reader.h"
-#include "formats/nested/nested_input.h"
+#include "formats/large_bytes.h"
 #include "formats/torch/embedded_storages.h"
 #include "formats/torch/lift_tensors.h"
 
@@ -27,10 +27,8 @@ void read_plain_pickle(const SourcePtr& source, Document& document) {
   const auto first = static_cast<NodeId>(graph.size());
   Cursor cursor(*source, document.name);
   document.format = Format::pickle;
-  document.root = read_pickle(
-      cursor, graph,
-      {.defer_argument_of = kLoadFromBytes, .leaves_unread = looks_like_nested_file, .joblib_arrays = true});
-  attach_unread_bytes(document, first, source);
+  document.root = read_streamed_pickle(source, cursor, document,
+                                       {.defer_argument_of = kLoadFromBytes, .joblib_arrays = true});
   document.trailing_bytes = cursor.remaining();
   for (NodeId node = first; node < graph.size(); ++node) {
     if (is_joblib_wrapper(graph, node)) document.format = Format::joblib;

@@ -86,6 +86,7 @@ OutputPlan plan_plain_pickle(const Document& document, bool as_joblib) {
   PlainPickleWriter writer(document, as_joblib);
   OutputPlan plan;
   plan.layout = writer.plan(document.root);
+  plan.pickle = writer.counts();
   plan.blob_storages = writer.embedded_storages();
   plan.read_in_part = writer.read_in_part();
   warn_of_lost_metadata(document, plan);

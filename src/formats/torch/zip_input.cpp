@@ -5,7 +5,7 @@
 
 #include "base/fail.h"
 #include "base/limits.h"
-#include "formats/nested/nested_input.h"
+#include "formats/large_bytes.h"
 #include "formats/program/pt2_input.h"
 #include "formats/program/torchscript_input.h"
 #include "formats/torch/archive_reader.h"
@@ -80,16 +80,13 @@ void read_attachments(const ZipReader& zip, std::string_view folder, Document& d
 }
 
 NodeId read_root(const ArchiveReader& archive, Document& document) {
-  const PickleOptions options{.leaves_unread = looks_like_nested_file};
-  const SourcePtr pickle = archive.open_pickle(*archive.find(kPickle), options);
+  const ZipEntry& record = *archive.find(kPickle);
+  const SourcePtr pickle = archive.open_pickle(record);
   if (document.storages.empty() && document.graph.size() < pickle->size())
     document.graph.reserve(
         std::min(pickle->size() / 4, pickle->memory() != nullptr ? kMaxNodes : kMaxNodes / 20));
   Cursor cursor(*pickle, document.name);
-  const auto first = static_cast<NodeId>(document.graph.size());
-  const NodeId root = read_pickle(cursor, document.graph, options);
-  attach_unread_bytes(document, first, pickle);
-  return root;
+  return read_streamed_pickle(pickle, cursor, document, {.limits = limits_of(record)});
 }
 
 }  // namespace

@@ -4,9 +4,6 @@
 #include <utility>
 
 #include "base/dtype_table.h"
-#include "base/fail.h"
-#include "base/limits.h"
-#include "codec/pickle_reader.h"
 #include "codec/zip_writer.h"
 #include "formats/torch/view_writer.h"
 #include "io/sources/layout_source.h"
@@ -47,19 +44,6 @@ class DataPickleWriter final : public ViewWriter {
   bool in_record_order_ = true;
 };
 
-/// This only warns, because PyTorch can still open the file and an error would lose the caller's checkpoint.
-void warn_if_beyond_limits(const Source& pickle, OutputPlan& plan) {
-  if (pickle.size() <= kMaxNodes) return;  // Each value takes at least a byte.
-  try {
-    Cursor cursor(pickle, pickle.name());
-    measure_pickle(cursor);
-  } catch (const Error&) {
-    plan.warnings.emplace_back(
-        "The output holds more values than tensorferry reads, so only torch.load will open it. Keep long "
-        "lists of numbers as tensors.");
-  }
-}
-
 }  // namespace
 
 OutputPlan plan_torch_zip(const Document& document) {
@@ -76,7 +60,12 @@ OutputPlan plan_torch_zip(const Document& document) {
   DataPickleWriter writer(document);
   const SourcePtr pickle = layout_source(document.name, writer.plan(document.root));
   add("data.pkl", whole_blob(pickle), kNoStorage);
-  warn_if_beyond_limits(*pickle, plan);
+  plan.pickle = writer.counts();
+  if (plan.pickle.has_wide_bytes) {
+    plan.warnings.emplace_back(
+        "The output holds an array or bytes value that is too large for pickle protocol 2, so torch.load "
+        "needs weights_only=False. Keep it as a tensor to avoid that.");
+  }
   // The write cannot verify what goes into the pickle.
   plan.read_in_part = writer.read_in_part();
   std::ranges::remove_copy(writer.embedded_storages(), std::back_inserter(plan.read_in_part), kNoStorage);

@@ -1,12 +1,14 @@
 // The allocations lie side by side in one mapping, which is divided into granules of 64 KiB. Each granule
 // counts the live allocations that touch it, and goes back to the system when the last one is freed. So no
 // lock is needed, tiny allocations share a system call, and a live allocation keeps at most two granules
-// more than it needs.
+// more than it needs. Addresses go back in the same way, but in blocks of a huge page, because every hole
+// costs a mapping and a process may have only some 65,000 of those.
 #include "io/memory/host_memory.h"
 
 #include <algorithm>
 #include <atomic>
 #include <new>
+#include <utility>
 
 #include "io/memory/pages.h"
 #include "io/memory/prefault.h"
@@ -31,6 +33,30 @@ std::size_t total_size(std::span<const std::uint64_t> sizes) {
   return total;
 }
 
+/// Counts the live allocations that touch each unit of a range of memory.
+class LiveCounts {
+ public:
+  LiveCounts(std::size_t size, std::size_t unit) : unit_(unit), counts_(round_up(size, unit) / unit) {}
+
+  void add(std::size_t offset, std::size_t size) {
+    for (std::size_t i = offset / unit_; i <= (offset + size - 1) / unit_; ++i) ++counts_[i];
+  }
+
+  /// Returns the offset and the size of the units that are now unused.
+  std::pair<std::size_t, std::size_t> remove(std::size_t offset, std::size_t size) noexcept {
+    // Only the units at either end can be shared.
+    const std::size_t first = offset / unit_;
+    const std::size_t last = (offset + size - 1) / unit_;
+    const std::size_t begin = --counts_[first] == 0 ? first : first + 1;
+    const std::size_t end = last != first && --counts_[last] != 0 ? last : last + 1;
+    return {begin * unit_, (end - begin) * unit_};
+  }
+
+ private:
+  std::size_t unit_;
+  std::vector<std::atomic<std::uint32_t>> counts_;
+};
+
 }  // namespace
 
 class HostArena::Region {
@@ -39,24 +65,23 @@ class HostArena::Region {
     Region* region;
     std::size_t offset;
     std::size_t size;
-
-    [[nodiscard]] std::size_t first_granule() const { return offset / kGranule; }
-    [[nodiscard]] std::size_t last_granule() const { return (offset + size - 1) / kGranule; }
   };
 
   explicit Region(std::span<const std::uint64_t> sizes)
-      : pages_(total_size(sizes)),
+      : pages_(round_up(total_size(sizes), kGranule)),
         prefaulter_(pages_),
-        live_counts_(round_up(pages_.size(), kGranule) / kGranule),
+        granules_(pages_.size(), kGranule),
+        blocks_(pages_.size(), kHugePage),
         references_(sizes.size() + 1) {
     allocations_.reserve(sizes.size());
     std::size_t offset = 0;
     for (const std::uint64_t size : sizes) {
       allocations_.push_back({this, offset, padded(size)});
-      const Allocation& added = allocations_.back();
-      for (std::size_t i = added.first_granule(); i <= added.last_granule(); ++i) ++live_counts_[i];
-      offset += added.size;
+      granules_.add(offset, padded(size));
+      blocks_.add(offset, padded(size));
+      offset += padded(size);
     }
+    if (!sizes.empty()) pages_.disown();
   }
 
   [[nodiscard]] Allocation& allocation(std::size_t index) { return allocations_[index]; }
@@ -71,12 +96,11 @@ class HostArena::Region {
   }
 
   void release(const Allocation& allocation) noexcept {
-    // Only the granules at either end can be shared.
-    std::size_t first = allocation.first_granule();
-    std::size_t end = allocation.last_granule() + 1;
-    if (--live_counts_[first] != 0) ++first;
-    if (end - 1 != allocation.first_granule() && --live_counts_[end - 1] != 0) --end;
-    if (first < end) discard(first * kGranule, (end - first) * kGranule);
+    // The allocation still counts in its blocks here, so no other thread can have unmapped them.
+    if (const auto [offset, size] = granules_.remove(allocation.offset, allocation.size); size != 0)
+      discard(offset, size);
+    if (const auto [offset, size] = blocks_.remove(allocation.offset, allocation.size); size != 0)
+      os::unmap({pages_.data() + offset, std::min(size, pages_.size() - offset)});
     drop_reference();
   }
 
@@ -94,7 +118,8 @@ class HostArena::Region {
   Pages pages_;
   Prefaulter prefaulter_;
   std::vector<Allocation> allocations_;
-  std::vector<std::atomic<std::uint32_t>> live_counts_;  ///< The number of live allocations in each granule.
+  LiveCounts granules_;
+  LiveCounts blocks_;
   std::atomic<std::size_t> references_;
   std::atomic<bool> has_holes_ = false;
 };

@@ -23,6 +23,13 @@ Pages::Pages(std::size_t size) : mapping_(mapping_size(size)) {
   if (huge) advise(0, size, os::Advice::huge_pages);
 }
 
+void Pages::disown() noexcept {
+  const std::span<std::byte> whole = mapping_.release();
+  const auto start = static_cast<std::size_t>(bytes_.data() - whole.data());
+  os::unmap(whole.first(start));
+  os::unmap(whole.subspan(std::min(whole.size(), start + bytes_.size())));
+}
+
 void Pages::advise(std::size_t offset, std::size_t size, os::Advice advice) const noexcept {
   os::advise(bytes_.subspan(offset, std::min(size, bytes_.size() - offset)), advice);
 }

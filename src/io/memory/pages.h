@@ -24,6 +24,10 @@ class Pages {
   /// Gives advice on a range, which is cut off at the end of the pages.
   void advise(std::size_t offset, std::size_t size, os::Advice advice) const noexcept;
 
+  /// Unmaps the room around the pages, and leaves it to the caller to unmap the pages themselves. Their size
+  /// must be a multiple of the system's page size.
+  void disown() noexcept;
+
  private:
   os::MappedMemory mapping_;
   std::span<std::byte> bytes_;

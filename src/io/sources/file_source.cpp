@@ -9,19 +9,19 @@ namespace {
 class FileSource final : public Source {
  public:
   FileSource(std::string name, os::File file, std::uint64_t size)
-      : Source(std::move(name), size), file_(std::move(file)) {}
+      : Source(std::move(name), size), file_(std::make_shared<const os::File>(std::move(file))) {}
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     require_within(*this, offset, out.size());
     while (!out.empty()) {
-      const std::size_t count = os::read(file_, offset, out, name());
+      const std::size_t count = os::read(*file_, offset, out, name());
       if (count == 0) fail_shrunk();
       offset += count;
       out = out.subspan(count);
     }
   }
 
-  [[nodiscard]] const os::File* file() const override { return &file_; }
+  [[nodiscard]] std::shared_ptr<const os::File> file() const override { return file_; }
 
  private:
   [[noreturn]] void fail_shrunk() const {
@@ -31,7 +31,7 @@ class FileSource final : public Source {
          "Another program is changing it. Wait until that has finished, then try again.");
   }
 
-  os::File file_;
+  std::shared_ptr<const os::File> file_;
 };
 
 }  // namespace

@@ -85,7 +85,7 @@ class RecodedSource final : public Source {
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     require_within(*this, offset, out.size());
     Buffer buffer;
-    std::vector<std::uint8_t> converted(2 * kChunkBytes);
+    std::vector<std::uint8_t> converted(2 * std::min(kChunkBytes, input_->size()));
     auto index = static_cast<std::size_t>(std::ranges::upper_bound(starts_, offset) - starts_.begin()) - 1;
     for (; !out.empty(); ++index) {
       with_chunk(*input_, index, buffer, [&](std::uint8_t previous, Chunk chunk) {
@@ -97,6 +97,8 @@ class RecodedSource final : public Source {
       offset += count;
     }
   }
+
+  [[nodiscard]] const SourcePtr& input() const { return input_; }
 
  private:
   SourcePtr input_;
@@ -113,12 +115,17 @@ SourcePtr recode(SourcePtr input) {
                        return Codec::measure(*input, previous, chunk);
                      }));
   }
+  if (starts.back() == input->size() && std::is_same_v<Codec, Encoding>) return input;  // It is all ASCII.
   return std::make_shared<RecodedSource<Codec>>(std::move(input), std::move(starts));
 }
 
 }  // namespace
 
-SourcePtr bytes_as_text(SourcePtr bytes) { return recode<Encoding>(std::move(bytes)); }
+SourcePtr bytes_as_text(SourcePtr bytes) {
+  const auto* decoded = dynamic_cast<const RecodedSource<Decoding>*>(bytes.get());
+  return decoded != nullptr ? decoded->input() : recode<Encoding>(std::move(bytes));
+}
+
 SourcePtr text_as_bytes(SourcePtr utf8) { return recode<Decoding>(std::move(utf8)); }
 
 }  // namespace ferry::detail

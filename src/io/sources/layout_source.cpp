@@ -119,6 +119,11 @@ class MemorySink final : public Sink {
 
 SourcePtr layout_source(std::string name, Layout layout) {
   if (layout.blobs().empty()) return memory_source(std::move(name), std::move(layout).take_literals());
+  if (const Blob& first = layout.blobs().front(); first.source && !first.filter && first.framing == nullptr &&
+                                                  first.stored_size == layout.size() &&
+                                                  first.stored_size == first.source->size()) {
+    return first.source;
+  }
   return std::make_shared<LayoutSource>(std::move(name), std::move(layout));
 }
 

@@ -22,16 +22,6 @@ std::filesystem::path temporary_folder(std::string_view name) {
               "Set TMPDIR to a folder that exists.", error.value());
 }
 
-SourcePtr spool_source(const Source& source) {
-  std::uint64_t done = 0;
-  return spool(source.name(), [&](std::span<std::byte> out) {
-    const std::size_t count = std::min<std::uint64_t>(out.size(), source.size() - done);
-    if (count != 0) source.read(done, out.first(count));
-    done += count;
-    return count;
-  });
-}
-
 class RewindLimiter final : public Source {
  public:
   explicit RewindLimiter(SourcePtr stream)
@@ -43,8 +33,7 @@ class RewindLimiter final : public Source {
     const bool rewinds = offset < position_;
     skipped_ += rewinds ? offset : offset - position_;
     position_ = offset + out.size();
-    if (rewinds && !copy_ && skipped_ > kMinSkippedBytes && skipped_ / 2 > size())
-      copy_ = spool_source(*stream_);
+    if (rewinds && !copy_ && skipped_ > kMinSkippedBytes && skipped_ / 2 > size()) copy_ = spool(*stream_);
     (copy_ ? copy_ : stream_)->read(offset, out);
   }
 
@@ -66,13 +55,23 @@ SourcePtr spool(std::string name, const std::function<std::size_t(std::span<std:
   const std::string action = text("use {} (TMPDIR) for a temporary copy of", escaped(folder.string()));
   os::File file = os::create_temporary(folder, action, name);
   Buffer buffer;
-  const std::span<std::byte> chunk = buffer.get(kMiB);
+  const std::span<std::byte> chunk = buffer.get(8 * kMiB);  // A remote source makes a request for each.
   std::uint64_t size = 0;
   while (const std::size_t count = next(chunk)) {
     os::append(file, chunk.first(count), action, name);
     size += count;
   }
   return file_source(std::move(name), std::move(file), size);
+}
+
+SourcePtr spool(const Source& source) {
+  std::uint64_t done = 0;
+  return spool(source.name(), [&](std::span<std::byte> out) {
+    const std::size_t count = std::min<std::uint64_t>(out.size(), source.size() - done);
+    if (count != 0) source.read(done, out.first(count));
+    done += count;
+    return count;
+  });
 }
 
 SourcePtr limit_rewinds(SourcePtr source) {

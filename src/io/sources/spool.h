@@ -14,6 +14,9 @@ namespace ferry::detail {
 /// the end.
 [[nodiscard]] SourcePtr spool(std::string name, const std::function<std::size_t(std::span<std::byte>)>& next);
 
+/// Copies a source to disk.
+[[nodiscard]] SourcePtr spool(const Source& source);
+
 /// Keeps the cost of reading a sequential source linear, in whatever order it is read: once rewinding has
 /// cost a few extra passes, the source is spooled. Any other source is returned as it is.
 [[nodiscard]] SourcePtr limit_rewinds(SourcePtr source);
