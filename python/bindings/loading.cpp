@@ -68,7 +68,7 @@ std::vector<std::pair<nb::str, nb::str>> placeholder_globals(const Loader& loade
 /// Returns where the data of those storages starts that lie in a torch zip file just as they are loaded.
 std::map<StorageId, std::uint64_t> file_offsets(const Loader& loader, Ids ids) {
   const Document& document = *loader.document;
-  if (document.format != Format::torch_zip || document.origin.is_archive ||
+  if (document.format != Format::torch_zip || document.origin.archive ||
       document.origin.compression != Compression::none)
     return {};
   std::erase_if(ids, [&](StorageId id) { return document.storages.at(id).blob.framing == nullptr; });

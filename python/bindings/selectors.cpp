@@ -15,13 +15,7 @@ Segment to_segment(nb::handle step, std::string& buffer) {
   return {buffer, -1, nb::isinstance<nb::str>(step) ? Segment::Type::name : Segment::Type::index};
 }
 
-/// Holds the state of one selector at one point of a walk.
-struct Match {
-  std::shared_ptr<const Selector> selector;
-  Selector::State state;
-};
-
-/// Does the same for a list of selectors.
+/// Holds the state of a list of selectors at one point of a walk.
 struct Matches {
   std::shared_ptr<const SelectorSet> selectors;
   SelectorSet::State state;
@@ -60,26 +54,6 @@ void bind_matches(nb::module_& module) {
 
 void bind_selectors(nb::module_& module) {
   bind_matches(module);
-  nb::class_<Match>(module, "Match")
-      .def(
-          "__init__",
-          [](Match* match, std::string_view selector) {
-            const auto parsed = std::make_shared<const Selector>(selector);
-            new (match) Match{parsed, parsed->start()};
-          },
-          "selector"_a)
-      .def_prop_ro("selector", [](const Match& match) { return match.selector->text(); })
-      .def_prop_ro("selected", [](const Match& match) { return match.selector->selects(match.state); })
-      .def(
-          "step",
-          [](const Match& match, nb::handle step) -> std::optional<Match> {
-            std::string buffer;
-            Selector::State state = match.selector->step(match.state, to_segment(step, buffer));
-            if (state.empty()) return std::nullopt;
-            return Match{match.selector, std::move(state)};
-          },
-          "step"_a);
-
   module.def(
       "fail_no_match",
       [](std::string_view subject, std::string_view selector, const std::vector<std::string>& paths) {

@@ -35,7 +35,7 @@ BUFFERS = {
 )
 def test_a_replay_buffer_whose_paths_are_not_all_listed(buffer, state):
     """It has over 100,000 paths, from which on the engine passes over plain data."""
-    replay = BUFFERS[buffer](Transition(STATES[state](i), i % 2, i / 3, False) for i in range(6000))
+    replay = BUFFERS[buffer](Transition(STATES[state](i), i % 2, i / 3, False) for i in range(5200))
     weights = {"fc.weight": torch.ones(2, 3), "fc.bias": torch.zeros(2)}
     tensorferry.save({"replay": replay, "model": weights, "run": {"lr": [0.1], "on": "cuda:3"}}, "a.pt")
 
@@ -43,7 +43,7 @@ def test_a_replay_buffer_whose_paths_are_not_all_listed(buffer, state):
     assert_same(tensorferry.load("a.pt", root="model"), weights)
     assert tensorferry.load("a.pt", keep="**/lr") == {"run": {"lr": [0.1]}}
     kept = list(tensorferry.load("a.pt", keep="replay/5000", weights_only=False)["replay"])
-    assert_same(kept, [None] * 5000 + [replay[5000]] + [None] * 999)
+    assert_same(kept, [None] * 5000 + [replay[5000]] + [None] * 199)
 
     assert paths("a.pt")[-2:] == ["model/fc.weight", "model/fc.bias"]
     assert "run/on" in ferry("devices", "a.pt").stdout

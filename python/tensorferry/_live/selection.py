@@ -43,16 +43,16 @@ class _Guide:
     """Keeps a walk out of what the selectors select."""
 
     def __init__(self, selectors: list[str], *, only_searching: bool = False) -> None:
-        self._states: dict[Node | None, list[_core.Match]] = {None: [_core.Match(s) for s in selectors]}
+        self._states: dict[Node | None, _core.Matches | None] = {None: _core.Matches(selectors)}
         self._selected: set[Node | None] = set()
         self._only_searching = only_searching
 
     def depth_of(self, node: Node) -> Depth:
         origin, step = node.first.segment()
         before = self._states[origin]
-        states = before if step is None else [s for state in before if (s := state.step(step)) is not None]
+        states = before if step is None or before is None else before.step(step)
         self._states[node] = states
-        if node.first.holder in self._selected or any(state.selected for state in states):
+        if node.first.holder in self._selected or (states and states.ending):
             self._selected.add(node)
             return Depth.RELEVANT if _is_within_reach_of_an_owner(node) else Depth.NOTHING
         # The path of a submodule's attribute starts at the outermost module.
@@ -89,14 +89,14 @@ def _has_loose_parameters(walk: Walk, skipped: set[Node]) -> bool:
 def _select(obj: object, walk: Walk, selectors: list[str]) -> set[Node]:
     number_optimizer_state(walk)
     selected: set[Node] = set()
+    subtrees, matched = _matches(walk, selectors)
     for selector in selectors:
-        subtrees = _matches(walk, selector)
-        if not subtrees and not _matches_anything(obj, selector):
+        if selector not in matched and not _matches_anything(obj, selector):
             paths = [place.path for place in walk.places[:_MAX_PATHS_FOR_HINT]]
             _core.fail_no_match(f"this {type(obj).__name__}", selector, paths)
-        for top in subtrees:
-            if top not in selected:
-                selected.update(top.subtree())
+    for top in subtrees:
+        if top not in selected:
+            selected.update(top.subtree())
     return selected
 
 
@@ -106,22 +106,26 @@ def _matches_anything(obj: object, selector: str) -> bool:
     everything = None if "*" in selector else _core.Sieve(lambda _: (_core.Contents.RELEVANT, False, []), [])
     with walk_for_move(obj, _Guide([selector], only_searching=True).depth_of, everything) as walk:
         number_optimizer_state(walk)
-        return bool(_matches(walk, selector))
+        return bool(_matches(walk, [selector])[0])
 
 
-def _matches(walk: Walk, selector: str) -> list[Node]:
-    states: dict[Node | None, _core.Match | None] = {None: _core.Match(selector)}
-    found = []
+def _matches(walk: Walk, selectors: list[str]) -> tuple[list[Node], set[str]]:
+    """Returns the selected nodes, and the selectors that select any."""
+    states: dict[Node | None, tuple[_core.Matches | None, bool]] = {None: (_core.Matches(selectors), False)}
+    found, matched = [], set()
     for place in walk.places:
         origin, step = place.segment()
-        state = states[origin]
+        state, is_selected = states[origin]
         if state is not None and step is not None:
             state = state.step(step)
+        ending = state.ending if state else []
+        is_selected = is_selected or bool(ending)
         if place.node.first is place:
-            states[place.node] = state
-        if state is not None and state.selected and not _is_cycle(place):
+            states[place.node] = state, is_selected
+        if is_selected and not _is_cycle(place):
             found.append(place.node)
-    return found
+            matched.update(ending)
+    return found, matched
 
 
 def _is_cycle(place: Place) -> bool:
