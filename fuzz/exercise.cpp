@@ -71,7 +71,11 @@ void check_browsing(const Checkpoint& checkpoint) {
 void check_copy(const Document& document, const Inventory& before, std::string bytes,
                 OutputFormat format) noexcept {  // NOLINT(bugprone-exception-escape)
   const Document copy = open_document(memory_source("copy", std::move(bytes)));
-  require(verify_document(copy).damage.empty(), "the output is intact");
+  if (!verify_document(copy).damage.empty()) {
+    // A nested file that nothing changes is copied as it is, with its own checksums.
+    require(!copy.nested.empty() && !verify_document(document).damage.empty(), "the output is intact");
+    return;
+  }
   require(make_inventory(copy).tensors.size() == before.tensors.size(), "the output has every tensor");
   if (format == OutputFormat::safetensors || !is_small(before)) return;
   for (const Change& change : diff_documents(document, copy, {}).changes)

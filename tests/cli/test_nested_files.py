@@ -253,6 +253,8 @@ def test_damage_in_a_nested_file_never_gets_a_fresh_checksum(options):
     assert "module_/weight" in refused("in.pkl", "--to", "cpu", "--cast", "f16", *options)
     with pytest.raises(tensorferry.DamagedFileError):
         tensorferry.load("in.pkl", "cpu")
+    ferry("edit", "in.pkl", "-o", "copy", *options)
+    assert "module_/weight" in ferry("verify", "copy", status=1).stdout
 
 
 @pytest.mark.parametrize(("outer", "options"), [("pickle", []), ("pickle", ["--format=pickle"]), ("zip", [])])
