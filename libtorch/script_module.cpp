@@ -17,8 +17,10 @@ class ScriptWalk {
     found_.modules.push_back({"", 0});
     add_object(module._ivalue(), "", {});
     // NOLINTNEXTLINE(modernize-loop-convert): walking a function can add others.
-    for (std::size_t i = 0; i < found_.functions.size(); ++i)
+    for (std::size_t i = 0; i < found_.functions.size(); ++i) {
       add_block(*found_.functions[i], *found_.functions[i]->graph()->block());
+      add_defaults(*found_.functions[i]);
+    }
     return std::move(found_);
   }
 
@@ -95,6 +97,16 @@ class ScriptWalk {
           add_function(*method);
       }
       if (node->kind() == c10::prim::Constant) add_constant(function, *node);
+    }
+  }
+
+  /// A tensor that is the default of an argument is a constant too, although no node holds it.
+  void add_defaults(const torch::jit::GraphFunction& function) {
+    out_ = &found_.constants;
+    for (const c10::Argument& argument : function.getSchema().arguments()) {
+      const std::optional<c10::IValue>& fallback = argument.default_value();
+      if (fallback && fallback->isTensor())
+        add_value(*fallback, {c10::str("<constants>/", constant_count_++)});
     }
   }
 

@@ -134,7 +134,7 @@ class ScriptMove {
     for (const c10::Argument& old : function.getSchema().arguments()) {
       const std::optional<c10::IValue>& fallback = old.default_value();
       arguments.push_back(
-          fallback && fallback->isDevice()
+          fallback && (fallback->isDevice() || fallback->isTensor())
               ? c10::Argument(old.name(), old.type(), old.N(), moved(*fallback, true), old.kwarg_only())
               : old);
     }

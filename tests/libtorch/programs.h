@@ -44,7 +44,7 @@ TEST(Programs, AModelTracedOnTheCpuRunsOnADeviceOnceRetargeted) {
 }
 
 TEST(Programs, LoadIntoLoadsPackedWeightsAndAttributes) {
-  for (const char* name : {"scripted", "dynamic", "static", "lstm"}) {
+  for (const char* name : {"scripted", "dynamic", "static", "lstm", "defaulted"}) {
     SCOPED_TRACE(name);
     torch::jit::Module model = torch::jit::load(program(name).string());
     const at::Tensor expected = output_of(program(name, 1));

@@ -55,6 +55,11 @@ class Recurrent(nn.Module):
         return self.lstm(x[None])[0]
 
 
+class Defaulted(nn.Linear):
+    def forward(self, x, shift: torch.Tensor = torch.ones(4)):  # noqa: B008
+        return x @ self.weight + shift
+
+
 def statically_quantized():
     model = Convolving().eval()
     model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
@@ -74,6 +79,7 @@ MAKERS = {
     "dynamic": lambda: script(dynamically_quantized()),
     "frozen_dynamic": lambda: freeze(script(dynamically_quantized())),
     "static": lambda: script(statically_quantized()),
+    "defaulted": lambda: script(Defaulted(4, 4)),
     "lstm": lambda: script(Recurrent()),
 }
 
