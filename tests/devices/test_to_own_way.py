@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import tensorferry as ferry
+from tensorferry._live.move import moving_ids
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -473,6 +474,17 @@ def test_an_interrupt_among_plain_layers_does_too():
         ).result()
 
 
+def test_an_interrupt_at_the_edge_of_a_with_block_leaves_no_mode_behind():
+    def make():
+        model = with_plain_layers()
+        model[1].rnn = nn.RNN(1, 1, bias=False)
+        return model
+
+    with ThreadPoolExecutor(1) as thread:
+        files = "_live/move.py", "contextlib.py", "grad_mode.py"
+        thread.submit(interrupt_everywhere, make, torch.float64, files).result()
+
+
 def with_a_helper():
     model = holding(pair=(torch.ones(1), {torch.ones(1)}), part=Pipeline(net=nn.Linear(1, 1, bias=False)))
     model.weight.grad, model.device = torch.ones(2, 2), CPU
@@ -497,6 +509,7 @@ def interrupt_everywhere(make, target, files):
         stopped = interrupted(lambda model=model: ferry.to(model, target), {line, line + 9}, files)
         assert state(model) in outcomes, line
         assert torch.is_grad_enabled()
+        assert not moving_ids.get()
         assert not torch.overrides._get_current_function_mode_stack()
         if not stopped:
             break

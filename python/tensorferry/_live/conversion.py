@@ -1,5 +1,6 @@
 """The target of a move, and the facts about a tensor that decide how it is copied there."""
 
+import contextlib
 from dataclasses import dataclass
 
 import torch
@@ -61,6 +62,20 @@ class Request:
 
 CPU = torch.device("cpu")
 NO_CHANGE = Request()
+
+
+def autograd_off() -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which new tensors have no history, and are no inference tensors.
+
+    It enters `inference_mode` only if it has to. If a KeyboardInterrupt keeps that from ending, it ends when
+    the traceback is freed, and then brings back the grad mode of long ago.
+    """
+    if not torch.is_inference_mode_enabled():
+        return torch.no_grad()
+    stack = contextlib.ExitStack()
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.no_grad())
+    return stack
 
 
 def views_a_storage(tensor: torch.Tensor) -> bool:

@@ -6,17 +6,18 @@ that, and a node for each of its tensors would take longer than converting them.
 """
 
 import contextlib
+import operator
 import types
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from tensorferry._live import containers, placement
 from tensorferry._live.changes import Changes
-from tensorferry._live.conversion import CPU, Request, storage_id, views_a_storage
+from tensorferry._live.conversion import CPU, Request, autograd_off, storage_id, views_a_storage
 from tensorferry._live.custom_movers import Preparation, registered_mover
 from tensorferry._live.device_attributes import DEVICE_ATTRIBUTES
 from tensorferry._live.own_way import OWN_METHODS, class_way, own_way
@@ -27,16 +28,16 @@ _SPECIAL_ATTRIBUTES = frozenset({*DEVICE_ATTRIBUTES, *OWN_METHODS, placement.DEV
 
 
 class PlainLayers:
-    """The plain layers that one walk has left out."""
+    """The plain layers that the walks of one move leave out."""
 
-    def __init__(self, request: Request, waiting: Container[int] | None = None) -> None:
-        """With `waiting`, a layer whose id is not in that is plain only if the request leaves it as it is."""
-        self._request, self._waiting = request, waiting
+    def __init__(self, request: Request) -> None:
+        self._request = request
         self._sieve = new_sieve()
         self._target = torch.empty(0, device=request.device or CPU)
         self._is_plain_class = cache(_is_plain_class)
         self._parents: dict[int, nn.Module | None] = {}  # This has the id of every module that was scanned.
         self._shown: set[int] = set()  # The ids of those that are not plain, and of their ancestors.
+        self._done: set[int] = set()  # The ids of the layers that an owner's code has moved.
         self._by_storage: dict[int, nn.Module] = {}
         self._outermost: list[tuple[Node, str, nn.Module]] = []  # Each with its parent, and its name there.
 
@@ -45,6 +46,7 @@ class PlainLayers:
 
     def walk(self, walk: Callable[..., Walk]) -> Walk:
         """Returns `walk(sieve=..., omits=...)`, which is repeated if it finds a layer in another way too."""
+        self._outermost.clear()
         while not compat.converts_by_replacing():
             found = walk(sieve=self._sieve, omits=self._omits)
             needs_all = bool(self._outermost) and _needs_every_layer(found)
@@ -61,28 +63,33 @@ class PlainLayers:
         self._parents.clear()
         self._by_storage.clear()
 
-    def ids_outside(self, nodes: Container[Node]) -> set[int]:
-        """Returns the ids of the layers that have yet to move, other than those that the nodes hold."""
-        tops = (top for parent, _, top in self._outermost if parent not in nodes)
-        return {id(layer) for layer in self._yet_to_move(tops)}
-
     @contextlib.contextmanager
     def left_to_own_code(self, nodes: Container[Node], mode: object, changes: Changes) -> Iterator[None]:
-        """Lets the code of the nodes convert their layers, without the cost of `mode` watching that."""
+        """Lets the code of the nodes convert their layers, without the cost of `mode` watching that.
+
+        A layer that the code leaves behind, or changes in another way, is no longer plain.
+        """
         tops = [top for parent, _, top in self._outermost if parent in nodes]
-        _record_for_undo(_with_descendants(tops), changes, attributes=True)
+        layers = _with_descendants(tops)
+        before = [_Contents.of(layer) for layer in layers]
+        changes.on_undo(_restore, layers, before)
         apply = partial(compat.apply_outside_mode, mode)
         for top in tops:
             vars(top)[compat.APPLY] = types.MethodType(apply, top)
         yield
         for top in tops:
             vars(top).pop(compat.APPLY, None)
+        self._done.update(map(id, layers))
+        for layer, contents in zip(layers, before, strict=True):
+            if not contents.were_only_converted(layer, self._request):
+                self._show(layer)
 
     def convert(self, changes: Changes) -> None:
         """Moves the layers that no owner's code has had."""
-        layers, request = self._yet_to_move(top for _, _, top in self._outermost), self._request
-        _record_for_undo(layers, changes, attributes=False)
-        with torch.inference_mode(False), torch.no_grad():
+        layers = _with_descendants(top for _, _, top in self._outermost if id(top) not in self._done)
+        request = self._request
+        changes.on_undo(_restore, layers, [_Contents.of(layer) for layer in layers])
+        with autograd_off():
             for layer in layers:
                 parameters, buffers, _ = compat.module_tables(layer)
                 try:
@@ -97,11 +104,6 @@ class PlainLayers:
                 except Exception as error:
                     error.add_note(f"tensorferry could not move {self._path(layer, name)}.")
                     raise
-
-    def _yet_to_move(self, tops: Iterable[nn.Module]) -> list[nn.Module]:
-        if self._waiting is None:
-            return _with_descendants(tops)
-        return [layer for layer in _with_descendants(tops) if id(layer) in self._waiting]
 
     def _path(self, layer: nn.Module, name: str) -> str:
         while id(parent := self._parents[id(layer)]) not in self._shown and parent is not None:
@@ -167,8 +169,6 @@ class PlainLayers:
         """True for a dense tensor with values, whose storage no tensor scanned so far has."""
         if not compat.is_dense_like(tensor, self._target):
             return False
-        if self._waiting is not None and id(module) not in self._waiting and self._request.changes(tensor):
-            return False
         storage = tensor.untyped_storage()
         if (identity := getattr(storage, compat.STORAGE_IDENTITY)) in self._by_storage:
             self._show(self._by_storage[identity])
@@ -220,33 +220,46 @@ def _with_descendants(tops: Iterable[nn.Module]) -> list[nn.Module]:
     return layers
 
 
-def _record_for_undo(layers: list[nn.Module], changes: Changes, *, attributes: bool) -> None:
-    """Records the layers' tensors. With `attributes`, it also records what other code may change in them."""
-    tables, tensors = [], []
-    for layer in layers:
+class _Contents(NamedTuple):
+    """What a layer held before it was converted."""
+
+    attributes: dict[str, Any]
+    tables: list[dict[str, Any]]
+    values: list[tuple[torch.Tensor, torch.Tensor]]  # Each tensor with its data.
+    gradients: list[torch.Tensor | None]  # One for each parameter.
+
+    @staticmethod
+    def of(layer: nn.Module) -> "_Contents":
         parameters, buffers, children = compat.module_tables(layer)
-        if attributes:
-            tables += (vars(layer), parameters, buffers, children)
-            tensors += buffers.values()
-        elif buffers:
-            tables.append(buffers)
-        tensors += parameters.values()
-    tensors = [tensor for tensor in tensors if tensor is not None]
-    gradients = [tensor.grad for tensor in tensors]
-    values = [tensor.data for tensor in tensors]
-    gradient_values = [None if gradient is None else gradient.data for gradient in gradients]
-    contents = [table.copy() if table else () for table in tables]
+        gradients = [None if weight is None else weight.grad for weight in parameters.values()]
+        tensors = (*parameters.values(), *buffers.values(), *gradients)
+        values = [(tensor, tensor.data) for tensor in tensors if tensor is not None]
+        return _Contents(
+            vars(layer).copy(), [parameters.copy(), buffers.copy(), children.copy()], values, gradients
+        )
 
-    def restore() -> None:
-        for table, content in zip(tables, contents, strict=True):
+    def were_only_converted(self, layer: nn.Module, request: Request) -> bool:
+        parameters, buffers, children = compat.module_tables(layer)
+        for tensor in (*parameters.values(), *buffers.values(), *self.gradients):
+            if tensor is not None and request.changes(tensor):
+                return False
+        return _is_same(vars(layer), self.attributes) and _is_same(children, self.tables[-1])
+
+
+def _is_same(table: dict[str, Any], copy: dict[str, Any]) -> bool:
+    return len(table) == len(copy) and all(map(operator.is_, table.values(), copy.values()))
+
+
+def _restore(layers: list[nn.Module], before: list[_Contents]) -> None:
+    for layer, contents in zip(layers, before, strict=True):
+        vars(layer).update(contents.attributes)
+        for name in vars(layer).keys() - contents.attributes.keys():
+            del vars(layer)[name]
+        for table, copy in zip(compat.module_tables(layer), contents.tables, strict=True):
             table.clear()
-            table.update(content)
-        for tensor, old, gradient, old_gradient in zip(
-            tensors, values, gradients, gradient_values, strict=True
-        ):
-            tensor.data = old
-            if gradient is not None:
-                gradient.data = old_gradient
-            tensor.grad = gradient
-
-    changes.on_undo(restore)
+            table.update(copy)
+        for tensor, data in contents.values:
+            tensor.data = data
+        for weight, gradient in zip(contents.tables[0].values(), contents.gradients, strict=True):
+            if weight is not None:
+                weight.grad = gradient

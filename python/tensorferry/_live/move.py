@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -13,13 +13,12 @@ moving_ids: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("und
 """The ids of the objects being moved. If their own code starts another move, that code is not run again."""
 
 
-@contextlib.contextmanager
-def mark_moving(objs: Iterable[object]) -> Iterator[None]:
-    token = moving_ids.set(moving_ids.get().union(map(id, objs)))
-    try:
-        yield
-    finally:
-        moving_ids.reset(token)
+def mark_moving(objs: Iterable[object]) -> contextlib.ExitStack:
+    """Marks the objects until a `with` block ends. A generator that an interrupt left would end too late."""
+    stack, before = contextlib.ExitStack(), moving_ids.get()
+    stack.callback(moving_ids.set, before)
+    moving_ids.set(before.union(map(id, objs)))
+    return stack
 
 
 class Move:

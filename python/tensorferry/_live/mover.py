@@ -5,7 +5,7 @@ to it, runs the registered movers, updates `device` attributes, and finally call
 """
 
 import contextlib
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -60,7 +60,8 @@ class Mover:
         self._finished = False
 
     def __enter__(self) -> Self:
-        # A KeyboardInterrupt can come between a `with torch.no_grad()` and its end.
+        # A KeyboardInterrupt can keep a `with` block from ending.
+        self.changes.on_undo(moving_ids.set, moving_ids.get())
         self.changes.on_undo(torch.set_grad_enabled, torch.is_grad_enabled())
         return self
 
@@ -171,8 +172,7 @@ class _Pass(contextlib.ExitStack):
         )
         return any([steps[type(node.obj)](node, plan, self._changes) for node in nodes])  # noqa: C419
 
-    def _walk_again(self, had_their_turn: Container[Node] = ()) -> None:
-        """A plain layer of the nodes that `had_their_turn` is left out again only if it has arrived."""
+    def _walk_again(self) -> None:
         skipped = {id(node.obj) for node in self._skipped}
 
         def depth_of(node: Node) -> Depth:
@@ -180,12 +180,7 @@ class _Pass(contextlib.ExitStack):
 
         root = self._changes.current(self._walk.roots[0].node.obj)
         walk = partial(walk_for_move, root, depth_of if skipped else None)
-        if self._layers:
-            self._layers = PlainLayers(self._request, self._layers.ids_outside(had_their_turn))
-            self.callback(self._layers.close)
-            self._walk = self.enter_context(self._layers.walk(walk))
-        else:
-            self._walk = self.enter_context(walk())
+        self._walk = self.enter_context(self._layers.walk(walk) if self._layers else walk())
         self._skipped = {node for node in self._walk.nodes if id(node.obj) in skipped} if skipped else set()
 
     def _run_own_code(self, plan: Plan) -> None:
@@ -202,8 +197,8 @@ class _Pass(contextlib.ExitStack):
             self._scopes = verdicts.scopes
             if not verdicts.due:
                 return
-            if inside := self._own_code.run(walk, self._layers, plan, verdicts.due, self._skipped):
-                self._walk_again(inside)
+            if self._own_code.run(walk, self._layers, plan, verdicts.due, self._skipped):
+                self._walk_again()
                 if self._own_code.restore_identities(walk, self._walk):
                     self._walk_again()
                 plan = self._first_plan()[0]

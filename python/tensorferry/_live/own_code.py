@@ -15,7 +15,14 @@ from tensorferry._live import placement
 from tensorferry._live.authority import Scope
 from tensorferry._live.changes import Changes, tensor_snapshot
 from tensorferry._live.containers import snapshot
-from tensorferry._live.conversion import NO_CHANGE, Request, moves_itself, storage_id, views_a_storage
+from tensorferry._live.conversion import (
+    NO_CHANGE,
+    Request,
+    autograd_off,
+    moves_itself,
+    storage_id,
+    views_a_storage,
+)
 from tensorferry._live.layers import PlainLayers
 from tensorferry._live.move import mark_moving
 from tensorferry._live.own_way import own_way
@@ -50,8 +57,8 @@ class OwnCode:
 
     def run(
         self, walk: Walk, layers: PlainLayers, plan: Plan, due: dict[Node, Request], skipped: set[Node]
-    ) -> set[Node]:
-        """Runs the code of the owners that are due, and returns all that is inside those whose code ran."""
+    ) -> bool:
+        """Runs the code of the owners that are due, and returns whether any ran."""
         self.done.update({id(node.obj): request for node, request in due.items()})
         changing = _holders_of(plan.requests)
         owners = [
@@ -60,7 +67,7 @@ class OwnCode:
             if not request.is_empty and (node.is_module or node in changing)
         ]
         if not owners:
-            return set()
+            return False
         inside = _reachable(owners)
         restores = {
             node: tensor_snapshot(node.obj) if node.is_tensor else snapshot(node.obj) for node in inside
@@ -87,7 +94,7 @@ class OwnCode:
         for node in (node for node in inside if node in skipped):
             restores[node]()
         self._changes.replace(results)
-        return set(inside)
+        return True
 
     def _call(self, owner: Node, request: Request) -> object:
         if (way := own_way(owner.obj)) is None:
@@ -107,7 +114,7 @@ class OwnCode:
 
     def value_for(self, node: Node, request: Request, *, keeps_identity: bool) -> torch.Tensor:
         """Returns the result of a conversion that the code has asked for."""
-        with torch.inference_mode(False), torch.no_grad():
+        with autograd_off():
             try:
                 values = self._converter.remembered(node.obj, request)
             except Exception as error:

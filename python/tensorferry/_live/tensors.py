@@ -8,7 +8,7 @@ from torch import nn
 from tensorferry._errors import warn
 from tensorferry._live import subclasses
 from tensorferry._live.changes import Changes
-from tensorferry._live.conversion import Request, moves_itself, storage_id, views_a_storage
+from tensorferry._live.conversion import Request, autograd_off, moves_itself, storage_id, views_a_storage
 from tensorferry._live.plan import Plan, is_trainable_leaf
 from tensorferry._live.views import convert_views
 from tensorferry._live.walk import Node
@@ -78,7 +78,7 @@ def move_tensors(plan: Plan, converter: Converter, changes: Changes) -> None:
     values: dict[Node, torch.Tensor] = {}
     outside: list[tuple[torch.Tensor, torch.Tensor]] = []
     try:
-        with torch.inference_mode(False), torch.no_grad():
+        with autograd_off():
             _convert_all(plan, converter, values)
             outside += [(base, converter.convert(base, plan.request)) for base in plan.bases_outside]
             _put_in_place(plan, values, outside, changes)
