@@ -106,3 +106,12 @@ def test_a_copy_that_a_modules_own_to_makes_is_an_ordinary_module(device):
     moved = ferry.to(original, device)
     assert (original[0].weight.device.type, moved[0].weight.device) == ("cpu", device)
     assert vars(moved[0]).keys() == vars(original[0]).keys() == vars(nn.Linear(1, 1)).keys()
+
+
+def test_what_a_new_model_from_a_modules_own_to_has_left_stays(device):
+    class Rebuilds(nn.Sequential):
+        def to(self, *args):
+            return Rebuilds(nn.Linear(1, 1), nn.Linear(1, 1).to(*args))
+
+    moved, other = ferry.to([Rebuilds(nn.Linear(1, 1)), nn.Sequential(nn.Linear(1, 1))], device)
+    assert [layer.weight.device for layer in (*moved, *other)] == [torch.device("cpu"), device, device]

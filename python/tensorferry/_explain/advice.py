@@ -172,6 +172,8 @@ def _is_alias(context: ErrorContext, operand: Operand, holder: str) -> bool:
     frame, name = context.user_frames[-1] if context.user_frames else None, operand.variable
     if frame is None or name in (None, holder) or name != operand.text or name in frame.loop_variables:
         return False
+    if operand.tensor is not None and is_trainable_leaf(operand.tensor):  # It moves in place.
+        return False
     return holder in frame.variables and bool(frame.bindings(operand.text, frame.line))
 
 

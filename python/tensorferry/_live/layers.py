@@ -34,10 +34,11 @@ class PlainLayers:
         self._request = request
         self._sieve = new_sieve()
         self._target = torch.empty(0, device=request.device or CPU)
-        self._is_plain_class = cache(_is_plain_class)
+        self._is_plain_class: Callable[[type], bool] = cache(_is_plain_class)
         self._parents: dict[int, nn.Module | None] = {}  # This has the id of every module that was scanned.
         self._shown: set[int] = set()  # The ids of those that are not plain, and of their ancestors.
         self._done: set[int] = set()  # The ids of the layers that an owner's code has moved.
+        self._has_code_run = False  # A model that appears after that is one that an owner's code has made.
         self._by_storage: dict[int, nn.Module] = {}
         self._outermost: list[tuple[Node, str, nn.Module]] = []  # Each with its parent, and its name there.
 
@@ -69,6 +70,7 @@ class PlainLayers:
 
         A layer that the code leaves behind, or changes in another way, is no longer plain.
         """
+        self._has_code_run = True
         tops = [top for parent, _, top in self._outermost if parent in nodes]
         layers = _with_descendants(tops)
         before = [_Contents.of(layer) for layer in layers]
@@ -114,7 +116,7 @@ class PlainLayers:
 
     def _omits(self, parent: Node, name: str, layer: Any) -> bool:
         if id(parent.obj) not in self._parents:
-            if parent.module is not None or _is_in_an_owner(parent):
+            if self._has_code_run or parent.module is not None or _is_in_an_owner(parent):
                 return False
             self._scan(parent.obj)
         is_plain = id(layer) not in self._shown and self._parents.get(id(layer)) is parent.obj

@@ -133,8 +133,10 @@ def _is_expected_to_follow(node: Node) -> bool:
 def _is_added_to(node: Node) -> bool:
     """True for a counter or a running sum. It may be exact now, but would soon stop growing."""
     holder = node.first.holder
-    is_attribute = holder is not None and node.first.link is Link.ATTRIBUTE
-    return is_attribute and node.first.name in accumulators_of(type(holder and holder.obj))
+    if holder is None or node.first.link is not Link.ATTRIBUTE:
+        return False
+    cls: Any = type(holder.obj)
+    return node.first.name in accumulators_of(cls)
 
 
 def _is_double_on_purpose(node: Node, request: Request) -> bool:

@@ -25,7 +25,7 @@ OWN_METHODS = ("to", "_apply")
 
 def own_way(obj: object) -> "OwnWay | None":
     """Returns the object's own way of moving, or None if it has none."""
-    cls = type(obj)
+    cls: Any = type(obj)
     if issubclass(cls, nn.Module) and not (fields := vars(obj)).keys().isdisjoint(OWN_METHODS):
         patches = {name: fields[name] for name in OWN_METHODS if _is_patch(fields.get(name), obj)}
         if patches:
@@ -80,7 +80,7 @@ class OwnWay:
         result, rest = None, request
         if self.has_to:
             args, kwargs, rest = self._arguments(request)
-            with contextlib.suppress(NotImplementedError if self._is_stub else ()):
+            with contextlib.suppress(*[NotImplementedError] if self._is_stub else []):
                 result = self._bound_to(obj)(*args, **kwargs) if rest != request else None
         if self._is_module and not rest.is_empty:
             nn.Module.to(obj, device=rest.device, dtype=rest.dtype, non_blocking=rest.non_blocking)
