@@ -169,7 +169,7 @@ class Capture {
     if (!dtype || facts(*dtype).family == Family::quantized || nb::len(dict_.of(object)) != 0)
       return std::nullopt;
     // PyTorch warns that a tensor's hooks are not saved.
-    if (!object.type().is(parameter_type_) && !hooks_.of(object).is_none()) return std::nullopt;
+    if (!object.type().is(parameter_type_) && nb::bool_(hooks_.of(object))) return std::nullopt;
     const Tensor tensor{
         .dtype = *dtype,
         .requires_grad = is_true(requires_grad_.of(object)),

@@ -6,6 +6,7 @@
 #include "graph/values.h"
 #include "io/transfer/locate.h"
 #include "large_bytes.h"
+#include "load/allowlist.h"
 #include "load/sanitized_pickle.h"
 #include "ops/verify.h"
 #include "records.h"
@@ -57,10 +58,11 @@ std::vector<std::uint64_t> sizes(const Loader& loader, const Ids& ids) {
 std::vector<std::pair<nb::str, nb::str>> placeholder_globals(const Loader& loader) {
   const Graph& graph = loader.document->graph;
   std::vector<std::pair<nb::str, nb::str>> names;
-  std::set<std::string_view> seen;
-  for (const NodeId global : loader.sanitized.placeholders) {
-    if (seen.insert(graph.bytes(global)).second)
-      names.emplace_back(to_str(graph.global_module(global)), to_str(graph.global_name(global)));
+  std::set<NodeId> seen;
+  for (const NodeId node : loader.sanitized.placeholders) {
+    if (!seen.insert(node).second) continue;
+    if (const std::optional<GlobalName> named = global_named_by(graph, node))
+      names.emplace_back(to_str(named->module), to_str(named->name));
   }
   return names;
 }

@@ -1,16 +1,10 @@
-"""Implements `patch`, which makes `torch.load` and `torch.save` ours for the whole process.
-
-It replaces the code of PyTorch's two functions and not their names. So it also reaches a module that has
-imported them earlier, and it neither undoes nor is undone by other libraries that wrap them.
-"""
+"""Implements `patch`, and what `torch.load` and `torch.save` do while it lasts."""
 
 import contextlib
-import inspect
 import os
 import pickle
 import stat
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,13 +19,9 @@ from tensorferry._loading.load import load
 from tensorferry._run import settings
 from tensorferry._saving import pytorch_writer
 from tensorferry._saving.capture import capture
-from tensorferry._torch import host, serialization
+from tensorferry._torch import entry_points, host, serialization
 
 _OWN_LOAD_ARGUMENTS = frozenset(("keep", "drop", "root", "place", "unknown", "verify"))
-
-_maps: dict[object, DeviceMap] = {}
-"""This holds the map of each handle that has not been removed. The last one applies."""
-_lock = threading.RLock()
 
 
 def patch(map_location: MapLocation = None) -> Handle:
@@ -43,47 +33,10 @@ def patch(map_location: MapLocation = None) -> Handle:
         map_location: What `load` takes. It applies to each call that gives none, and to a device that a call
             asks for but this host lacks.
     """
-    device_map, key = DeviceMap(map_location), object()
+    device_map = DeviceMap(map_location)
     if not device_map._is_function:
         device_map._native([])  # A misspelled device is reported here, and not by some later load.
-    for function, _ in _ENTRIES:
-        if getattr(function.shared, "__module__", None) != "torch.serialization":
-            raise Error(
-                f"{function.shared!r} has taken the place of a function of torch.serialization.",
-                remedy="Call ferry.patch() before importing the library that does this.",
-            )
-    with _lock:
-        _maps[key] = device_map
-        for function, entry in _ENTRIES:
-            function.shared.__signature__ = inspect.signature(function.stock)
-            function.shared.__code__ = entry.__code__
-    return Handle(lambda: _remove(key))
-
-
-def _remove(key: object) -> None:
-    with _lock:
-        del _maps[key]
-        for function, _ in () if _maps else _ENTRIES:
-            function.shared.__code__ = function.stock.__code__
-            del function.shared.__signature__
-
-
-# The code of these two runs with the globals of torch.serialization, so it has to import what it needs.
-
-
-def _enter_load(*args: Any, **kwargs: Any) -> Any:
-    from tensorferry._patch import _load
-
-    return _load(*args, **kwargs)
-
-
-def _enter_save(*args: Any, **kwargs: Any) -> None:
-    from tensorferry._patch import _save
-
-    _save(*args, **kwargs)
-
-
-_ENTRIES = ((serialization.LOAD, _enter_load), (serialization.SAVE, _enter_save))
+    return Handle(entry_points.divert(device_map))
 
 
 class _CallMap(DeviceMap):
@@ -122,11 +75,11 @@ class _CallMap(DeviceMap):
         return _core.Map.pairs(pairs) if any(source != target for source, target in pairs) else _core.Map()
 
 
-def _load(f: File, map_location: MapLocation = None, pickle_module: Any = None, **options: Any) -> Any:
+def patched_load(f: File, map_location: MapLocation = None, pickle_module: Any = None, **options: Any) -> Any:
     # Some versions of PyTorch unpickle each storage of a plain pickle through torch.load.
     if getattr(sys._getframe(1).f_back, "f_globals", {}).get("__name__") == "torch.storage":
-        return serialization.LOAD.stock(f, map_location, pickle_module, **options)
-    device_map = _CallMap(map_location, [DeviceMap(), *_maps.copy().values()][-1])
+        return serialization.stock_load(f, map_location, pickle_module, **options)
+    device_map = _CallMap(map_location, DeviceMap(entry_points.latest_map()))
     try:
         return load(f, device_map, pickle_module, **options)
     except Error as error:
@@ -135,12 +88,12 @@ def _load(f: File, map_location: MapLocation = None, pickle_module: Any = None, 
             raise
         refusal = error
     with _left_to_pytorch(refusal):
-        result = serialization.LOAD.stock(f, device_map._for_pytorch(), pickle_module, **options)
+        result = serialization.stock_load(f, device_map._for_pytorch(), pickle_module, **options)
     warn([f"PyTorch has loaded this file without checking its checksums, because {refusal.cause}"])
     return result
 
 
-def _save(
+def patched_save(
     obj: object,
     f: File,
     pickle_module: Any = pickle,

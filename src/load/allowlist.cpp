@@ -174,6 +174,22 @@ bool is_allowed_value(const Graph& graph, NodeId global) {
   return is_builtin_type(graph, global) || graph.is_global(global, "torch.nn.parameter", "Parameter");
 }
 
+std::optional<GlobalName> global_named_by(const Graph& graph, NodeId node) {
+  constexpr std::size_t kLongestMembers = 1024;
+  std::string members;
+  while (graph.is_call(node, "builtins", "getattr")) {
+    const Object& call = graph.object(node);
+    const Args args = graph.items(call.args);
+    if (call.call != Object::Call::reduce || args.size() != 2 || !graph.is(args[1], Kind::string) ||
+        members.size() + graph.bytes(args[1]).size() >= kLongestMembers)
+      return std::nullopt;
+    members = text(".{}{}", graph.bytes(args[1]), members);
+    node = args[0];
+  }
+  if (!graph.is(node, Kind::global)) return std::nullopt;
+  return GlobalName{std::string(graph.global_module(node)), text("{}{}", graph.global_name(node), members)};
+}
+
 bool writes_values(const Graph& graph, NodeId state) {
   if (state == kNoNode) return false;
   return std::ranges::any_of(attribute_dicts(graph, state), [&](NodeId dict) {

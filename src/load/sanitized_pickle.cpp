@@ -70,9 +70,13 @@ class SanitizingWriter final : public TensorWriter {
 
   [[nodiscard]] bool is_trusted(NodeId global) const {
     if (options_.unknown == Unknown::import) return true;
-    return graph().is(global, Kind::global) &&
-           options_.trusted.contains(
-               text("{}.{}", graph().global_module(global), graph().global_name(global)));
+    // A member that getattr fetches is real only if getattr and each class on the way are trusted too.
+    for (NodeId node = global;; node = graph().items(graph().object(node).args).front()) {
+      const std::optional<GlobalName> named = global_named_by(graph(), node);
+      if (!named || !options_.trusted.contains(text("{}.{}", named->module, named->name))) return false;
+      if (graph().is(node, Kind::global)) return true;
+      if (!options_.trusted.contains("builtins.getattr")) return false;
+    }
   }
 
   /// Pushes the global itself if `real` is true, and otherwise its placeholder.
@@ -304,9 +308,12 @@ std::string refusal_lines(const Document& document, const std::vector<Refusal>& 
   std::vector<std::string> names;
   std::unordered_map<std::string, std::vector<EntryId>> places;
   for (const Refusal& refusal : refusals) {
-    if (!graph.is(refusal.global, Kind::global) && refusals.size() > 1)
+    const std::optional<GlobalName> named = global_named_by(graph, refusal.global);
+    if (!named && refusals.size() > 1)
       continue;  // A computed callable has no name, and the globals that it uses are listed.
-    const auto [found, added] = places.try_emplace(class_name(graph, refusal.global));
+    const auto [found, added] = places.try_emplace(named && !graph.is(refusal.global, Kind::global)
+                                                       ? escaped(text("{}.{}", named->module, named->name))
+                                                       : class_name(graph, refusal.global));
     if (added) names.push_back(found->first);
     const auto entry = entries.find(refusal.node);
     std::vector<EntryId>& at = found->second;
@@ -341,9 +348,7 @@ SanitizedPickle sanitize_pickle(const Document& document, const SanitizeOptions&
       options.whole_tensors ? find_whole_tensors(document) : std::vector(document.storages.size(), kNoNode);
   SanitizingWriter writer(document, options, sanitized.whole_tensors);
   sanitized.pickle = writer.write(document.root);
-  for (const Refusal& refusal : writer.refusals()) {
-    if (document.graph.is(refusal.global, Kind::global)) sanitized.placeholders.push_back(refusal.global);
-  }
+  for (const Refusal& refusal : writer.refusals()) sanitized.placeholders.push_back(refusal.global);
   sanitized.large_bytes = writer.take_large_bytes();
   if (options.unknown != Unknown::error || writer.refusals().empty()) return sanitized;
   fail(ErrorKind::unsafe,

@@ -31,7 +31,7 @@ struct SanitizedPickle {
   /// For each storage, this holds the tensor that its persistent id must load as, or kNoNode if it must load
   /// as an untyped storage.
   std::vector<NodeId> whole_tensors;
-  std::vector<NodeId> placeholders;  ///< These globals, which may repeat, get placeholders.
+  std::vector<NodeId> placeholders;  ///< These callables, which may repeat, get placeholders.
 };
 
 /// Throws ErrorKind::unsafe, with a list of classes and paths, if the file needs something that the options

@@ -12,6 +12,7 @@ import shutil
 import types
 import warnings
 import zipfile
+import zoneinfo
 from pathlib import Path
 
 import dill
@@ -114,6 +115,36 @@ def test_a_handler_that_reads_pytorchs_error_can_allow_class_after_class(load):
 def test_a_handler_can_recognise_an_absent_gpu():
     with pytest.raises(ferry.DeviceError, match="Attempting to deserialize object on a CUDA device"):
         ferry.load(save(weights(), "in.pt", "cuda:63"))
+
+
+class Outer:
+    class Inner:
+        def __eq__(self, other):
+            return type(other) is type(self)
+
+        __hash__ = None
+
+
+@pytest.mark.parametrize(
+    ("value", "outer", "member"),
+    [
+        (Outer.Inner(), Outer, Outer.Inner),
+        (zoneinfo.ZoneInfo("UTC"), zoneinfo.ZoneInfo, zoneinfo.ZoneInfo._unpickle),
+    ],
+)
+def test_a_member_of_a_class_can_be_allowed(value, outer, member):
+    save(value, "in.pt")
+    with (
+        safe_globals([getattr, outer]),
+        pytest.raises(ferry.UnsafeFileError, match=f"{member.__qualname__} at "),
+    ):
+        ferry.load("in.pt")
+    with safe_globals([outer, member]), pytest.raises(ferry.UnsafeFileError, match="getattr"):
+        ferry.load("in.pt")
+    with safe_globals([getattr, outer, member]):
+        assert ferry.load("in.pt") == torch.load("in.pt") == value
+    with safe_globals([member]):
+        assert type(ferry.load("in.pt", unknown="placeholder")) is ferry.Placeholder
 
 
 # Other picklers
@@ -239,6 +270,13 @@ def test_a_hook_that_is_not_saved_is_warned_of():
 def test_a_zero_tensor_is_refused_with_pytorchs_reason():
     with pytest.raises(RuntimeError, match="ZeroTensor"):
         ferry.save(torch._efficientzerotensor((2,)), "f.pt")
+
+
+def test_a_loop_over_the_saves_of_a_stream_ends_as_with_pytorch():
+    stream = io.BytesIO(save("only", io.BytesIO(), legacy=True).getvalue())
+    assert ferry.load(stream) == "only"
+    with pytest.raises(EOFError):
+        ferry.load(stream)
 
 
 def test_a_stream_is_read_into_place():

@@ -53,6 +53,7 @@ def test_patched_loads_verify_and_follow_the_map(options, device):
     save(torch.ones(2), "saved.pt", "cuda:3")
     flip_bit(save(torch.ones(2), "flipped.pt"), "data/0")
     Path("app.py").write_text(
+        "from tensorferry import save\n"  # PyTorch is then first imported from within the package.
         "from torch import load\n"
         "print(*(load('saved.pt', where).device for where in (None, 'cuda:3', lambda *_: None, 'cpu')))\n"
         "load('flipped.pt')"

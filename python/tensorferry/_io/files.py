@@ -69,7 +69,7 @@ def opened(file: File, *, lasting: bool = False) -> Iterator[_core.Document]:
         stream.seek(0, os.SEEK_END)
         size = stream.tell()
         if 0 < size <= start:
-            raise Error(
+            raise _AtEndError(
                 f"{os.fsdecode(_name(stream))} is at its end.", remedy="To read it again, call seek(0) first."
             )
         document = _open_seekable(stream, start)
@@ -166,6 +166,10 @@ def _encoded(path: Path) -> bytes:
             "A file name cannot hold a null byte. To use bytes as a file, wrap them in io.BytesIO."
         )
     return encoded
+
+
+class _AtEndError(Error, EOFError):
+    """A loop that loads one save after another from a stream ends at PyTorch's EOFError."""
 
 
 class _NotAFileError(TypeError, AttributeError):

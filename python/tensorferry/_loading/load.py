@@ -103,7 +103,7 @@ def load(
                 raise
     if verify and _data_wanted() == "read":
         _verify(f)
-    return serialization.LOAD.stock(
+    return serialization.stock_load(
         f,
         device_map._for_pytorch(),
         pickle_module,

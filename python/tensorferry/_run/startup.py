@@ -7,6 +7,7 @@ import tensorferry.sim
 from tensorferry._errors import Error
 from tensorferry._imports import when_imported
 from tensorferry._run import notes, report, settings
+from tensorferry._torch import entry_points
 
 has_started = False
 
@@ -41,7 +42,7 @@ def set_up() -> None:
 
         redirect.install(wanted)
     if wanted.patches_io:
-        tensorferry.patch()
+        entry_points.divert(None)
 
 
 def _set_up_or_exit(torch: object) -> None:

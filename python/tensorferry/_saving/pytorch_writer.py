@@ -48,7 +48,7 @@ def write(obj: object, file: File, options: Options, *, durable: bool) -> None:
             _Stream(output.write, output.skip, 64 * _PIECE_BYTES).save(obj, options)
             output.commit()
     else:
-        serialization.SAVE.stock(obj, f, *options)
+        serialization.stock_save(obj, f, *options)
         if durable:
             make_durable(f)
 
@@ -68,7 +68,7 @@ class _Stream:
 
     def save(self, obj: object, options: Options) -> None:
         try:
-            serialization.SAVE.stock(obj, self, *options)
+            serialization.stock_save(obj, self, *options)
         finally:
             if self._failure is not None:
                 raise self._failure

@@ -3,15 +3,15 @@
 Like `compat`, this relies on names that PyTorch keeps private or has added lately.
 """
 
-import dataclasses
 import importlib
-import inspect
 import mmap
 import os
 import types
 from typing import Any
 
 import torch
+
+from tensorferry._torch import entry_points
 
 _torch: Any = torch
 _serialization: Any = torch.serialization
@@ -25,28 +25,7 @@ except ModuleNotFoundError:  # PyTorch 2.6 has none of its settings.
     _config = types.SimpleNamespace(load=None, save=None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Function:
-    """One of `torch.load` and `torch.save`."""
-
-    shared: Any
-    """Every reference in the process is to this object, whose code `patch` replaces."""
-    stock: Any
-    """This is a copy, which keeps PyTorch's code."""
-
-    @classmethod
-    def of(cls, wrapped: Any) -> "Function":
-        shared = inspect.unwrap(wrapped)
-        if not isinstance(shared, types.FunctionType):
-            return cls(shared, shared)
-        stock = types.FunctionType(
-            shared.__code__, shared.__globals__, shared.__name__, shared.__defaults__, shared.__closure__
-        )
-        stock.__kwdefaults__, stock.__annotations__ = shared.__kwdefaults__, shared.__annotations__
-        return cls(shared, stock)
-
-
-LOAD, SAVE = Function.of(_serialization.load), Function.of(_serialization.save)
+stock_load, stock_save = entry_points.function("load").stock, entry_points.function("save").stock
 
 
 def is_set(variable: str) -> bool:
