@@ -4,6 +4,7 @@
 #include <random>
 
 #include "base/limits.h"
+#include "base/text.h"
 #include "codec/pickle_reader.h"
 #include "codec/pickle_writer.h"
 #include "documents.h"
@@ -96,7 +97,7 @@ TEST(SelectorSet, FindsWhatEachSelectorFindsAlone) {
     std::vector<std::string> selectors;
     // These fill the globs that are simply tried, so that the later ones are looked up.
     for (int i = 0; i < 16 && seed % 2 == 0; ++i)
-      selectors.push_back(text("{}", std::string(20 + std::size_t(i), 'a') + "*"));
+      selectors.push_back(std::string(20 + static_cast<std::size_t>(i), 'a') + "*");
     const std::size_t fillers = selectors.size();
     for (int i = 0; i < 16; ++i) selectors.push_back(i % 2 == 0 ? drawn.selector() : drawn.glob_of(outline));
     const std::vector<std::vector<EntryId>> tops = find_tops(outline, selectors);
