@@ -37,10 +37,17 @@ target_precompile_headers(ferry_core PRIVATE <fmt/format.h> <algorithm> <filesys
   <mutex> <optional> <set> <span> <string> <unordered_map> <unordered_set> <variant> <vector>)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(ferry ${cli_sources})
-target_link_libraries(ferry PRIVATE ferry_core)
+list(FILTER cli_sources EXCLUDE REGEX "/main[.]cpp$")
+# The extension holds the command too, and runs it when an argument is a URL.
+add_library(ferry_command OBJECT ${cli_sources})
+ferry_own_target(ferry_command)
+set_target_properties(ferry_command PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(ferry_command PUBLIC ferry_core)
+target_include_directories(ferry_command INTERFACE cli)
+target_compile_definitions(ferry_command PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
+add_executable(ferry cli/main.cpp)
+target_link_libraries(ferry PRIVATE ferry_command)
 ferry_own_target(ferry)
-target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
 
 include(cmake/tensorferrySim.cmake)
 ferry_add_sim("${PROJECT_SOURCE_DIR}/sim" "${PROJECT_SOURCE_DIR}/include")

@@ -71,6 +71,9 @@ struct Command {
 
 [[nodiscard]] std::vector<Command> all_commands();
 
+/// Does all that the program does, given the words after its name.
+[[nodiscard]] Exit run_ferry(std::span<const std::string_view> words);
+
 /// Throws ErrorKind::argument for wrong usage. If `--help` is among the words, the result holds only that
 /// option.
 [[nodiscard]] Arguments parse_arguments(const Command& command, std::span<const std::string_view> words);

@@ -1,6 +1,7 @@
 // Implements `ferry convert`.
 #include "base/fail.h"
 #include "base/index_name.h"
+#include "base/urls.h"
 #include "command.h"
 #include "input.h"
 #include "rewrite.h"
@@ -8,23 +9,30 @@
 namespace ferry::cli {
 namespace {
 
+bool is_folder(const std::filesystem::path& out) {
+  try {
+    return detail::file_kind(out) == detail::FileKind::folder;
+  } catch (const detail::UrlFailure&) {
+    return false;  // Credentials may allow writing and nothing else. If not, the upload reports it.
+  }
+}
+
 Exit run_convert(const Arguments& arguments) {
   check_edit_options("convert", arguments);
-  const std::filesystem::path out = arguments.operands[1];
+  const std::filesystem::path out = file_path(arguments.operands[1]);
   if (out == "-")
     fail_usage("convert", "OUT needs to be the name of a file.", "To write to a pipe, use /dev/stdout.");
   SaveOptions options{.format = chosen_format("convert", arguments), .dry_run = arguments.has("--dry-run")};
   if (const std::optional<std::string> size = arguments.value("--max-shard-size")) {
     options.max_shard_size = detail::parse_size(*size);
-  } else if (std::error_code ignored; !out.has_filename() || detail::names_an_index(out) ||
-                                      std::filesystem::is_directory(out, ignored)) {
+  } else if (!out.has_filename() || detail::names_an_index(out) || is_folder(out)) {
     fail_usage("convert",
                detail::text("{} is a place for shards, but no size is given for them.",
                             detail::escaped(out.string())),
                "Add --max-shard-size, or name one file as OUT.");
   }
   Checkpoint checkpoint = Checkpoint::open(input_path(arguments.operands[0]));
-  rewrite(checkpoint, arguments, out, options);
+  rewrite(checkpoint, arguments, file_path(arguments.operands[1]), options);
   return Exit::done;
 }
 

@@ -43,7 +43,8 @@ Exit run_edit(const Arguments& arguments) {
             : "Use -o OUT for one file, or `ferry convert` with --max-shard-size, whose OUT may be the "
               "same folder.");
   }
-  std::optional<std::filesystem::path> out = arguments.value("--output");
+  std::optional<std::filesystem::path> out;
+  if (const std::optional<std::string> word = arguments.value("--output")) out = file_path(*word);
   SaveOptions options{.format = format, .dry_run = arguments.has("--dry-run")};
   // In place the content decides, not the name. For a pickle the library's default comes with its warning.
   if (!out && !format && checkpoint.format() != "pickle" && checkpoint.format() != "joblib")

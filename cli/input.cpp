@@ -1,13 +1,32 @@
 #include "input.h"
 
+#include <algorithm>
 #include <set>
 
+#include "base/urls.h"
 #include "terminal.h"
 
 namespace ferry::cli {
+namespace {
+
+constexpr std::string_view kLocalUrl = "file://";
+
+bool is_remote(const std::string& word) { return detail::is_url_text(word) && !word.starts_with(kLocalUrl); }
+
+}  // namespace
+
+bool names_a_url(const Arguments& arguments) {
+  return std::ranges::any_of(arguments.operands, is_remote) ||
+         is_remote(arguments.value("--output").value_or(""));
+}
+
+std::filesystem::path file_path(const std::string& word) {
+  if (is_remote(word)) return detail::url_system(word)->add(word);
+  return word.starts_with(kLocalUrl) ? word.substr(kLocalUrl.size()) : word;
+}
 
 std::filesystem::path input_path(const std::string& operand) {
-  return operand == "-" ? "/dev/stdin" : operand;
+  return operand == "-" ? "/dev/stdin" : file_path(operand);
 }
 
 Checkpoint open_for_reading(const std::string& file) {

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <exception>
 
+#include "base/cancellation.h"
 #include "base/text.h"
 #include "os/os.h"
 #include "terminal.h"
@@ -56,6 +57,9 @@ class ProgressBar {
 void run_long_work(std::string_view verb, const std::function<void(const Progress&)>& work) {
   detail::os::defer_stop_signals([&](bool (*stop_requested)()) {
     ProgressBar bar(verb);
+    const detail::CancellationScope cancellation([&] {
+      if (stop_requested()) throw Cancelled();
+    });
     work([&](std::uint64_t done, std::uint64_t total) {
       if (stop_requested()) throw Cancelled();
       bar.update(done, total);

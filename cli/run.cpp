@@ -1,11 +1,11 @@
 // Implements `ferry run`, which checks its options and then becomes the environment's Python.
 #include <charconv>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
 #include "base/text.h"
 #include "command.h"
+#include "interpreter.h"
 #include "os/os.h"
 #include "rewrite.h"
 #include "tensorferry/device.h"
@@ -62,14 +62,6 @@ nlohmann::json run_settings(const Arguments& arguments) {
   for (const auto& [from, to] : redirections(arguments))
     settings["pairs"].push_back(nlohmann::json::array({from.str(), to.str()}));
   return settings;
-}
-
-/// Returns the Python that the command was installed for, which lies beside it unless pip used `--user`.
-std::string environment_python() {
-  if (const std::string_view named = detail::os::environment("FERRY_PYTHON"); !named.empty())
-    return std::string(named);
-  const std::filesystem::path beside = detail::os::own_program().replace_filename("python3");
-  return beside.has_parent_path() && std::filesystem::exists(beside) ? beside.string() : "python3";
 }
 
 Exit run_program(const Arguments& arguments) {

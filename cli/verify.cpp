@@ -4,6 +4,7 @@
 #include "base/table.h"
 #include "base/text.h"
 #include "base/unexamined.h"
+#include "base/urls.h"
 #include "command.h"
 #include "input.h"
 #include "long_work.h"
@@ -49,12 +50,16 @@ bool verify_file(const std::string& file) {
   VerifyReport report;
   try {
     const Checkpoint checkpoint = open_for_reading(file);
-    std::error_code ignored;
-    name = std::filesystem::is_directory(file, ignored) ? detail::escaped(file) : checkpoint.name();
+    const std::filesystem::path path = input_path(file);
+    const bool is_folder = detail::file_kind(path) == detail::FileKind::folder;
+    name = is_folder ? detail::escaped(path.string()) : checkpoint.name();
     is_program = checkpoint.format() == "torchscript" || checkpoint.format() == "pt2";
     run_long_work("Verifying", [&](const Progress& progress) { report = checkpoint.verify(progress); });
     print_new_warnings(checkpoint);
   } catch (const Error& error) {
+    print_error(error.what());
+    return false;
+  } catch (const detail::UrlFailure& error) {
     print_error(error.what());
     return false;
   }

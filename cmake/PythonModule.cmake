@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 ferry_own_target(_core)
-target_link_libraries(_core PRIVATE ferry_core)
+target_link_libraries(_core PRIVATE ferry_command)
 target_compile_definitions(_core PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
 install(TARGETS _core LIBRARY DESTINATION tensorferry COMPONENT wheel)
 

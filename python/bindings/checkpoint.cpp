@@ -2,6 +2,7 @@
 #include "callbacks.h"
 #include "formats/formats.h"
 #include "reports.h"
+#include "urls.h"
 
 namespace ferry::python {
 namespace {
@@ -39,10 +40,13 @@ EditReport edit(PythonDocument& wrapper, Texts keep, Texts drop,
                 : CheckpointState::edit_in_passing(wrapper.checkpoint, edits);
 }
 
-/// Writes to the file `name`. With `write`, it writes through that, and `name` only implies the format.
+/// Writes to the file `name`, which `urls` serves if it is a URL's. With `write`, it writes through that, and
+/// `name` only implies the format.
 SaveReport save(const PythonDocument& wrapper, const nb::bytes& name,
                 const std::optional<WriteCallback>& write, std::optional<OutputFormat> format, bool durable,
-                std::optional<std::uint64_t> max_shard_size, bool dry_run, const OptionalProgress& progress) {
+                std::optional<std::uint64_t> max_shard_size, bool dry_run, const OptionalProgress& progress,
+                nb::handle urls) {
+  const UrlScope scope(python_urls(urls));
   SaveOptions options{format, durable, interruptible(progress), max_shard_size, dry_run};
   const std::filesystem::path path = as_view(name);
   const nb::gil_scoped_release released;
@@ -91,7 +95,7 @@ void bind_checkpoint(nb::class_<PythonDocument>& type) {
            Released())
       .def("save", save, "name"_a, "write"_a = nb::none(), nb::kw_only(), "format"_a = nb::none(),
            "durable"_a = true, "max_shard_size"_a = nb::none(), "dry_run"_a = false,
-           "progress"_a = nb::none())
+           "progress"_a = nb::none(), "urls"_a = nb::none())
       .def("verify", verify, "progress"_a = nb::none(), Released())
       .def("diff", diff, "other"_a, "selectors"_a, "atol"_a, "rtol"_a, "progress"_a = nb::none(), Released());
 }

@@ -1,15 +1,18 @@
-// Opens a checkpoint from a path, a descriptor, a bytes object or a Python function.
+// Opens a checkpoint from a path, a URL, a descriptor, a bytes object or a Python function.
 #include <cerrno>
 
 #include "base/text.h"
 #include "callbacks.h"
 #include "formats/formats.h"
 #include "io/sources/file_source.h"
+#include "urls.h"
 
 namespace ferry::python {
 namespace {
 
-PythonDocument open_path(const nb::bytes& path) {
+/// `urls` serves the path if it is a URL's name.
+PythonDocument open_path(const nb::bytes& path, nb::handle urls) {
+  const UrlScope scope(python_urls(urls));
   return PythonDocument(without_gil([name = as_view(path)] { return Checkpoint::open(name); }));
 }
 
@@ -41,7 +44,8 @@ PythonDocument open_callback(const ReadCallback& read, std::uint64_t size, const
 }  // namespace
 
 void bind_open(nb::module_& module) {
-  module.def("open_path", open_path, "path"_a);
+  module.def("open_path", open_path, "path"_a, "urls"_a = nb::none());
+  bind_urls(module);
   module.def("open_descriptor", open_descriptor, "descriptor"_a, "start"_a, "end"_a, "name"_a);
   module.def("open_bytes", open_bytes, "data"_a, "start"_a, "name"_a);
   module.def("open_callback", open_callback, "read"_a, "size"_a, "name"_a);

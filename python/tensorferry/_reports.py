@@ -53,7 +53,7 @@ class SaveReport:
     format: str
     """This is "torch" or "safetensors", whichever was chosen."""
     path: str | None
-    """The file, or the index of the shards. It is None for a URL or a file object."""
+    """The file, or the index of the shards. It is None for a single URL or a file object."""
     shards: int
     """This is 0 for a single file."""
 

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "formats/folders/folder_input.h"
+#include "io/sources/url_source.h"
 #include "ops/edit.h"
 #include "ops/move_review.h"
 #include "ops/verify.h"
@@ -56,10 +57,9 @@ const Document& CheckpointState::whole() const {
   const std::scoped_lock lock(mutex_);
   if (whole_) return *whole_;
   // Messages spell the folder as the caller did, unless the working directory has changed since.
-  std::error_code ignored;
+  const UrlScope urls(url_system_of(document_.inputs));
   const std::filesystem::path& folder = document_.origin.folder;
-  return whole_.emplace(
-      open_whole_folder(std::filesystem::equivalent(*file_, folder, ignored) ? *file_ : folder));
+  return whole_.emplace(open_whole_folder(same_file(*file_, folder) ? *file_ : folder));
 }
 
 std::vector<std::string> CheckpointState::warnings() const {

@@ -56,7 +56,9 @@ void Cursor::skip(std::uint64_t count) {
     unread_.remove_prefix(count);
     return;
   }
-  if (count > read_ahead_) read_ahead_ = kFirstRead;
+  // Over a network, reading ahead through tensor data would fetch what nobody may want.
+  const bool is_wasteful = source_.access() == Source::Access::bulk && count > 10 * kFirstRead;
+  if (count > read_ahead_ || is_wasteful) read_ahead_ = kFirstRead;
   unread_end_ = position() + count;
   unread_ = {};
 }

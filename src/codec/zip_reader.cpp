@@ -63,6 +63,37 @@ bool apply_zip64(std::string_view extra, ZipEntry& entry) {
   return true;
 }
 
+/// Returns the distance from a record's header to its data, if the record ends at `end` and is laid out in
+/// one of two ways that leave no doubt. Otherwise it returns 0.
+std::uint32_t distance_to_data(const ZipEntry& entry, std::uint64_t end) {
+  constexpr std::uint64_t kAlignment = 64;
+  if (end < entry.header_offset + entry.stored_size) return 0;
+  const std::uint64_t besides = end - entry.header_offset - entry.stored_size;
+  const std::uint64_t bare = zip::kLocalHeaderSize + entry.name.size();
+  if (besides == bare) return static_cast<std::uint32_t>(bare);
+  // PyTorch pads the header up to the next aligned offset, and a descriptor follows any data.
+  const bool is_wide = std::max(entry.size, entry.header_offset) >= zip::kInZip64Field;
+  const std::uint64_t least_descriptor = (entry.flags & zip::kDescriptorFlag) != 0 ? 16 : 0;
+  for (const std::uint64_t descriptor : {least_descriptor, least_descriptor + (is_wide ? 8 : 0)}) {
+    const std::uint64_t distance = besides - descriptor;
+    if (distance >= bare + 4 && distance < bare + 4 + kAlignment + (is_wide ? 28 : 0) &&
+        (entry.header_offset + distance) % kAlignment == 0)
+      return static_cast<std::uint32_t>(distance);
+  }
+  return 0;
+}
+
+/// Works out where the data lies from where the next record starts, which spares a request for each header.
+/// One record could fit by chance, so it has to work for all.
+void infer_distances(std::vector<ZipEntry>& entries, std::uint64_t directory) {
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    entries[i].known_distance =
+        distance_to_data(entries[i], i + 1 < entries.size() ? entries[i + 1].header_offset : directory);
+  }
+  if (std::ranges::all_of(entries, &ZipEntry::known_distance)) return;
+  for (ZipEntry& entry : entries) entry.known_distance = 0;
+}
+
 }  // namespace
 
 ZipReader::ZipReader(SourcePtr source) : source_(std::move(source)) {
@@ -83,6 +114,7 @@ ZipReader::ZipReader(SourcePtr source) : source_(std::move(source)) {
   }
   if (count < directory.count) damaged("its zip directory is shorter than it says");
   check_sizes();
+  if (source_->access() == Source::Access::bulk) infer_distances(entries_, directory.offset);
 }
 
 void ZipReader::damaged(std::string_view detail) const { fail_damaged(source_->name(), detail); }
@@ -175,7 +207,8 @@ Blob ZipReader::blob(const ZipEntry& entry) const {
   Blob blob{.source = source_,
             .offset = entry.header_offset,
             .stored_size = entry.stored_size,
-            .framing = &kLocalHeaderFraming};
+            .framing = &kLocalHeaderFraming,
+            .known_distance = entry.known_distance};
   if (entry.method == zip::kDeflated) {
     blob = {.source = inflate_source(blob, entry.size), .stored_size = entry.size};
   } else if (entry.method != zip::kStored) {

@@ -18,6 +18,7 @@ struct ZipEntry {
   std::uint32_t crc = 0;
   std::uint16_t method = 0;
   std::uint16_t flags = 0;
+  std::uint32_t known_distance = 0;  ///< See Blob.
 };
 
 class ZipReader {

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/limits.h"
+#include "base/paths.h"
 #include "codec/tar_reader.h"
 #include "formats/folders/folder_input.h"
 #include "formats/nested/archive_input.h"
@@ -134,7 +135,7 @@ void read_path(const std::filesystem::path& path, Document& document, const File
     read_hf_index(path, *source, document);
   } else {
     read_file(source, source->name(), document);
-    document.origin.file = std::filesystem::absolute(path);
+    document.origin.file = absolute_path(path);
     return warn_if_partitioned(path, document);
   }
   keep_first_of_each(document.metadata, &decltype(document.metadata)::value_type::first);
@@ -143,8 +144,7 @@ void read_path(const std::filesystem::path& path, Document& document, const File
 
 Document open_document(const std::filesystem::path& path) {
   Document document;
-  std::error_code ignored;
-  std::filesystem::is_directory(path, ignored) ? read_folder(path, document) : read_path(path, document);
+  file_kind(path) == FileKind::folder ? read_folder(path, document) : read_path(path, document);
   report_unopened_files(document);
   return document;
 }

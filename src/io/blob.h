@@ -49,6 +49,8 @@ struct Blob {
   std::optional<std::uint32_t> crc{};  ///< The CRC-32 of the stored bytes, if the file records one.
   FilterPtr filter{};
   const Framing* framing = nullptr;  ///< If this is set, the blob is "framed": `offset` is its header's.
+  /// If the file's directory proves where a framed blob's data starts, this is its distance from the header.
+  std::uint32_t known_distance = 0;
 
   /// Returns the size after the filter.
   [[nodiscard]] std::uint64_t size() const {

@@ -1,6 +1,7 @@
 #include "io/sink.h"
 
 #include "base/text.h"
+#include "base/urls.h"
 
 namespace ferry::detail {
 namespace {
@@ -18,6 +19,28 @@ class FileSink final : public Sink {
   std::unique_ptr<os::OutputFile> file_;
 };
 
+class UrlSink final : public Sink {
+ public:
+  explicit UrlSink(const std::filesystem::path& url) : system_(url_system(url)), name_(url.native()) {}
+
+  [[nodiscard]] bool sequential() const override { return true; }
+  void reserve(std::uint64_t size) override { size_ = size; }
+  void write(std::uint64_t /*offset*/, std::span<const std::byte> block) override { upload().write(block); }
+  void commit() override { upload().commit(); }
+
+ private:
+  /// The upload starts late, since the size of its parts depends on the size of the file.
+  Upload& upload() {
+    if (!upload_) upload_ = system_->create(name_, size_);
+    return *upload_;
+  }
+
+  std::shared_ptr<UrlSystem> system_;
+  std::string name_;
+  std::uint64_t size_ = 0;
+  std::unique_ptr<Upload> upload_;
+};
+
 }  // namespace
 
 std::unique_ptr<Sink> file_sink(std::unique_ptr<os::OutputFile> file) {
@@ -25,10 +48,12 @@ std::unique_ptr<Sink> file_sink(std::unique_ptr<os::OutputFile> file) {
 }
 
 std::unique_ptr<Sink> create_file(const std::filesystem::path& path, bool durable) {
+  if (is_url(path)) return std::make_unique<UrlSink>(path);
   return file_sink(os::create_output(path, escaped(path.string()), {.durable = durable}));
 }
 
 void check_writable(const std::filesystem::path& path, std::uint64_t size, std::uint64_t others) {
+  if (is_url(path)) return static_cast<void>(url_system(path));
   os::check_output(path, escaped(path.string()), size, others);
 }
 

@@ -10,6 +10,7 @@
 #include "formats/formats.h"
 #include "graph/values.h"
 #include "inventory/inventory.h"
+#include "io/sources/url_source.h"
 #include "ops/compact.h"
 #include "ops/device_fixes.h"
 #include "ops/program_edits.h"
@@ -108,6 +109,7 @@ std::vector<DeviceReport::SmallView> find_small_views(const Document& document, 
 // NOLINTNEXTLINE(misc-no-recursion): a member has no members.
 void add_advice_per_member(const Document& folder, DeviceReport& report) {
   if (report.small_views.empty() && std::ranges::none_of(devices_in(folder), &Device::is_accelerator)) return;
+  const UrlScope urls(url_system_of(folder.inputs));
   for (const std::filesystem::path& path : folder.origin.members) {
     DeviceReport member = report_devices(open_document(path), path);
     for (DeviceReport::Stray& stray : member.strays)

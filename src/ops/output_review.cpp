@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/paths.h"
 #include "base/text.h"
 #include "formats/not_a_checkpoint.h"
 #include "graph/program.h"
@@ -68,10 +69,11 @@ std::vector<std::string> review_output(const Document& document, const SaveOptio
   std::vector<std::string> warnings;
   const std::string name = saved.path.empty() ? "The output" : escaped(saved.path.string());
   const bool torch_by_default = !options.format && saved.format == OutputFormat::torch && !saved.is_archive;
-  std::error_code ignored;
+  if (options.dry_run && is_url(saved.path))
+    warnings.push_back(text("A dry run does not check that {} can be written.", name));
   // An input keeps its name when it is replaced, so that name misleads nobody anew.
   if (saved.shards == 0 && !saved.is_archive &&
-      !std::filesystem::equivalent(saved.path, document.origin.file, ignored)) {
+      !same_file(saved.path, document.origin.file)) {
     const bool is_gzip = compression == Compression::gzip && saved.path.extension() == ".gz";
     if (const auto promise = broken_promise(document, is_gzip ? saved.path.stem() : saved.path, saved.format))
       warnings.push_back(text("{} is {}, although its name promises {}.", name,

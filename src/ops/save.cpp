@@ -3,6 +3,7 @@
 #include "ops/save.h"
 
 #include "base/fail.h"
+#include "base/urls.h"
 #include "formats/nested/archive_output.h"
 #include "ops/cast.h"
 #include "ops/output_limits.h"
@@ -28,7 +29,7 @@ class WriterSink final : public Sink {
 /// One whole file cannot stand in for one of the files of a sharded checkpoint.
 void refuse_own_part(const Document& document, const std::filesystem::path& path) {
   for (const std::filesystem::path& part : document.parts) {
-    if (std::error_code ignored; !std::filesystem::equivalent(part, path, ignored)) continue;
+    if (!same_file(part, path)) continue;
     fail(ErrorKind::unsupported,
          text("{} is a part of the sharded input, which replacing it would break.", escaped(path.string())),
          "Choose another name. To replace all the shards, save to their folder with a largest shard size "
@@ -41,10 +42,12 @@ void refuse_own_part(const Document& document, const std::filesystem::path& path
 SaveReport save_one_file(const Document& document, OutputPlan plan, OutputFormat format,
                          const Progress& progress,
                          const std::function<std::unique_ptr<Sink>(std::uint64_t size)>& open, const std::uint64_t& compressed_size = 0) {
-  if (const std::unique_ptr<Sink> sink = open(plan.layout.size())) {
+  until_uploaded([&] {
+    const std::unique_ptr<Sink> sink = open(plan.layout.size());
+    if (!sink) return;
     write_output(document, plan, *sink, progress);
     sink->commit();
-  }
+  });
   if (std::optional<std::string> warning = warning_of_limits(document, plan, format, compressed_size))
     plan.warnings.push_back(std::move(*warning));
   return {.nbytes = plan.layout.size(), .warnings = std::move(plan.warnings), .format = format};
@@ -60,15 +63,12 @@ SaveReport with_warnings(const Document& document, const SaveOptions& options, S
 
 /// Saving to the folder that was opened replaces the one file that it opened as.
 std::filesystem::path file_meant_by(const Document& document, const std::filesystem::path& path) {
-  std::error_code ignored;
-  const bool is_own_folder =
-      !document.origin.file.empty() && std::filesystem::equivalent(path, document.origin.folder, ignored);
+  const bool is_own_folder = !document.origin.file.empty() && same_file(path, document.origin.folder);
   return is_own_folder ? path / document.origin.file.lexically_relative(document.origin.folder) : path;
 }
 
 bool replaces_input(const Document& document, const std::filesystem::path& path) {
-  std::error_code ignored;
-  return std::filesystem::equivalent(path, document.origin.file, ignored);
+  return same_file(path, document.origin.file);
 }
 
 /// An archive stays one in its own place, and under a name that ends as such an archive's does.
@@ -134,7 +134,7 @@ SaveReport save_document(const Document& document, const WriteFunction& writer, 
          "Pass a function.");
   if (options.max_shard_size) {
     fail(ErrorKind::argument, text("the shards of {} cannot be written to one stream.", document.name),
-         "Give the path of a local folder, or leave max_shard_size out.");
+         "Give the path or URL of a folder, or leave max_shard_size out.");
   }
   const auto open = [&](std::uint64_t /*size*/) {
     return options.dry_run ? nullptr : std::make_unique<WriterSink>(writer);

@@ -2,6 +2,8 @@
 // first written with no names, and then get names that no file has. So an older checkpoint in the folder
 // stays whole until its index is replaced, and its shards are removed only afterwards. A writer holds the
 // folder's lock throughout, because two writers would otherwise choose the same names.
+//
+// A server has neither unnamed files nor locks. There each shard gets its free name as soon as it is written.
 #include "ops/save_shards.h"
 
 #include <algorithm>
@@ -12,6 +14,7 @@
 #include "base/fail.h"
 #include "base/index_name.h"
 #include "base/limits.h"
+#include "base/urls.h"
 #include "formats/sharded/index_json.h"
 #include "formats/sharded/shard_files.h"
 #include "formats/sharded/shard_plan.h"
@@ -29,7 +32,7 @@ constexpr std::size_t kUnnamedShards = 32;
 
 bool is_taken(const fs::path& path) {
   std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
+  return is_url(path) ? file_kind(path) != FileKind::missing : fs::exists(fs::symlink_status(path, ignored));
 }
 
 /// Returns names such as model-00001-of-00003.safetensors or, if those are taken, model-v2-00001-of-00003....
@@ -52,6 +55,7 @@ std::vector<std::string> free_names(const fs::path& unsharded, std::size_t count
 /// Returns the shards that `index` lists and that are named after it, or nothing if it cannot be read.
 std::optional<std::set<std::string>> own_shards(const fs::path& index, const fs::path& unsharded) {
   std::set<std::string> names;
+  if (is_url(index) && !is_taken(index)) return names;
   try {
     for (const auto& [key, name] : read_weight_map(*open_file(index))) {
       if (is_shard_name(name) && name.starts_with(unsharded.stem().string() + '-') &&
@@ -64,6 +68,26 @@ std::optional<std::set<std::string>> own_shards(const fs::path& index, const fs:
   return names;
 }
 
+/// Removes files, or empty local folders, in order. Returns a warning for each that stays.
+std::vector<std::string> remove_old(const std::vector<std::string>& paths) {
+  std::vector<std::string> warnings;
+  const auto warn = [&](const std::string& path, std::string_view cause) {
+    warnings.push_back(
+        text("{} belongs to the old checkpoint, but could not be removed: {}.", escaped(path), cause));
+  };
+  if (!paths.empty() && is_url(paths.front())) {
+    for (const std::string& left : url_system(paths.front())->remove(paths))
+      warn(left, "the server refused or did not answer");
+    return warnings;
+  }
+  for (const std::string& path : paths) {
+    std::error_code error;
+    fs::remove(path, error);
+    if (error) warn(path, error.message());
+  }
+  return warnings;
+}
+
 /// Removes its paths in reverse order when it is destroyed. A save that succeeds clears them first.
 struct RemoveOnFailure {
   std::vector<fs::path> paths;
@@ -71,13 +95,11 @@ struct RemoveOnFailure {
   RemoveOnFailure() = default;
   RemoveOnFailure(const RemoveOnFailure&) = delete;
   RemoveOnFailure& operator=(const RemoveOnFailure&) = delete;
-  ~RemoveOnFailure() {
-    std::error_code ignored;
-    for (auto path = paths.rbegin(); path != paths.rend(); ++path) fs::remove(*path, ignored);
-  }
+  ~RemoveOnFailure() { remove_old({paths.rbegin(), paths.rend()}); }
 };
 
 void make_folder(const fs::path& folder, RemoveOnFailure& created) {
+  if (is_url(folder)) return url_system(folder)->make_folder(folder.native());
   fs::path partial;
   for (const fs::path& part : folder) {
     std::error_code error;
@@ -95,14 +117,6 @@ void commit_shard(Sink& sink, const fs::path& path, RemoveOnFailure& created) {
   } catch (const Error& error) {
     fail_system(error.system_code(), "write", escaped(path.string()));  // The shard is removed again.
   }
-}
-
-void remove_old_shard(const fs::path& path, std::vector<std::string>& warnings) {
-  std::error_code error;
-  fs::remove(path, error);
-  if (!error) return;
-  warnings.push_back(text("{} belongs to the old checkpoint, but could not be removed: {}.",
-                          escaped(path.string()), error.message()));
 }
 
 /// Refuses an index that is a symlink. Writing through it would give another folder an index of shards that
@@ -132,9 +146,8 @@ fs::path shard_index_path(const fs::path& out, OutputFormat format) {
   if (names_an_index(out)) return out;
   constexpr auto kFileEndings =
       std::to_array<std::string_view>({".safetensors", ".bin", ".pt", ".pth", ".ckpt"});
-  std::error_code ignored;
   const bool names_a_file =
-      std::ranges::count(kFileEndings, out.extension().string()) > 0 && !fs::is_directory(out, ignored);
+      std::ranges::count(kFileEndings, out.extension().string()) > 0 && file_kind(out) != FileKind::folder;
   return fs::path(names_a_file ? out
                                : out / (format == OutputFormat::safetensors ? "model.safetensors"
                                                                             : "pytorch_model.bin")) +=
@@ -150,17 +163,30 @@ fs::path unsharded_name(const fs::path& index) {
 /// shards under another name would leave the old ones to be loaded.
 std::pair<fs::path, OutputFormat> choose_index(const Document& document, fs::path out,
                                                std::optional<OutputFormat> format) {
-  if (std::error_code ignored; !format && document.format == Format::hf_index &&
-                               names_an_index(document.parts.front()) &&
-                               fs::equivalent(document.parts.front().parent_path() / ".", out, ignored)) {
+  if (!format && document.format == Format::hf_index && names_an_index(document.parts.front()) &&
+      same_file(document.parts.front().parent_path() / ".", out)) {
     out /= document.parts.front().filename();
   }
   if (!format) format = format_for_name(names_an_index(out) ? unsharded_name(out) : out);
   return {shard_index_path(out, *format), *format};
 }
 
+void commit_index(Sink& sink, const fs::path& index, const std::string& new_shard, RemoveOnFailure& created) {
+  try {
+    sink.commit();
+  } catch (const Error&) {
+    // The index may have been replaced despite the error, so the new shards are removed only if it certainly
+    // does not list them.
+    const auto listed = own_shards(index, unsharded_name(index));
+    if (!listed || listed->contains(new_shard)) created.paths.clear();
+    throw;
+  }
+  created.paths.clear();
+}
+
 /// Fails as write_shards() would before it writes any data, but creates nothing.
 void check_shards_writable(const std::vector<ShardPlan>& shards, const fs::path& index, std::uint64_t total) {
+  if (is_url(index)) return;
   std::uint64_t largest = 0;
   for (const ShardPlan& shard : shards) largest = std::max(largest, shard.output.layout.size());
   fs::path partial;
@@ -204,13 +230,15 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
   os::File lock;
   RemoveOnFailure created;
   make_folder(folder, created);
-  lock = os::lock_folder(folder, [&] {
+  const bool is_remote = is_url(index);
+  const auto waiting = [&] {
     if (progress) progress(0, total);
-  });
+  };
+  if (!is_remote) lock = os::lock_folder(folder, waiting);
   const std::set<std::string> older = own_shards(index, unsharded).value_or(std::set<std::string>());
   const std::vector<std::string> names = free_names(unsharded, shards.size(), older);
   const Layout listing = plan_index(document, shards, names);
-  const std::unique_ptr<Sink> index_sink = create_file(index, options.durable);
+  const std::unique_ptr<Sink> index_sink = is_remote ? nullptr : create_file(index, options.durable);
 
   std::uint64_t done = 0;
   std::vector<std::unique_ptr<Sink>> sinks;
@@ -224,27 +252,28 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
     const auto overall = [&](std::uint64_t part, std::uint64_t /*of*/) {
       progress(std::min(done + part, total), total);
     };
-    write_output(document, shards[i].output,
-                 *sinks.emplace_back(create_file(folder / names[i], options.durable)),
-                 progress ? overall : Progress());
+    until_uploaded([&] {
+      std::unique_ptr<Sink> sink = create_file(folder / names[i], options.durable);
+      write_output(document, shards[i].output, *sink, progress ? overall : Progress());
+      is_remote ? commit_shard(*sink, folder / names[i], created) : sinks.push_back(std::move(sink));
+    });
     done += shards[i].output.layout.size();
   }
-  static_cast<void>(write_layout(listing, *index_sink));
-
-  name_written_shards();
-  try {
-    index_sink->commit();
-  } catch (const Error&) {
-    // The index may have been replaced despite the error, so the new shards are removed only if it certainly
-    // does not list them.
-    const auto listed = own_shards(index, unsharded);
-    if (!listed || listed->contains(names.front())) created.paths.clear();
-    throw;
+  if (is_remote) {
+    created.paths.clear();  // An upload that fails or is given up may still take effect, so the shards stay.
+    until_uploaded([&] {
+      const std::unique_ptr<Sink> sink = create_file(index, options.durable);
+      static_cast<void>(write_layout(listing, *sink));
+      sink->commit();
+    });
+  } else {
+    static_cast<void>(write_layout(listing, *index_sink));
+    name_written_shards();
+    commit_index(*index_sink, index, names.front(), created);
   }
-  created.paths.clear();
-  std::vector<std::string> warnings;
-  for (const std::string& name : older) remove_old_shard(folder / name, warnings);
-  return warnings;
+  std::vector<std::string> replaced;
+  for (const std::string& name : older) replaced.push_back(folder / name);
+  return remove_old(replaced);
 }
 
 }  // namespace

@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <thread>
 
 #include "base/text.h"
@@ -57,7 +58,7 @@ bool names_descriptor(const std::filesystem::path& path, bool is_link) {
 }
 
 File create_linkable(int folder, unsigned mode) {
-  File file = open_at(folder, ".", O_WRONLY | O_TMPFILE, mode);
+  File file = keep_from_forks([&] { return open_at(folder, ".", O_WRONLY | O_TMPFILE, mode); });
   // The file could never be linked if /proc is not mounted.
   return file && ::access(proc_path(file).c_str(), F_OK) == 0 ? std::move(file) : File();
 }
@@ -83,6 +84,15 @@ void write_acl(const File& file, const std::string& acl) {
   } else {
     ::fsetxattr(file.handle(), kAclAttribute, acl.data(), acl.size(), 0);
   }
+}
+
+bool takes_any_order(const File& file) {
+  // These have no unnamed files, yet gain from parallel writes: NFS, SMB, Ceph, Lustre, GPFS and BeeGFS.
+  constexpr std::array<std::uint32_t, 6> kNetworkSystems{0x6969,     0xFE534D42, 0x00C36400,
+                                                         0x0BD00BD0, 0x47504653, 0x19830326};
+  struct statfs system {};
+  return ::fstatfs(file.handle(), &system) == 0 &&
+         std::ranges::count(kNetworkSystems, static_cast<std::uint32_t>(system.f_type)) > 0;
 }
 
 bool preallocate(const File& file, std::uint64_t size) {

@@ -62,6 +62,8 @@ File create_unnamed(const char* /*folder*/) { return failure<File>(); }
 std::string read_acl(const std::filesystem::path& /*path*/) { return {}; }
 void write_acl(const File& /*file*/, const std::string& /*acl*/) {}
 
+bool takes_any_order(const File& /*file*/) { return false; }
+
 // posix_fallocate is optional, and some C libraries imitate it by writing to every block.
 bool preallocate(const File& /*file*/, std::uint64_t /*size*/) { return failure<bool>(); }
 bool set_direct_io(const File& /*file*/, bool /*direct*/) { return failure<bool>(); }

@@ -1,7 +1,7 @@
 // What all POSIX systems share: input, locks, mappings, limits, the standard streams and signals. Output
 // files are in posix_output.cpp. The steps that differ between systems are declared in posix.h.
 //
-// Three rules hold throughout. No child process inherits a file that is opened here. A call that a signal
+// Three rules hold throughout. No program that a child executes inherits a file that is opened here. A call that a signal
 // interrupts is repeated, and a short write is continued. Input is read with pread, which has no position for
 // threads to race on, and which reports a file that has shrunk where a mapping would raise SIGBUS.
 //
@@ -70,7 +70,7 @@ class DeferredSignals {
 }  // namespace
 
 File::~File() {
-  if (handle_ >= 0) ::close(handle_);
+  if (handle_ >= 0) static_cast<void>(close_handle(handle_));
 }
 
 File open_at(int folder, const char* path, int flags, unsigned mode) {
@@ -145,7 +145,7 @@ void append(const File& file, std::span<const std::byte> bytes, std::string_view
 }
 
 File lock_folder(const std::filesystem::path& folder, const std::function<void()>& waiting) {
-  File lock = open_at(AT_FDCWD, (folder / ".").c_str(), O_RDONLY | O_DIRECTORY);
+  File lock = keep_from_forks([&] { return open_at(AT_FDCWD, (folder / ".").c_str(), O_RDONLY | O_DIRECTORY); });
   while (lock && ::flock(lock.handle(), LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK && errno != EINTR) return {};
     waiting();

@@ -34,6 +34,17 @@ void refuse_null_byte(const std::filesystem::path& path, std::string_view name);
 
 [[nodiscard]] int descriptor_of(Stream stream) noexcept;
 
+// posix_fork.cpp defines these.
+
+/// Returns the file that `open` returns, which no forked child will hold. `open` must not close a File.
+[[nodiscard]] File keep_from_forks(const std::function<File()>& open);
+
+/// Duplicates such a file and closes the duplicate. Returns false if that close fails.
+[[nodiscard]] bool close_a_copy(const File& file);
+
+/// Closes the handle of a File.
+[[nodiscard]] bool close_handle(int handle) noexcept;
+
 // linux.cpp and portable.cpp each define these, as well as implementation(), advise(), usable_cores() and
 // terminal_columns().
 
@@ -54,6 +65,9 @@ void refuse_null_byte(const std::filesystem::path& path, std::string_view name);
 [[nodiscard]] std::string read_acl(const std::filesystem::path& path);
 /// Sets the access control list where that is permitted. An empty `acl` removes it.
 void write_acl(const File& file, const std::string& acl);
+
+/// Returns true if the file's system is known to take writes in any order, which a mounted bucket does not.
+[[nodiscard]] bool takes_any_order(const File& file);
 
 /// Allocates disk space for the first `size` bytes.
 [[nodiscard]] bool preallocate(const File& file, std::uint64_t size);

@@ -17,6 +17,11 @@
 //
 // Only a kill can leave anything behind, namely the `.ferry-*.tmp` file if it had that name at the time. The
 // kernel frees an unnamed file however the process ends.
+//
+// A mounted bucket takes writes only in order, so an unknown file system without unnamed files gets them that
+// way. Some such mounts cannot rename either. The finished hidden file is then copied over the target, which
+// is not atomic. The old content is still touched only once the new one is whole, and the hidden file stays
+// until the copy is, so one of the two always holds a whole checkpoint.
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -24,8 +29,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "base/fail.h"
@@ -38,6 +45,8 @@ namespace fs = std::filesystem;
 
 /// From this size up, bypassing the page cache saves more time than it costs.
 constexpr std::uint64_t kDirectIoThreshold = 8 << 20;
+
+constexpr std::size_t kCopySize = 4 << 20;
 
 void check(bool succeeded, std::string_view name) {
   if (!succeeded) fail_system(errno, "write", name);
@@ -161,6 +170,8 @@ class StreamOutput final : public OutputFile {
         durable_(durable),
         stream_(open_at(AT_FDCWD, path.c_str(), O_WRONLY | O_NOCTTY)) {
     check(static_cast<bool>(stream_), name_);
+    // Opening a pipe waits for its reader, and a fork must not wait for that too.
+    stream_ = keep_from_forks([&] { return std::move(stream_); });
   }
 
   [[nodiscard]] bool sequential() const override { return true; }
@@ -191,8 +202,9 @@ class AtomicOutput final : public OutputFile {
     if (options.try_unnamed) file_ = create_linkable(folder(), mode);
     if (file_) return;
     hidden_ = target_.folder.entry(hidden_name());
-    file_ = open_at(folder(), hidden_.c_str(), O_WRONLY | O_CREAT | O_EXCL, mode);
+    file_ = open_for_writing(hidden_, O_EXCL, mode);
     check(static_cast<bool>(file_), name_);
+    in_order_ = !takes_any_order(file_);
   }
 
   ~AtomicOutput() override {
@@ -200,11 +212,11 @@ class AtomicOutput final : public OutputFile {
     if (!hidden_.empty()) ::unlinkat(folder(), hidden_.c_str(), 0);
   }
 
-  [[nodiscard]] bool sequential() const override { return false; }
+  [[nodiscard]] bool sequential() const override { return in_order_; }
 
   void reserve(std::uint64_t size) override {
     check_size_limit(size, name_);
-    if (size < kDirectIoThreshold) return;
+    if (size < kDirectIoThreshold || in_order_) return;
     if (!preallocate(file_, size)) {
       check(errno != ENOSPC && errno != EDQUOT && errno != EFBIG && errno != EIO, name_);
     }
@@ -224,11 +236,7 @@ class AtomicOutput final : public OutputFile {
   void commit() override {
     set_direct(false);
     write_at(tail_offset_, tail_);
-    if (target_.old) copy_permissions(*target_.old, file_);
-    if (durable_) check(flush(file_), name_);
-    // Network file systems report failed writes when a descriptor is closed.
-    const int copy = ::fcntl(file_.handle(), F_DUPFD_CLOEXEC, 0);
-    check(copy < 0 || ::close(copy) == 0 || errno == EINTR, name_);
+    finish_file();
     publish();
     if (!durable_ || flush_name()) return;
     const int code = errno;
@@ -237,6 +245,17 @@ class AtomicOutput final : public OutputFile {
 
  private:
   [[nodiscard]] int folder() const { return target_.folder.handle(); }
+
+  [[nodiscard]] File open_for_writing(const fs::path& entry, int flags, unsigned mode) const {
+    return keep_from_forks([&] { return open_at(folder(), entry.c_str(), O_WRONLY | O_CREAT | flags, mode); });
+  }
+
+  void finish_file() {
+    if (target_.old) copy_permissions(*target_.old, file_);
+    if (durable_) check(flush(file_), name_);
+    // Network file systems and mounted buckets report failed writes when a descriptor is closed.
+    check(close_a_copy(file_), name_);
+  }
 
   /// If the system refuses, the file stays as it was.
   void set_direct(bool direct) {
@@ -266,8 +285,62 @@ class AtomicOutput final : public OutputFile {
       check(errno == EEXIST && link_unnamed(file_, folder(), hidden.c_str()), name_);
       hidden_ = std::move(hidden);
     }
-    check(::renameat(folder(), hidden_.c_str(), folder(), target_.entry.c_str()) == 0, name_);
-    hidden_.clear();
+    if (rename_to(target_.entry)) return hidden_.clear();
+    const int code = errno;
+    // The same codes can concern only this target, as in a sticky folder. Another name tells the two apart.
+    const bool may_lack_rename = code == ENOSYS || code == ENOTSUP || code == EPERM || code == EXDEV;
+    if (!may_lack_rename || rename_to(target_.folder.entry(hidden_name()))) fail_system(code, "write", name_);
+    copy_over_target();
+  }
+
+  [[nodiscard]] bool rename_to(fs::path entry) {
+    if (::renameat(folder(), hidden_.c_str(), folder(), entry.c_str()) != 0) return false;
+    hidden_ = std::move(entry);
+    return true;
+  }
+
+  /// Publishes the hidden file where nothing can be renamed.
+  void copy_over_target() {
+    file_ = {};  // A mounted bucket lets nobody read a file that is open for writing.
+    const File whole = reopen_hidden();
+    const unsigned mode = target_.old ? 0600 : 0666;
+    file_ = open_for_writing(target_.entry, O_TRUNC, mode);
+    // A mount may allow deleting a file but not overwriting it.
+    if (!file_ && errno == EPERM && target_.old) {
+      check(::unlinkat(folder(), target_.entry.c_str(), 0) == 0, name_);
+    } else {
+      check(static_cast<bool>(file_), name_);
+    }
+    const fs::path kept = std::exchange(hidden_, {});  // The old content may be gone from here on.
+    try {
+      if (!file_) file_ = open_for_writing(target_.entry, O_EXCL, mode);
+      check(static_cast<bool>(file_), name_);
+      std::vector<std::byte> block(kCopySize);
+      std::uint64_t offset = 0;
+      while (const std::size_t count = read(whole, offset, block, name_)) {
+        write_at(offset, std::span(block).first(count));
+        offset += count;
+      }
+      finish_file();
+    } catch (const Error& error) {
+      throw Error(ErrorKind::io,
+                  text("{} Its file system cannot rename, so it may now be incomplete.", error.cause()),
+                  text("The whole new file is {}. Copy that over it.",
+                       escaped((target_.path.parent_path() / kept.filename()).string())),
+                  error.system_code());
+    }
+    hidden_ = kept;  // The destructor removes it.
+  }
+
+  /// A mount hears of a close only a moment later, and until then it refuses readers.
+  [[nodiscard]] File reopen_hidden() const {
+    constexpr int kTries = 100;
+    for (int tries = 1;; ++tries) {
+      File file = keep_from_forks([&] { return open_at(folder(), hidden_.c_str(), O_RDONLY); });
+      if (file) return file;
+      check((errno == EPERM || errno == EBUSY) && tries < kTries, name_);
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    }
   }
 
   [[nodiscard]] bool flush_name() const {
@@ -281,6 +354,7 @@ class AtomicOutput final : public OutputFile {
   Target target_;
   fs::path hidden_;  ///< It is empty unless the new file has a hidden name at the moment.
   File file_;
+  bool in_order_ = false;
   std::atomic<bool> direct_ = false;
   std::vector<std::byte> tail_;
   std::uint64_t tail_offset_ = 0;

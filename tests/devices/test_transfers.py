@@ -6,6 +6,7 @@ import threading
 import pytest
 import safetensors.torch
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -148,3 +149,19 @@ def test_memory_is_pinned_by_the_caller_with_the_tensors_device_current(device, 
     save_in_background(values, "a.pt")
     ferry.load("a.pt")
     assert seen == {(threading.current_thread(), device.index)}
+
+
+def test_a_url_is_fetched_to_a_device_as_cheaply_as_to_the_host(device, monkeypatch):
+    state = {f"t{i}": torch.full([2**14], float(i)) for i in range(50)}
+    ferry.save(state, url := "memory://transfers/a.pt")
+    sizes, fetch = [], MemoryFileSystem.cat_file
+
+    def counted(system, path, start, end):
+        sizes.append(end - start)
+        return fetch(system, path, start, end)
+
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", counted)
+    loaded = ferry.load(url, device)
+    assert len(sizes) < 12
+    assert sum(sizes) < 1.1 * 50 * 2**16
+    assert_same({key: value.cpu() for key, value in loaded.items()}, state)

@@ -4,10 +4,13 @@
 //   FAULT=kill|interrupt|ENOSPC|EIO|pause  FAULT_STEP=N   at the Nth call that changes a file or a folder
 //   FAULT=shrink  FAULT_STEP=N  FAULT_FILE=PATH           before the Nth read, cut that file to 100 bytes
 //   FAULT_NO_TMPFILE=1                                    refuse O_TMPFILE, as NFS does
+//   FAULT_BUCKET=overwrite|delete                         also refuse renames and writes out of order, as a
+//                                                         mounted bucket does; with "delete", O_TRUNC too
 //
 // Each step is logged to stderr as "<step NAME>", and the fault as "<fault>".
 #include <dlfcn.h>
 #include <linux/fcntl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -26,6 +29,13 @@ std::string setting(const char* name) {
 }
 
 void log(const std::string& line) { syscall(SYS_write, 2, line.data(), line.size()); }
+
+bool is_bucket() { return !setting("FAULT_BUCKET").empty(); }
+
+int refuse(int code) {
+  errno = code;
+  return -1;
+}
 
 bool is_due() {
   static std::atomic<int> steps = 0;
@@ -61,9 +71,12 @@ Result step(const char* name, Args... args) {
 extern "C" {
 
 ssize_t pwrite(int file, const void* data, size_t size, off_t offset) {
+  struct stat status {};
+  if (is_bucket() && fstat(file, &status) == 0 && status.st_size != offset) return refuse(ESPIPE);
   return step<ssize_t>("pwrite", file, data, size, offset);
 }
 int fallocate(int file, int mode, off_t offset, off_t size) {
+  if (is_bucket()) return refuse(EOPNOTSUPP);
   return step("fallocate", file, mode, offset, size);
 }
 int fsync(int file) { return step("fsync", file); }
@@ -71,6 +84,7 @@ int linkat(int from_folder, const char* from, int to_folder, const char* to, int
   return step("linkat", from_folder, from, to_folder, to, flags);
 }
 int renameat(int from_folder, const char* from, int to_folder, const char* to) noexcept {
+  if (is_bucket()) return refuse(ENOSYS);
   return step("renameat", from_folder, from, to_folder, to);
 }
 int remove(const char* path) noexcept { return step("remove", path); }
@@ -85,8 +99,10 @@ int openat(int folder, const char* path, int flags, ...) {
   va_start(rest, flags);
   const mode_t mode = va_arg(rest, mode_t);
   va_end(rest);
-  errno = EOPNOTSUPP;
-  if ((flags & O_TMPFILE) == O_TMPFILE && !setting("FAULT_NO_TMPFILE").empty()) return -1;
+  if ((flags & O_TMPFILE) == O_TMPFILE && (is_bucket() || !setting("FAULT_NO_TMPFILE").empty()))
+    return refuse(EOPNOTSUPP);
+  if ((flags & O_TRUNC) != 0 && setting("FAULT_BUCKET") == "delete" && faccessat(folder, path, F_OK, 0) == 0)
+    return refuse(EPERM);
   return static_cast<int>(syscall(SYS_openat, folder, path, flags, mode));
 }
 }

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import zipfile
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -141,6 +142,30 @@ def test_a_file_system_without_unnamed_files(inject, writer, fault):
         assert whole_value(writer) in (OLD, NEW)
         if fault != "kill":
             assert not [name for name in leftovers(writer) if name.startswith(".")]
+
+
+@every_writer
+@pytest.mark.parametrize("allowed", ["overwrite", "delete"])
+def test_a_mounted_bucket_takes_a_save(run, sources, writer, allowed):
+    start_with_the_old(writer)
+    outcome = run(Job(writer, sources[NEW], target_of(writer), {"FAULT_BUCKET": allowed}))
+    assert (outcome.status, whole_value(writer), leftovers(writer)) == (0, NEW, set()), outcome.log
+
+
+@pytest.mark.parametrize("fault", ["kill", "interrupt", "EIO"])
+def test_a_mounted_bucket_always_holds_a_whole_checkpoint(inject, fault):
+    """The target is overwritten only while a hidden file holds the whole new checkpoint."""
+    recovered = 0
+    for outcome in inject("command", fault, FAULT_BUCKET="overwrite"):
+        if not zipfile.is_zipfile("out/model.pt"):
+            (hidden,) = leftovers("command")
+            assert fault == "kill" or f"The whole new file is out/{hidden}." in outcome.log
+            shutil.copyfile(f"out/{hidden}", "out/model.pt")
+            assert whole_value("command") == NEW
+            recovered += 1
+        assert whole_value("command") in (OLD, NEW)
+        assert fault != "interrupt" or not leftovers("command")
+    assert (recovered > 0) == (fault != "interrupt")
 
 
 @every_writer

@@ -264,8 +264,8 @@ def test_it_saves_to_streams_and_urls_and_a_dry_run_touches_neither():
     for target in (stream, url):
         with pytest.warns(UserWarning, match="does not check that .* can be written"):
             checkpoint.save(target, dry_run=True)
-        with pytest.raises(ferry.ArgumentError, match="cannot be written to one stream"):
-            checkpoint.save(target, max_shard_size=100)
+    with pytest.raises(ferry.ArgumentError, match="cannot be written to one stream"):
+        checkpoint.save(stream, max_shard_size=100)
     assert stream.getvalue() == b""
     assert not fsspec.filesystem("memory").exists(url)
     assert checkpoint.save(stream, format="safetensors").path is None

@@ -265,8 +265,8 @@ def test_what_is_missing_is_named(bucket):
     with pytest.raises(FileNotFoundError, match=url):
         ferry.save_async(weights(), url).result()
     put(f"{bucket}/run/a.pt", b"x")
-    with pytest.raises(IsADirectoryError, match=f"{bucket}/run"):
-        ferry.load(f"{bucket}/run")
+    with pytest.raises(ferry.DamagedFileError, match=f"{bucket}/run/a.pt is truncated"):
+        ferry.load(f"{bucket}/run")  # A folder opens as it does on a disk.
     with pytest.raises(ferry.Error, match=r"s33://b/a\.pt"):
         ferry.save_async(weights(), "s33://b/a.pt")
 

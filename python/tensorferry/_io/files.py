@@ -1,6 +1,7 @@
 """Lets the engine read and write paths, URLs and file objects."""
 
 import contextlib
+import dataclasses
 import errno
 import io
 import os
@@ -47,14 +48,15 @@ def display_name(f: Resolved) -> bytes:
 
 
 @contextlib.contextmanager
-def opened(file: File, *, lasting: bool = False) -> Iterator[_core.Document]:
+def opened(file: File, *, lasting: bool = False, read_twice: bool = False) -> Iterator[_core.Document]:
     """Opens a checkpoint. A file object is read from its position on, and left at the checkpoint's end.
 
-    A `lasting` document may go on being read after the block.
+    A `lasting` document may go on being read after the block. With `read_twice`, a zip file at a URL is kept
+    in a temporary file, so that it can be verified and then read for the price of one download.
     """
     f = resolved(file)
     if isinstance(f, RemoteFile):
-        with f.opened(lasting=lasting) as document:
+        with f.opened(lasting=lasting, read_twice=read_twice) as document:
             yield _emit_warnings(document)
         return
     if is_path(f):
@@ -115,12 +117,14 @@ def write_document(
         document.refuse_own_input(descriptor)
     if is_path(f):
         report = save(_encoded(f))
+    elif isinstance(f, RemoteFile):
+        report = document.save(
+            os.fsencode(f.name), durable=durable, dry_run=dry_run, urls=f.session(), **options
+        )
+        report = report if report.shards else dataclasses.replace(report, path=None)
     elif dry_run:
         report = save(_name(f), lambda block: None)
         report.warnings.append(f"A dry run does not check that {os.fsdecode(_name(f))} can be written.")
-    elif isinstance(f, RemoteFile):
-        with f.uploading() as write:
-            report = save(_name(f), write)
     else:
         stream: Any = f
         report = save(_name(stream), lambda block: _write_all(stream, block))

@@ -81,7 +81,7 @@ def load_into(
     selector_list([name for _, name in renames])
     edits = {"root": root, "keep": selector_list(keep), "drop": selector_list(drop), "rename": renames}
     pending.wait_for(f)
-    with opened(f) as document, torch.no_grad(), real_weights():
+    with opened(f, read_twice=True) as document, torch.no_grad(), real_weights():
         _require_device(target, document)
         if serialization.assumes_big_endian():
             document.assume_big_endian()

@@ -41,8 +41,11 @@ def names_safetensors(f: File) -> bool:
 def write(obj: object, file: File, options: Options, *, durable: bool) -> None:
     f = resolved(file)
     if isinstance(f, RemoteFile):
-        with f.uploading() as upload:
+
+        def produce(upload: Callable[[memoryview], None]) -> None:
             _Stream(upload, lambda size: upload(memoryview(bytes(size))), _PIECE_BYTES).save(obj, options)
+
+        f.upload(produce)
     elif is_path(f):
         with contextlib.closing(_core.StreamOutput.create(os.fsencode(f), durable)) as output:
             _Stream(output.write, output.skip, 64 * _PIECE_BYTES).save(obj, options)

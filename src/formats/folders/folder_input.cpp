@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/limits.h"
+#include "base/paths.h"
 #include "formats/folders/survey.h"
 #include "formats/formats.h"
 #include "formats/nested/collection.h"
@@ -80,12 +81,11 @@ class FolderReader {
   FolderReader(const fs::path& top, Document& document)
       : top_(top), document_(document), collection_(document) {
     document.name = escaped(top.string());
-    document.origin.folder = fs::absolute(top);
+    document.origin.folder = absolute_path(top);
   }
 
   void read(const Survey& survey) {
-    std::error_code ignored;
-    visited_.insert(fs::canonical(top_, ignored));
+    visited_.insert(canonical_path(top_));
     add_folder("", survey, 0);
     if (!document_.origin.members.empty()) return;
     if (first_error_) std::rethrow_exception(first_error_);
@@ -115,7 +115,7 @@ class FolderReader {
     }
     for (const std::string& name : survey.files) {
       attempt(prefix + name, [&] {
-        if (std::error_code ignored; fs::is_other(folder / name, ignored))
+        if (file_kind(folder / name) == FileKind::other)
           fail(ErrorKind::format, text("{} is a pipe or a device.", escaped((folder / name).string())),
                "Name it to read it.");
         Document member =
@@ -125,7 +125,7 @@ class FolderReader {
       });
     }
     for (const std::string& name : survey.folders) {
-      if (std::error_code ignored; !visited_.insert(fs::canonical(folder / name, ignored)).second) continue;
+      if (!visited_.insert(canonical_path(folder / name)).second) continue;
       std::optional<Survey> inner;
       if (depth < kMaxFolderDepth) {
         attempt(prefix + name, [&] { inner = survey_folder(folder / name); });
@@ -142,13 +142,13 @@ class FolderReader {
     document_.file_size += member.file_size;
     document_.inputs.insert(document_.inputs.end(), member.inputs.begin(), member.inputs.end());
     document_.parts.insert(document_.parts.end(), member.parts.begin(), member.parts.end());
-    if (!member.is_sharded()) document_.parts.push_back(fs::absolute(path));
+    if (!member.is_sharded()) document_.parts.push_back(absolute_path(path));
     // The shards of a member have a pool of their own.
     if (member.is_sharded()) os::allow_open_files(document_.inputs.size());
   }
 
   [[nodiscard]] static bool is_stand_in(const fs::path& path) {
-    if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return false;
+    if (file_kind(path) != FileKind::file) return false;
     const SourcePtr file = open_file(path);
     return is_failed_download(read_string(*file, 0, std::min<std::uint64_t>(file->size(), 512)));
   }
@@ -199,7 +199,7 @@ void read_folder(const fs::path& folder, Document& document) {
   if (survey.weights.empty()) return FolderReader(folder, document).read(survey);
 
   read_weights(folder, survey.weights, document);
-  document.origin.folder = fs::absolute(folder);
+  document.origin.folder = absolute_path(folder);
   note_unread(survey, "", document);
   std::vector<std::string> rivals = survey.rivals;
   std::ranges::remove_copy_if(survey.files, std::back_inserter(rivals), is_training_state);

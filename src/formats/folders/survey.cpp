@@ -9,6 +9,7 @@
 
 #include "base/fail.h"
 #include "base/limits.h"
+#include "base/paths.h"
 #include "codec/python_json.h"
 #include "formats/formats.h"
 #include "formats/nested/nested_input.h"
@@ -83,9 +84,8 @@ bool has_checkpoint_ending(const std::string& name) {
 
 /// People name checkpoints freely, as in `mace.model` or `vad.jit`, so the content of any other file decides.
 void sort_by_content(const fs::path& folder, const std::string& name, Survey& survey) {
-  std::error_code ignored;
   if (std::ranges::count(kOtherEndings, lowercase(fs::path(name).extension().string())) > 0 ||
-      !fs::is_regular_file(folder / name, ignored))
+      file_kind(folder / name) != FileKind::file)
     return;
   std::string head;
   try {
@@ -105,24 +105,9 @@ void sort_by_content(const fs::path& folder, const std::string& name, Survey& su
     survey.unexamined.push_back(text("{} (name it to look inside)", escaped(name)));
 }
 
-std::vector<std::string> entries_of(const fs::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); entry != fs::directory_iterator();
-       entry.increment(error)) {
-    names.push_back(entry->path().filename().string());
-    if (names.size() > kMaxMembers)
-      fail_limit(escaped(folder.string()), text("it has more than {}", counted(kMaxMembers, "file")));
-  }
-  if (error) fail_system(error.value(), "list", escaped(folder.string()));
-  std::ranges::sort(names);
-  return names;
-}
-
 /// Returns the file that config.json tells transformers to load, or an empty string.
 std::string configured_weights(const fs::path& folder) {
-  std::error_code ignored;
-  if (!fs::is_regular_file(folder / "config.json", ignored)) return {};
+  if (file_kind(folder / "config.json") != FileKind::file) return {};
   const SourcePtr file = open_file(folder / "config.json");
   std::string json = read_string(*file, 0, file->size() > kMaxJsonBytes ? 0 : file->size());
   constexpr const char* kKey = "transformers_weights";
@@ -143,7 +128,7 @@ std::string configured_weights(const fs::path& folder) {
 std::set<std::string> listed_shards(const fs::path& folder, const std::vector<std::string>& names) {
   std::set<std::string> shards;
   for (const std::string& name : names) {
-    if (std::error_code ignored; !is_index(name) || !fs::is_regular_file(folder / name, ignored)) continue;
+    if (!is_index(name) || file_kind(folder / name) != FileKind::file) continue;
     try {
       for (const auto& [key, shard] : read_weight_map(*open_file(folder / name))) shards.insert(shard);
     } catch (const Error&) {
@@ -185,7 +170,7 @@ bool is_numbered_shard(const std::string& name) {
 }
 
 Survey survey_folder(const fs::path& folder) {
-  const std::vector<std::string> names = entries_of(folder);
+  const std::vector<std::string> names = list_folder(folder);
   Survey survey;
   choose_weights(folder, names, survey);
   if (survey.weights.empty()) refuse_foreign_folder(folder, names);
@@ -195,7 +180,7 @@ Survey survey_folder(const fs::path& folder) {
     const bool is_part = (names_dcp_listing(survey.weights) && name == kLightningMetadata) ||
                          (is_dcp_safetensors(survey.weights) && is_dcp_safetensors(name));
     if (name == survey.weights || name.starts_with('.') || shards.contains(name) || is_part) continue;
-    if (std::error_code ignored; fs::is_directory(folder / name, ignored)) {
+    if (file_kind(folder / name) == FileKind::folder) {
       survey.folders.push_back(name);
     } else if (const std::optional<std::string_view> format = foreign_format_named(name)) {
       survey.unexamined.push_back(text("{} ({})", escaped(name), *format));

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/limits.h"
+#include "base/paths.h"
 #include "codec/pickle_builtins.h"
 #include "formats/formats.h"
 #include "formats/safetensors/input.h"
@@ -184,8 +185,7 @@ void read_dcp(const std::filesystem::path& path, const Source& metadata, Documen
     for (const DcpItem::Chunk& chunk : item.chunks) names.push_back(chunk.file);
   }
   for (const RankMerge::Replica& replica : merge.replicas) names.push_back(replica.chunk.file);
-  std::error_code ignored;
-  const bool is_lightning = std::filesystem::exists(path.parent_path() / kLightningMetadata, ignored);
+  const bool is_lightning = file_kind(path.parent_path() / kLightningMetadata) != FileKind::missing;
   if (is_lightning) names.emplace_back(kLightningMetadata);
   ShardFiles files(path);
   files.open(names);

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "base/fail.h"
+#include "base/paths.h"
 #include "codec/zip_reader.h"
 
 namespace ferry::detail {
@@ -25,10 +26,7 @@ std::optional<std::uint32_t> leading_rank(std::string_view name, std::string_vie
 /// Returns one more than the highest rank that has left a file.
 std::uint64_t count_ranks(const std::filesystem::path& folder) {
   std::uint64_t count = 0;
-  std::error_code ignored;
-  for (std::filesystem::directory_iterator entry(folder / ".", ignored);
-       entry != std::filesystem::directory_iterator(); entry.increment(ignored)) {
-    const std::string name = entry->path().filename().string();
+  for (const std::string& name : list_folder(folder)) {
     if (const auto rank = name.ends_with(".distcp") ? leading_rank(name, "_") : rank_of_metadata(name))
       count = std::max(count, std::uint64_t{*rank} + 1);
   }
@@ -58,7 +56,7 @@ RankMerge merge_ranks(const std::filesystem::path& folder, std::string_view name
   const std::uint64_t ranks = count_ranks(folder);
   for (std::uint64_t rank = 0; rank < ranks; ++rank) {
     const std::string& listing = merge.listings.emplace_back(text("__{}.metadata", rank));
-    if (std::error_code ignored; !std::filesystem::is_regular_file(folder / listing, ignored)) {
+    if (file_kind(folder / listing) != FileKind::file) {
       fail(ErrorKind::damaged, text("{} is incomplete: {} is missing.", name, listing),
            "Copy every rank's files into the folder. If the save did not finish, use an earlier checkpoint.");
     }

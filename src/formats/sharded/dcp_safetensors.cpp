@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/paths.h"
 #include "formats/formats.h"
 #include "formats/sharded/dcp_input.h"
 #include "formats/sharded/shard_files.h"
@@ -73,14 +74,8 @@ bool is_dcp_safetensors(std::string_view name) {
 }
 
 void read_dcp_safetensors(const std::filesystem::path& folder, Document& document) {
-  std::vector<std::string> names;
-  std::error_code ignored;
-  for (std::filesystem::directory_iterator entry(folder, ignored);
-       entry != std::filesystem::directory_iterator(); entry.increment(ignored)) {
-    if (std::string name = entry->path().filename().string(); is_dcp_safetensors(name))
-      names.push_back(std::move(name));
-  }
-  std::ranges::sort(names);
+  std::vector<std::string> names = list_folder(folder);
+  std::erase_if(names, [](const std::string& name) { return !is_dcp_safetensors(name); });
   ShardFiles files(folder / names.at(0));
   files.open(names);
   std::map<std::string, Slices> tensors;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/paths.h"
 #include "io/sources/file_pool.h"
 
 namespace ferry::detail {
@@ -25,8 +26,7 @@ void ShardFiles::open(const std::vector<std::string>& names) {
       fail(ErrorKind::unsafe, text("{} names \"{}\", which is outside its folder.", listing_, escaped(name)),
            "Shards lie beside their index. If you trust it, move the file there and correct its name.");
     }
-    if (std::error_code ignored; !std::filesystem::is_regular_file(folder_ / name, ignored))
-      missing.push_back(escaped(name));
+    if (file_kind(folder_ / name) != FileKind::file) missing.push_back(escaped(name));
   }
   if (!missing.empty() && (folder_ == "/dev" || folder_ == "/dev/fd")) {
     fail(ErrorKind::unsupported, text("{} lists shards, which cannot be found from a stream.", listing_),
@@ -44,9 +44,9 @@ void ShardFiles::open(const std::vector<std::string>& names) {
 
 void ShardFiles::describe_in(Document& document) const {
   // The paths stay right when the working directory changes.
-  document.parts = {std::filesystem::absolute(path_)};
+  document.parts = {absolute_path(path_)};
   for (const auto& [name, file] : files_) {
-    document.parts.push_back(std::filesystem::absolute(folder_ / name));
+    document.parts.push_back(absolute_path(folder_ / name));
     document.inputs.push_back(file);
     document.file_size += file->size();
   }

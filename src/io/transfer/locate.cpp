@@ -12,15 +12,18 @@ using DataOffsets = std::vector<std::optional<std::uint64_t>>;
 bool is_framed(const Blob& blob) { return blob.framing != nullptr && blob.source; }
 
 /// Returns the distance from header to data for each framed blob whose header is valid.
-DataOffsets read_headers(std::span<const Blob> blobs, const Progress& progress, std::uint64_t total) {
+DataOffsets read_headers(std::span<const Blob> blobs, const Progress& progress, std::uint64_t total,
+                         Headers which) {
+  DataOffsets distances(blobs.size());
   std::vector<WantedRange> headers;
   for (std::size_t i = 0; i < blobs.size(); ++i) {
     const Blob& blob = blobs[i];
-    if (is_framed(blob) && lies_within(*blob.source, blob.offset, blob.framing->header_size)) {
+    if (is_framed(blob) && blob.known_distance > 0 && which == Headers::unless_known) {
+      distances[i] = blob.known_distance;
+    } else if (is_framed(blob) && lies_within(*blob.source, blob.offset, blob.framing->header_size)) {
       headers.push_back({blob.source.get(), blob.offset, blob.framing->header_size, i});
     }
   }
-  DataOffsets distances(blobs.size());
   if (headers.empty()) return distances;
   WorkerGroup workers(
       progress ? Progress([&](std::uint64_t, std::uint64_t) { progress(0, total); }) : Progress(), 0);
@@ -42,8 +45,9 @@ bool fits(const Blob& blob, std::uint64_t distance) {
 
 }  // namespace
 
-Locations find_data(std::span<const Blob> blobs, const Progress& progress, std::uint64_t total) {
-  const DataOffsets distances = read_headers(blobs, progress, total);
+Locations find_data(std::span<const Blob> blobs, const Progress& progress, std::uint64_t total,
+                    Headers which) {
+  const DataOffsets distances = read_headers(blobs, progress, total, which);
   Locations found;
   found.offsets.reserve(blobs.size());
   for (std::size_t i = 0; i < blobs.size(); ++i) {

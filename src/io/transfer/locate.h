@@ -15,8 +15,11 @@ struct Locations {
   std::vector<BlobDamage> damage;      ///< The damaged blobs, in order.
 };
 
+/// Says whether a header is read even if the blob has a `known_distance`, so that damage to it is found.
+enum class Headers : std::uint8_t { unless_known, always };
+
 /// `progress` is called with 0 of `total`, only to give it the chance to cancel.
 [[nodiscard]] Locations find_data(std::span<const Blob> blobs, const Progress& progress = {},
-                                  std::uint64_t total = 0);
+                                  std::uint64_t total = 0, Headers which = Headers::unless_known);
 
 }  // namespace ferry::detail

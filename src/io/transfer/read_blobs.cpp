@@ -57,8 +57,8 @@ std::vector<Piece> read_small_records(std::span<const Blob> blobs, std::span<std
   for (std::size_t i = 0; i < blobs.size(); ++i) {
     const Blob& blob = blobs[i];
     if (!is_read_with_its_header(blob)) continue;
-    const std::uint64_t size =
-        std::min(kTypicalHeaderSize + blob.stored_size, blob.source->size() - blob.offset);
+    const std::uint64_t header = blob.known_distance > 0 ? blob.known_distance : kTypicalHeaderSize;
+    const std::uint64_t size = std::min(header + blob.stored_size, blob.source->size() - blob.offset);
     records.push_back({blob.source.get(), blob.offset, size, i});
   }
   if (records.empty()) return {};
@@ -117,7 +117,7 @@ std::vector<BlobDamage> read_blobs(std::span<const Blob> blobs, std::span<std::b
   }
   const std::span<const Blob> rest = unread.empty() ? blobs : std::span<const Blob>(unread);
 
-  Locations found = find_data(rest, options.progress, total);
+  Locations found = find_data(rest, options.progress, total, Headers::always);
   Causes causes(blobs.size());
   for (BlobDamage& damage : found.damage) causes[damage.blob] = std::move(damage.cause);
 

@@ -17,8 +17,23 @@ bool comes_before(const WantedRange& a, const WantedRange& b) {
   return a.source != b.source ? std::less<>()(a.source, b.source) : a.offset < b.offset;
 }
 
-bool can_join(const Run& run, const WantedRange& next) {
+/// Where bytes cross a network, a request may spend at most one part in this many on gaps between ranges.
+constexpr std::uint64_t kPartsPerGap = 12;
+
+/// A gap of up to this size is only a record's header, and less than another request's own would be.
+constexpr std::uint64_t kFreeGap = 256;
+
+std::uint64_t gap_before(const WantedRange& next, const Run& run) {
+  return next.offset - std::min(next.offset, run.offset + run.size);
+}
+
+/// `gaps` is the number of unwanted bytes that the run has so far.
+bool can_join(const Run& run, std::uint64_t gaps, const WantedRange& next) {
   if (run.source != next.source) return false;
+  const std::uint64_t gap = gap_before(next, run);
+  if (run.source->access() == Source::Access::bulk && gap > kFreeGap &&
+      (gaps + gap) * kPartsPerGap > run.size + gap + next.size)
+    return false;
   const ReadCosts costs = read_costs(*run.source);
   return run.ranges.back().size <= costs.small && next.size <= costs.small &&
          next.offset <= run.offset + run.size + costs.gap &&
@@ -61,12 +76,15 @@ std::vector<Run> merge_ranges(std::span<WantedRange> ranges) {
     std::sort(ranges.begin(), ranges.end(), comes_before);
   }
   std::vector<Run> runs;
+  std::uint64_t gaps = 0;
   for (const WantedRange& range : ranges) {
-    if (runs.empty() || !can_join(runs.back(), range)) {
+    if (runs.empty() || !can_join(runs.back(), gaps, range)) {
+      gaps = 0;
       runs.push_back({range.source, range.offset, range.size, {&range, 1}});
       continue;
     }
     Run& run = runs.back();
+    gaps += gap_before(range, run);
     run.size = std::max(run.size, range.offset + range.size - run.offset);
     run.ranges = {run.ranges.data(), run.ranges.size() + 1};
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/cancellation.h"
+
 namespace ferry::detail {
 namespace {
 
@@ -41,6 +43,7 @@ void WorkerGroup::advance(std::uint64_t bytes) {
   if (!progress_) return;
   const std::uint64_t done = done_ += bytes;
   if (!reports() || Clock::now() < next_report_) return;
+  const CancellationScope apart({});  // Whatever the callback waits for must not call it again.
   progress_(std::min(done, total_), total_);
   next_report_ = Clock::now() + kReportInterval;
 }
@@ -57,6 +60,7 @@ void WorkerGroup::end_turn() {
 
 void WorkerGroup::attempt(const std::function<void()>& work) noexcept {
   try {
+    const CancellationScope cancellation([this] { advance(0); });
     work();
   } catch (...) {
     const std::scoped_lock lock(mutex_);
