@@ -87,8 +87,12 @@ def patched_load(f: File, map_location: MapLocation = None, pickle_module: Any =
         if type(error) is not Error or _OWN_LOAD_ARGUMENTS & options.keys() or _is_remote(f):
             raise
         refusal = error
+    # For TorchScript, PyTorch refuses the function that stands for a map such as "auto".
+    stock_map = device_map._for_pytorch()
     with _left_to_pytorch(refusal):
-        result = serialization.stock_load(f, device_map._for_pytorch(), pickle_module, **options)
+        result = serialization.stock_load(
+            f, map_location if stock_map is device_map else stock_map, pickle_module, **options
+        )
     warn([f"PyTorch has loaded this file without checking its checksums, because {refusal.cause}"])
     return result
 

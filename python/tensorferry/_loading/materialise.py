@@ -50,7 +50,8 @@ def materialise(
 
     @functools.cache
     def is_claimed(tag: str) -> bool:
-        return any(restore(torch.UntypedStorage(0), tag) is not None for restore in deserializers)
+        empty = torch.UntypedStorage(0)  # type: ignore[no-untyped-call]
+        return any(restore(empty, tag) is not None for restore in deserializers)
 
     if options.data == "fake":
         function = None

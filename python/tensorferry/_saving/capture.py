@@ -85,7 +85,8 @@ def _pickled(obj: object, captured: _core.Capture, omitted: list[object], protoc
             pickler.dump(obj)
     except Exception as error:
         if isinstance(error, RuntimeError) and type(captured.latest) is torch.Tensor:
-            captured.latest.__reduce_ex__(2)  # PyTorch may know a better reason, as for a ZeroTensor.
+            # PyTorch may know a better reason, as for a ZeroTensor.
+            captured.latest.__reduce_ex__(2)  # type: ignore[no-untyped-call]
         if paths := paths_to(obj, captured.latest, omitted):
             error.add_note(
                 f"The value that could not be saved is at {', '.join(paths)}. "

@@ -65,7 +65,7 @@ def in_fake_mode() -> bool:
 
 def meta_storage(size: int, offset: int | None, fake_device: str | None) -> torch.UntypedStorage:
     """Returns a storage without data that says where its data lies in the file, and what device it fakes."""
-    storage: Any = torch.UntypedStorage(size, device="meta")
+    storage: Any = _torch.UntypedStorage(size, device="meta")
     storage._checkpoint_offset, storage._fake_device = offset, fake_device
     return storage  # type: ignore[no-any-return]
 
