@@ -2,6 +2,7 @@
 #include "base/fail.h"
 #include "codec/zip_writer.h"
 #include "formats/torch/byte_order.h"
+#include "graph/dill.h"
 #include "graph/selection.h"
 #include "graph/values.h"
 #include "ops/move_devices.h"
@@ -52,14 +53,6 @@ std::map<StorageId, std::pair<StorageId, std::uint64_t>> storage_views(const Pyt
   return views;
 }
 
-bool names_module(const PythonDocument& wrapper, std::string_view module) {
-  const Graph& graph = wrapper.document.graph;
-  for (NodeId node = 0; node < graph.size(); ++node) {
-    if (graph.is(node, Kind::global) && graph.global_module(node) == module) return true;
-  }
-  return false;
-}
-
 void set_zip_style(PythonDocument& wrapper, std::int64_t alignment, bool checksums) {
   if (alignment < 1 || alignment > ZipWriter::kMaxAlignment) {
     fail(ErrorKind::argument, text("A zip file cannot align its records to {} bytes.", alignment),
@@ -101,7 +94,8 @@ void bind_document(nb::module_& module, nb::class_<PythonDocument>& type) {
           },
           "descriptor"_a)
       .def("storage_views", storage_views)
-      .def("names_module", names_module, "module"_a)
+      .def("holds_code_from_dill",
+           [](const PythonDocument& wrapper) { return holds_code_from_dill(wrapper.document); })
       .def(
           "assume_big_endian", [](PythonDocument& wrapper) { assume_big_endian(wrapper.document); },
           Released())

@@ -6,6 +6,7 @@
 #include "base/paths.h"
 #include "base/text.h"
 #include "formats/not_a_checkpoint.h"
+#include "graph/dill.h"
 #include "graph/program.h"
 #include "graph/values.h"
 
@@ -72,8 +73,7 @@ std::vector<std::string> review_output(const Document& document, const SaveOptio
   if (options.dry_run && is_url(saved.path))
     warnings.push_back(text("A dry run does not check that {} can be written.", name));
   // An input keeps its name when it is replaced, so that name misleads nobody anew.
-  if (saved.shards == 0 && !saved.is_archive &&
-      !same_file(saved.path, document.origin.file)) {
+  if (saved.shards == 0 && !saved.is_archive && !same_file(saved.path, document.origin.file)) {
     const bool is_gzip = compression == Compression::gzip && saved.path.extension() == ".gz";
     if (const auto promise = broken_promise(document, is_gzip ? saved.path.stem() : saved.path, saved.format))
       warnings.push_back(text("{} is {}, although its name promises {}.", name,
@@ -106,6 +106,12 @@ std::vector<std::string> review_output(const Document& document, const SaveOptio
              "snapshot that links to it gets the changed file, and the hub's tools will not notice. To "
              "get the original back, download it again with force_download=True.",
              escaped(blob->string())));
+  }
+  if (saved.format != OutputFormat::safetensors && holds_code_from_dill(document)) {
+    warnings.push_back(
+        text("{} holds functions or classes that dill pickled with their code, and in the output they may be "
+             "incomplete. Keep the input, and check the output by loading it.",
+             document.name));
   }
   std::vector<std::string> left_out =
       document.origin.archive && !saved.is_archive ? document.unexamined : std::vector<std::string>();

@@ -179,6 +179,13 @@ def test_a_part_of_what_dill_wrote_comes_with_a_warning():
         assert_same(ferry.load("f.pt", weights_only=False, root="w"), torch.ones(1))
 
 
+def test_an_edit_of_what_dill_wrote_warns_only_if_it_keeps_code():
+    torch.save({"function": countdown(), "model": nn.Linear(1, 1)}, "f.pt", dill)
+    assert "may be incomplete" in support.ferry("edit", "f.pt", "-o", "whole.pt").stderr
+    assert not support.ferry("edit", "f.pt", "--drop", "function", "-o", "model.pt").stderr
+    assert torch.load("model.pt", weights_only=False)["model"].in_features == 1
+
+
 @pytest.mark.parametrize("map_location", ["cpu", "auto", {"cuda": "cpu"}, {"cuda:63": "cpu"}])
 def test_an_unpickler_that_renames_a_class(map_location):
     class Renaming(pickle.Unpickler):

@@ -72,7 +72,7 @@ def load(
     pending.wait_for(f)
     if not has_own_unpickler:
         with contextlib.suppress(_NeedsUnpicklerError), opened(f) as document:
-            if imports and document.names_module("dill._dill"):
+            if imports and document.holds_code_from_dill():
                 _leave_to_unpickler(document, selects)
             if serialization.assumes_big_endian():
                 document.assume_big_endian()

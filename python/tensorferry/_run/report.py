@@ -15,7 +15,7 @@ from typing import Any
 from tensorferry import _core
 from tensorferry._run import settings
 
-_Numbers = ctypes.c_uint64 * 65
+_Numbers = ctypes.c_uint64 * (1 + 64)  # The backend has at most 64 devices.
 
 
 def create() -> None:
