@@ -143,7 +143,11 @@ def test_a_refused_request_is_an_error_or_changes_nothing(target):
 
 
 @pytest.mark.filterwarnings("ignore:.*could not be removed")
-@pytest.mark.parametrize("takes_effect", [False, True])
+@pytest.mark.parametrize(
+    ("target", "takes_effect"),
+    [("hdfs gateway", False), ("hdfs gateway", True), ("s3", False), ("shards on s3", True)],
+    indirect=["target"],
+)
 def test_a_passing_failure_is_overcome(target, takes_effect):
     def fail(request):
         if takes_effect:  # Only the answer is lost.

@@ -60,7 +60,9 @@ class Failure(Exception):
         self.error = error
         self._chain = list(_causes(error))
         responses = (response for cause in self._chain if (response := _response(cause)))
-        self.status, self._headers = next(responses, (None, {}))
+        first = next(responses, None)
+        self.status = first[0] if first else None
+        self._headers: Mapping[str, str] = first[1] if first else {}
 
     @property
     def is_passing(self) -> bool:

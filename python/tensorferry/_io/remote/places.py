@@ -133,6 +133,7 @@ def _store_for(system: Any, connect: Callable[[], Any]) -> "Store":
     from tensorferry._io.remote import caches, stores, web  # These need fsspec.
 
     classes = {"s3": stores.S3Store, "http": web.HttpStore, "hf": web.HubStore}
-    classes |= dict.fromkeys(caches.PROTOCOLS, caches.CachedStore)
+    for protocol in caches.PROTOCOLS:
+        classes[protocol] = caches.CachedStore
     known = (classes[protocol] for protocol in stores.protocols_of(system) if protocol in classes)
     return next(known, stores.Store)(system, connect)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-import fsspec
+import fsspec  # type: ignore[import-untyped]
 
 from tensorferry._io.remote.failures import Failure, Replaced
 from tensorferry._io.remote.requests import Request

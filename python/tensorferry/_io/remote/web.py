@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import IO, Any, TypeAlias
 
-import fsspec.asyn
+import fsspec.asyn  # type: ignore[import-untyped]
 
 from tensorferry._io.remote.failures import Failure, Replaced
 from tensorferry._io.remote.stores import Info, Ranges, Store, stream_ranges
@@ -85,7 +85,7 @@ def _await(system: Any, method: Callable[..., Any], url: str, **options: Any) ->
 class _WebFile:
     def __init__(self, get: _Get, first: _Reply, size: int) -> None:
         self._get, self._first, self._size, self._location = get, first, size, first.location
-        self._whole = first.whole and stream_ranges(first.whole, is_pinned=True)
+        self._whole = None if first.whole is None else stream_ranges(first.whole, is_pinned=True)
 
     def ranges(self) -> Ranges:
         return self._whole or Ranges(self._size, self._fetch, is_pinned=self._first.has_version)
@@ -95,7 +95,7 @@ class _WebFile:
             return self._first.data[start:end]
         if self._whole is None:
             reply = self._ask(start, end)
-            whole = reply.whole and stream_ranges(reply.whole, is_pinned=True)
+            whole = None if reply.whole is None else stream_ranges(reply.whole, is_pinned=True)
             offset, size = (None, whole.size) if whole else reply.span
             if reply.differs_from(self._first) or size not in (None, self._size):
                 raise Replaced
@@ -199,7 +199,7 @@ class HttpStore(Store):
 
     def _bare_system(self) -> Any:
         """Returns the file system without its credentials, and leaving a signed address as it is."""
-        personal = {"auth": None, "cookies": None, "headers": {}}
+        personal: dict[str, Any] = {"auth": None, "cookies": None, "headers": {}}
         client = {key: value for key, value in self.system.client_kwargs.items() if key not in personal}
         changes = {"params": None, "encoded": True, "client_kwargs": client}
         return self.system_type(**{**self.system.storage_options, **personal, **changes})
