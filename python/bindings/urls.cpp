@@ -1,9 +1,9 @@
 #include "urls.h"
 
+#include "../../cli/command.h"
 #include "base/cancellation.h"
 #include "base/fail.h"
 #include "callbacks.h"
-#include "command.h"
 
 namespace ferry::python {
 namespace {

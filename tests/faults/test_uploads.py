@@ -166,7 +166,7 @@ def test_pytorchs_own_writer_starts_again_too():
         traffic.before = lambda request: request.method == "POST" and next(appends) == 1 and refusal(503)
         ferry.save({"a": torch.ones(2**21)}, f"{address}/a.pt", _use_new_zipfile_serialization=False)
     assert list(files) == ["/a.pt"]
-    assert torch.load(io.BytesIO(files["/a.pt"]))["a"].equal(torch.ones(2**21))
+    assert torch.load(io.BytesIO(files["/a.pt"]), weights_only=False)["a"].equal(torch.ones(2**21))
 
 
 def test_a_save_that_died_between_two_renames_is_no_missing_file():

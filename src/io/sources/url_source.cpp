@@ -18,7 +18,7 @@ class UrlSource final : public Source {
     reader_->read(offset, out);
   }
 
-  [[nodiscard]] const std::shared_ptr<UrlSystem>& system() const { return system_; }
+  [[nodiscard]] const std::shared_ptr<UrlSystem>& urls() const { return system_; }
 
  private:
   std::shared_ptr<Reader> reader_;
@@ -34,7 +34,7 @@ SourcePtr url_source(const std::filesystem::path& url) {
 
 std::shared_ptr<UrlSystem> url_system_of(std::span<const SourcePtr> inputs) {
   for (const SourcePtr& input : inputs) {
-    if (const auto* url = dynamic_cast<const UrlSource*>(input.get())) return url->system();
+    if (const auto* url = dynamic_cast<const UrlSource*>(input.get())) return url->urls();
   }
   return nullptr;
 }
