@@ -5,6 +5,7 @@
 #include "base/devices.h"
 #include "base/dtype_table.h"
 #include "base/fail.h"
+#include "input.h"
 #include "long_work.h"
 #include "os/os.h"
 #include "terminal.h"
@@ -58,8 +59,22 @@ std::string some_lines(const std::vector<Item>& items, Describe describe) {
   return out;
 }
 
-std::string describe_changes(const Edits& edits, const EditReport& report) {
+/// Carries out `--restore-frozen`, and returns the number of weights that it put back.
+std::size_t restore_frozen_weights(Checkpoint& checkpoint, const Arguments& arguments) {
+  std::vector<Checkpoint> pretrained;
+  for (const std::string& file : arguments.values("--restore-frozen"))
+    pretrained.push_back(open_for_reading(file));
+  if (pretrained.empty()) return 0;
+  std::size_t count = 0;
+  run_long_work("Hashing", [&](const Progress& progress) {
+    count = checkpoint.restore_frozen({pretrained.begin(), pretrained.end()}, progress).size();
+  });
+  return count;
+}
+
+std::string describe_changes(const Edits& edits, const EditReport& report, std::size_t restored) {
   std::string out;
+  if (restored > 0) out += text("Restored {}, checked by fingerprint.\n", counted(restored, "frozen weight"));
   if (!report.removed.empty() || report.removed_tensors > 0) {
     out += text("Left out {} ({}){}\n", counted(report.removed_tensors, "tensor"),
                 human_size(report.removed_nbytes), report.removed.empty() ? "." : ", by removing:");
@@ -138,6 +153,7 @@ std::optional<OutputFormat> chosen_format(std::string_view command, const Argume
 
 std::vector<Option> with_edit_options(std::vector<Option> own) {
   own.insert(own.end(), {
+                            {"--restore-frozen", "FILE", "Put frozen weights back from this file.", true},
                             {"--keep", "SELECTOR", "Remove all but this.", true},
                             {"--drop", "SELECTOR", "Remove this.", true},
                             {"--to", "DEV", "Move every tensor to DEV."},
@@ -166,6 +182,7 @@ void rewrite(Checkpoint& checkpoint, const Arguments& arguments,
              const std::optional<std::filesystem::path>& out, SaveOptions options) {
   const std::vector<std::string> input_warnings = checkpoint.warnings();
   const Edits edits = read_edits(arguments, checkpoint.devices());
+  const std::size_t restored = restore_frozen_weights(checkpoint, arguments);
   const EditReport report = checkpoint.edit(edits);
   print_warnings(report.warnings);
 
@@ -179,7 +196,7 @@ void rewrite(Checkpoint& checkpoint, const Arguments& arguments,
   print_warnings(input_warnings);
   print_warnings(saved.warnings);
   const std::string summary =
-      describe_changes(edits, report) + describe_output(checkpoint, edits, saved, options.dry_run);
+      describe_changes(edits, report, restored) + describe_output(checkpoint, edits, saved, options.dry_run);
   output_is_taken ? print_message(summary) : print_result(summary);
 }
 

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -147,6 +148,13 @@ class Checkpoint {
 
   /// Changes the checkpoint in memory. After a failure it is unchanged.
   EditReport edit(const Edits& edits);
+
+  /// Puts the frozen weights that Python's `exclude_frozen` left out in the place of their fingerprints, and
+  /// returns their paths. Each is the tensor of `pretrained` that has the fingerprint, under any name and
+  /// perhaps after a cast. Throws ErrorKind::mismatch if one is not found, and the checkpoint is then
+  /// unchanged. As with edit(), only memory changes. The checkpoint keeps the files of `pretrained` open.
+  std::vector<std::string> restore_frozen(
+      const std::vector<std::reference_wrapper<const Checkpoint>>& pretrained, const Progress& progress = {});
 
   /// Writes atomically: `path` holds its old content or the whole new one. It may be the file that was
   /// opened, but not one part of a sharded input. Checksums of the input are verified on the way.

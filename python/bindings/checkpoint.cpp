@@ -57,6 +57,14 @@ SaveReport save(const PythonDocument& wrapper, const nb::bytes& name,
   return wrapper.checkpoint.save_to(callback_writer(*write), options);
 }
 
+Texts restore_frozen_from(PythonDocument& wrapper, const std::vector<const PythonDocument*>& pretrained,
+                          const OptionalProgress& progress) {
+  std::vector<std::reference_wrapper<const Checkpoint>> sources;
+  sources.reserve(pretrained.size());
+  for (const PythonDocument* source : pretrained) sources.emplace_back(source->checkpoint);
+  return wrapper.checkpoint.restore_frozen(sources, interruptible(progress));
+}
+
 VerifyReport verify(const PythonDocument& wrapper, const OptionalProgress& progress) {
   return wrapper.checkpoint.verify(interruptible(progress));
 }
@@ -96,6 +104,7 @@ void bind_checkpoint(nb::class_<PythonDocument>& type) {
       .def("save", save, "name"_a, "write"_a = nb::none(), nb::kw_only(), "format"_a = nb::none(),
            "durable"_a = true, "max_shard_size"_a = nb::none(), "dry_run"_a = false,
            "progress"_a = nb::none(), "urls"_a = nb::none())
+      .def("restore_frozen", restore_frozen_from, "pretrained"_a, "progress"_a = nb::none(), Released())
       .def("verify", verify, "progress"_a = nb::none(), Released())
       .def("diff", diff, "other"_a, "selectors"_a, "atol"_a, "rtol"_a, "progress"_a = nb::none(), Released());
 }

@@ -144,6 +144,15 @@ class Checkpoint:
         warn(report.warnings)
         return report
 
+    def restore_frozen(self, *pretrained: "Checkpoint | File", progress: Progress = None) -> list[str]:
+        """Puts back, in memory, the weights that `exclude_frozen` left out, and returns their paths.
+
+        Each is the tensor of the `pretrained` files that has its fingerprint, under any name and perhaps
+        after a cast. If one is not found, it raises and the checkpoint is unchanged.
+        """
+        sources = [source if isinstance(source, Checkpoint) else open(source) for source in pretrained]
+        return self._document.restore_frozen([source._document for source in sources], progress)
+
     def save(
         self,
         f: File,

@@ -196,6 +196,9 @@ class Document:
         progress: Callable[[int, int], object] | None = None,
         urls: object | None = None,
     ) -> tensorferry._reports.SaveReport: ...
+    def restore_frozen(
+        self, pretrained: Sequence[Document], progress: Callable[[int, int], object] | None = None
+    ) -> list[str]: ...
     def verify(
         self, progress: Callable[[int, int], object] | None = None
     ) -> tensorferry._reports.VerifyReport: ...

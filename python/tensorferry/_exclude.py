@@ -6,9 +6,10 @@ PyTorch then finds every key, and copies those tensors onto themselves.
 """
 
 import contextvars
+import importlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -17,9 +18,19 @@ from tensorferry import _core
 from tensorferry._arguments import selector_list
 from tensorferry._core import FINGERPRINTS_KEY
 from tensorferry._errors import ArgumentError, warn
-from tensorferry._fingerprints import decode, encode, fingerprint, is_known_to_differ, stamp
+from tensorferry._fingerprints import (
+    decode,
+    encode,
+    fingerprint,
+    has_fingerprint,
+    is_known_to_differ,
+    is_sharded,
+    stamp,
+)
 from tensorferry._live.hooks import Handle
+from tensorferry._loading.module_memory import is_plain
 from tensorferry._loading.rows import Exclusion
+from tensorferry._stack import calls_of
 from tensorferry._torch import compat
 
 _EXTRA_STATE = "_extra_state"
@@ -54,16 +65,18 @@ def exclude_frozen(module: nn.Module) -> Handle:
     `__init__`. Only a parameter that is frozen now, and still has these values when the module is saved, is
     left out. So whatever is trained from here on is saved, even if it is frozen again. Calling it again
     changes nothing.
+
+    If the parameters are sharded, every rank has to make this call, and later each one that saves or loads.
     """
-    module = _unwrapped(module)
+    compat.reshard(module := _unwrapped(module))
     # Lightning's `setup` runs once per stage. A later call must not take trained values for pretrained ones.
-    earlier = (found.baseline for found in _exclusions(module) if isinstance(found, _FrozenExclusion))
-    first = next(filter(None, earlier), None)
+    earlier = _frozen_exclusions(module)
+    first = next(filter(None, (found.baseline for found in earlier)), None)
     baseline = first or _frozen_fingerprints(module)
     if not baseline:
         problem = f"This {type(module).__name__} has no frozen parameters with values, so nothing is left out"
         warn([f"{problem}. Freeze them first."])
-    exclusion = _FrozenExclusion(baseline)
+    exclusion = _FrozenExclusion(baseline, earlier[0].pretrained if earlier else None)
     if first is None:
         exclusion.stamp(_parameters(module))
     return _install(module, exclusion)
@@ -78,13 +91,54 @@ def exclusion_test(module: nn.Module) -> Callable[[str, torch.Tensor], bool] | N
         return None
     selectors = [s for one in exclusions if isinstance(one, _Exclusion) for s in one.selectors]
     selects = _core.KeySelectors(selectors).selects
-    frozen = [one for one in exclusions if isinstance(one, _FrozenExclusion)]
+    frozen = _frozen_exclusions(module)
 
     def is_excluded(key: str, tensor: torch.Tensor) -> bool:
         is_frozen = not tensor.requires_grad and any(one.seems_unchanged(key, tensor) for one in frozen)
         return is_frozen or selects(key)
 
     return is_excluded
+
+
+def excludable_test(module: nn.Module) -> Callable[[str], bool] | None:
+    """Returns a test of whether an exclusion at any depth may leave out a key, or None if there is none."""
+    tests = [
+        (prefix, one.may_leave_out()) for prefix, owner in _submodules(module) for one in _exclusions(owner)
+    ]
+
+    def is_excludable(name: str) -> bool:
+        key = _key(name)
+        return any(key.startswith(prefix) and test(key.removeprefix(prefix)) for prefix, test in tests)
+
+    return is_excludable if tests else None
+
+
+def frozen_owners(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yields each module that `exclude_frozen` was called on, with the prefix of its keys."""
+    return ((prefix, owner) for prefix, owner in _submodules(module) if _frozen_exclusions(owner))
+
+
+def keep_pretrained(module: nn.Module, average: nn.Module) -> None:
+    """Keeps the pretrained values that copying the parameters of `average` into `module` would change."""
+    incoming = dict(zip(map(id, module.parameters()), average.parameters(), strict=False))
+    for _, owner in frozen_owners(module):
+        exclusion = _frozen_exclusions(owner)[-1]
+        for name, parameter in _parameters(owner).items():
+            exclusion.keep_if_overwritten(
+                name, parameter, incoming.get(id(parameter), parameter), lasting=True
+            )
+
+
+def warn_of_export(exporter: object, keys: list[str]) -> None:
+    """Warns that `exporter.save_pretrained` lacks these weights, unless it saves only a PEFT adapter."""
+    if keys and not hasattr(exporter, "peft_config"):
+        message = (
+            f"Because of exclude_frozen, save_pretrained is writing only fingerprints of {_listed(keys, 3)}, "
+            "so from_pretrained would leave those weights random. To export the model, first call remove() "
+            "on the handle that exclude_frozen returned, or afterwards run: "
+            "ferry edit FOLDER --in-place --restore-frozen PRETRAINED"
+        )
+        warn([message])
 
 
 def state_with_frozen(module: nn.Module) -> dict[str, Any]:
@@ -105,6 +159,7 @@ def find_left_out(module: nn.Module, document: _core.Document, strict: bool) -> 
     ]
     if not exclusions:
         return _core.LeftOut()
+    compat.reshard(module)
     parameters = _parameters(module)
 
     def differs(key: str, digest: str) -> bool:
@@ -115,9 +170,18 @@ def find_left_out(module: nn.Module, document: _core.Document, strict: bool) -> 
     )
 
 
-class _Exclusion:
+class _Adapting:
+    def __new__(cls, *_: object) -> Self:
+        importlib.import_module("tensorferry._adapters")  # Unlike `__init__`, this also runs for a pickle.
+        return super().__new__(cls)
+
+
+class _Exclusion(_Adapting):
     def __init__(self, selectors: list[str]) -> None:
         self.selectors = selectors
+
+    def may_leave_out(self) -> Callable[[str], bool]:
+        return _core.KeySelectors(self.selectors).selects
 
     def save(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
         selects = _core.KeySelectors(self.selectors).selects
@@ -125,6 +189,7 @@ class _Exclusion:
             del state[key]
 
     def load(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        compat.reshard(module)
         self.save(module, state, prefix, None)
         selects = _core.KeySelectors(self.selectors).selects
         # With assign=True, an entry that is tied to a saved one would otherwise keep its old values.
@@ -137,14 +202,23 @@ class _Exclusion:
                 state[prefix + path + _EXTRA_STATE] = owner.get_extra_state()
 
 
-class _FrozenExclusion:
-    def __init__(self, baseline: dict[str, str]) -> None:
+class _FrozenExclusion(_Adapting):
+    def __init__(self, baseline: dict[str, str], pretrained: dict[str, torch.Tensor] | None = None) -> None:
         self.baseline = baseline
+        # These two hold overwritten values by their fingerprints. See `keep_if_overwritten`.
+        self.pretrained = {} if pretrained is None else pretrained
         self._overwritten: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         self._stamps: dict[str, object] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, str]]]:
-        return type(self), (self.baseline,)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.baseline, self.pretrained) if self.pretrained else (self.baseline,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A model and its average share the pretrained values that either has lost."""
+        return type(self)(self.baseline, self.pretrained)
+
+    def may_leave_out(self) -> Callable[[str], bool]:
+        return lambda name: _core.uncompiled_key(name) in self.baseline
 
     def stamp(self, parameters: dict[str, torch.Tensor]) -> None:
         """Records that the parameters have their baseline's values at this moment."""
@@ -152,6 +226,8 @@ class _FrozenExclusion:
         self._stamps = {name: stamp(named[name]) for name in self.baseline}
 
     def seems_unchanged(self, name: str, tensor: torch.Tensor) -> bool:
+        if is_sharded(tensor):  # Hashing it would need the other ranks.
+            return self.may_leave_out()(name)
         known = self._stamps.get(_core.uncompiled_key(name))
         return (known is not None and known == stamp(tensor)) or bool(
             self._unchanged_fingerprint(name, tensor)
@@ -166,6 +242,8 @@ class _FrozenExclusion:
             return
         for name in unchanged:
             del state[prefix + name]
+        for call in calls_of("save_pretrained")[:1]:
+            warn_of_export(call.get("self"), [prefix + name for name in unchanged])
         entry = encode(decode(state.get(prefix + FINGERPRINTS_KEY)) | unchanged)
         # load_from_checkpoint moves the model to the device of the first entry, which this may be.
         state[prefix + FINGERPRINTS_KEY] = entry.to(frozen[next(iter(unchanged))].device)
@@ -181,12 +259,16 @@ class _FrozenExclusion:
         unexpected: list[str],
         errors: list[str],
     ) -> None:
+        compat.reshard(module)
         recorded, live = decode(state.pop(prefix + FINGERPRINTS_KEY, None)), _parameters(module, prefix)
         values: dict[str, torch.Tensor] = {}
 
         def differs(key: str, digest: str) -> bool:
-            values[key] = self._overwritten.get(digest, live[key])
-            return is_known_to_differ(values[key], digest)
+            values[key] = live[key]
+            if not is_known_to_differ(live[key], digest):
+                return False
+            values[key] = self.pretrained.get(digest, self._overwritten.get(digest, live[key]))
+            return values[key] is live[key] or is_known_to_differ(values[key], digest)
 
         # This raises instead of adding to `errors`, so that PyTorch loads nothing more.
         present = [key for key in live if key in state]
@@ -195,7 +277,7 @@ class _FrozenExclusion:
             warn([f"{_listed(on_meta)} stay on meta unchecked: the checkpoint has only their fingerprints."])
         for key, parameter in live.items():
             if isinstance(state.get(key), torch.Tensor):
-                self._keep_if_overwritten(key.removeprefix(prefix), parameter, state[key])
+                self.keep_if_overwritten(key.removeprefix(prefix), parameter, state[key])
         state.update(values)
 
     def _unchanged_fingerprint(self, name: str, tensor: torch.Tensor) -> str | None:
@@ -204,19 +286,37 @@ class _FrozenExclusion:
         The tensor is hashed each time, since a write through `.data` leaves no other trace.
         """
         digest = self.baseline.get(_core.uncompiled_key(name))
-        return digest if digest is not None and fingerprint(tensor) == digest else None
+        return digest if digest is not None and has_fingerprint(tensor, digest) else None
 
-    def _keep_if_overwritten(self, name: str, parameter: torch.Tensor, incoming: torch.Tensor) -> None:
-        """Keeps pretrained values that a checkpoint overwrites, for as long as that checkpoint is in memory.
+    def keep_if_overwritten(
+        self, name: str, parameter: torch.Tensor, incoming: torch.Tensor, *, lasting: bool = False
+    ) -> None:
+        """Keeps a host copy of pretrained values that `incoming` is about to overwrite.
 
-        The checkpoint may hold a second state dict with only their fingerprints. WeightAveraging first loads
-        the average, whose frozen weights have drifted by rounding, and then the current model.
+        A weight average has frozen weights that have drifted by rounding. The other state dicts of its run
+        have only fingerprints, so the copy then stays. Otherwise it lives as long as `incoming` does.
         """
-        if incoming is parameter or self._unchanged_fingerprint(name, incoming):
+        digest = self.baseline.get(_core.uncompiled_key(name))
+        if digest is None or digest in self.pretrained or incoming is parameter:
             return
-        if digest := self._unchanged_fingerprint(name, parameter):
-            self._overwritten[digest] = values = parameter.detach().to("cpu", copy=True)
+        if is_sharded(parameter) or is_sharded(incoming):
+            return
+        if has_fingerprint(incoming, digest) or not has_fingerprint(parameter, digest):
+            return
+        values = parameter.detach().to("cpu", copy=True)
+        if lasting or _is_rounding_of(incoming, values):
+            self.pretrained[digest] = values
+        else:
+            self._overwritten[digest] = values
             weakref.finalize(incoming, id, values)  # This keeps `values` alive until `incoming` dies.
+
+
+def _is_rounding_of(tensor: torch.Tensor, exact: torch.Tensor) -> bool:
+    """Errors of 16-bit floats add up over many steps, so the bound is wide. It applies to every element."""
+    is_alike = is_plain(tensor) and (tensor.dtype, tensor.shape) == (exact.dtype, exact.shape)
+    if not is_alike or tensor.is_meta or not exact.is_floating_point():
+        return False
+    return torch.allclose(tensor.cpu().float(), exact.float(), rtol=0.5, atol=torch.finfo(exact.dtype).tiny)
 
 
 def _frozen_fingerprints(module: nn.Module) -> dict[str, str]:
@@ -246,6 +346,10 @@ def _exclusions(module: nn.Module) -> list[_Exclusion | _FrozenExclusion]:
     return [owner for owner in owners if isinstance(owner, _Exclusion | _FrozenExclusion)]
 
 
+def _frozen_exclusions(module: nn.Module) -> list[_FrozenExclusion]:
+    return [one for one in _exclusions(module) if isinstance(one, _FrozenExclusion)]
+
+
 def _install(module: nn.Module, exclusion: _Exclusion | _FrozenExclusion) -> Handle:
     handles = compat.add_state_hooks(module, exclusion.save, exclusion.load)
 
@@ -257,7 +361,7 @@ def _install(module: nn.Module, exclusion: _Exclusion | _FrozenExclusion) -> Han
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Returns the model inside DDP and torch.compile, so that selectors and exclusions are its own."""
+    """Returns the model inside wrappers such as DDP, so that selectors and exclusions are its own."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"Expected a module first, not {type(module).__name__}.")
     while True:
@@ -265,14 +369,22 @@ def _unwrapped(module: nn.Module) -> nn.Module:
             module = module.module
         elif (inner := compat.compiled_module(module)) is not None:
             module = inner
+        elif compat.CHECKPOINTED_MODULE in dict(module.named_children()):
+            module = module.get_submodule(compat.CHECKPOINTED_MODULE)
         else:
             return module
+
+
+def _key(name: str) -> str:
+    """Returns what a state dict calls the tensor that has this dotted name."""
+    return name.replace(f"{compat.CHECKPOINTED_MODULE}.", "")
 
 
 def _submodules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yields the module and all that are below it, each with the prefix of its keys."""
     return (
-        (f"{name}." if name else "", owner) for name, owner in module.named_modules(remove_duplicate=False)
+        (_key(f"{name}.") if name else "", owner)
+        for name, owner in module.named_modules(remove_duplicate=False)
     )
 
 
@@ -287,11 +399,15 @@ def _attribute_names(module: nn.Module) -> list[str]:
 
 
 def _parameters(module: nn.Module, prefix: str = "") -> dict[str, torch.Tensor]:
-    return {prefix + name: parameter for name, parameter in module.named_parameters(remove_duplicate=False)}
+    return {
+        prefix + _key(name): parameter for name, parameter in module.named_parameters(remove_duplicate=False)
+    }
 
 
 def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    return _parameters(module) | dict(module.named_buffers(remove_duplicate=False))
+    return _parameters(module) | {
+        _key(n): buffer for n, buffer in module.named_buffers(remove_duplicate=False)
+    }
 
 
 def _listed(names: list[str], most: int = 20) -> str:

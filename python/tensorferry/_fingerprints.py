@@ -2,10 +2,15 @@
 
 The engine defines the format, which docs/training.md describes. The hashing uses hashlib, since that is
 faster than the engine's portable SHA-256.
+
+The fingerprint of a DTensor is that of the whole tensor, whatever the number of ranks. So every rank of its
+mesh has to ask for it, in the same order.
 """
 
 import ctypes
 import hashlib
+import sys
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -17,9 +22,14 @@ from tensorferry._torch import compat
 
 _CHUNK_BYTES = 16 * 2**20
 
+_known_shards: set[tuple[str, object]] = set()
+"""Each pair is the fingerprint of a tensor that was gathered, and what identified this rank's shard of it."""
+
 
 def fingerprint(tensor: torch.Tensor) -> str | None:
     """Returns a digest that ignores device and strides, or None if the values cannot be read as bytes."""
+    if is_sharded(tensor):
+        return _gathered_fingerprint(tensor, _shard_identity(tensor))
     if not _is_readable(tensor):
         return None
     header = _core.fingerprint_header(str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
@@ -30,6 +40,42 @@ def fingerprint(tensor: torch.Tensor) -> str | None:
         on_host = values[start : start + step].cpu()
         digest.update((ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr()))
     return digest.hexdigest()[: _core.FINGERPRINT_DIGITS]
+
+
+def has_fingerprint(tensor: Any, digest: str) -> bool:
+    """A DTensor is not gathered again while every rank has the shard that it had the last time."""
+    if not is_sharded(tensor):
+        return fingerprint(tensor) == digest
+    if (shard := _shard_identity(tensor)) is None:
+        return False
+    mesh = tensor.device_mesh
+    unknown = torch.tensor([(digest, shard) not in _known_shards], dtype=torch.int32, device=mesh.device_type)
+    for group in mesh.get_all_groups():
+        torch.distributed.all_reduce(unknown, torch.distributed.ReduceOp.MAX, group)
+    return not unknown.item() or _gathered_fingerprint(tensor, shard) == digest
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """True for a DTensor. None exists before its package is imported, which is slow."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _shard_identity(tensor: Any) -> object:
+    """Returns the place and the values of this rank's shard, or None if it is no plain part of the whole."""
+    mesh = tensor.device_mesh
+    if mesh.get_coordinate() is None or any(placement.is_partial() for placement in tensor.placements):
+        return None
+    digest = fingerprint(tensor.detach().to_local())
+    return digest and (digest, tuple(mesh.shape), tuple(mesh.get_coordinate()), tensor.placements)
+
+
+def _gathered_fingerprint(tensor: Any, shard: object) -> str | None:
+    if shard is None:
+        return None
+    # An offloaded parameter is on the CPU, which the mesh's backend may not serve.
+    if digest := fingerprint(tensor.detach().to(tensor.device_mesh.device_type).full_tensor()):
+        _known_shards.add((digest, shard))
+    return digest
 
 
 def stamp(tensor: torch.Tensor) -> object:
@@ -51,7 +97,7 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 
 def is_known_to_differ(tensor: torch.Tensor, digest: str) -> bool:
     """A tensor on meta has no values to compare, so callers warn about it instead."""
-    return not tensor.is_meta and fingerprint(tensor) != digest
+    return not tensor.is_meta and not has_fingerprint(tensor, digest)
 
 
 def encode(fingerprints: dict[str, str]) -> torch.Tensor:

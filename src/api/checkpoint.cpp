@@ -1,6 +1,7 @@
 #include "tensorferry/checkpoint.h"
 
 #include <array>
+#include <deque>
 #include <mutex>
 
 #include "api/checkpoint_state.h"
@@ -12,6 +13,7 @@
 #include "ops/cast.h"
 #include "ops/device_report.h"
 #include "ops/diff.h"
+#include "ops/restore_frozen.h"
 #include "ops/save.h"
 #include "ops/verify.h"
 
@@ -104,6 +106,19 @@ DeviceReport Checkpoint::device_report() const {
 }
 
 EditReport Checkpoint::edit(const Edits& edits) { return state_->edit(edits, true); }
+
+std::vector<std::string> Checkpoint::restore_frozen(
+    const std::vector<std::reference_wrapper<const Checkpoint>>& pretrained, const Progress& progress) {
+  std::deque<Reading> readings;
+  std::vector<const detail::Document*> sources;
+  sources.reserve(pretrained.size());
+  for (const Checkpoint& source : pretrained)
+    sources.push_back(&readings.emplace_back(*source.state_).document());
+  std::vector<std::string> paths;
+  state_->change(
+      [&](detail::Document& document) { paths = detail::restore_frozen(document, sources, progress); });
+  return paths;
+}
 
 SaveReport Checkpoint::save(const std::filesystem::path& path, const SaveOptions& options) const {
   return detail::save_document(Reading(*state_).document(), path, options);

@@ -32,19 +32,26 @@ Checkpoint CheckpointState::wrap(Document document, std::optional<std::filesyste
 }
 
 EditReport CheckpointState::edit(const Edits& edits, bool review) {
+  EditReport report;
+  change([&](Document& document) {
+    const std::optional<MoveReview> before = review ? std::optional(MoveReview(document)) : std::nullopt;
+    report = apply_edits(document, edits);
+    if (before) before->finish(document, edits, report);
+  });
+  return report;
+}
+
+void CheckpointState::change(const std::function<void(Document&)>& work) {
   if (int nobody = 0; !users_.compare_exchange_strong(nobody, kEditing)) fail_in_use(document_);
   const auto end_editing = [](std::atomic<int>* users) { *users = 0; };
   const std::unique_ptr<std::atomic<int>, decltype(end_editing)> editing(&users_);
 
-  const std::optional<MoveReview> before = review ? std::optional(MoveReview(document_)) : std::nullopt;
-  EditReport report = apply_edits(document_, edits);
-  if (before) before->finish(document_, edits, report);
+  work(document_);
   whole_.reset();
   ++revision_;
   file_.reset();
   outline_.reset();
   children_by_key_.clear();
-  return report;
 }
 
 const Outline& CheckpointState::outline() const {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <filesystem>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <unordered_map>
@@ -55,6 +56,9 @@ class CheckpointState {
 
   /// With `review`, the report also warns of what would go wrong when the result is used elsewhere.
   EditReport edit(const Edits& edits, bool review);
+
+  /// Runs `work` while nothing else uses the document, and then forgets what was worked out about it.
+  void change(const std::function<void(Document&)>& work);
 
   // The caller of each of the following holds a Reading.
 

@@ -64,11 +64,13 @@ LeftOut check_fingerprints(const Fingerprints& recorded, std::string_view prefix
                            std::span<const std::string> parameters, const KeySet& present,
                            const FingerprintDiffers& differs, std::string_view subject) {
   LeftOut left_out;
-  Fingerprints unused = recorded;
+  // A part of the module may have been compiled on one side only.
+  Fingerprints unused;
+  for (const auto& [name, fingerprint] : recorded) unused.emplace(uncompiled_key(name), fingerprint);
   std::vector<std::string> changed;
   for (const std::string& key : parameters) {
-    const auto found =
-        key.starts_with(prefix) ? unused.extract(key.substr(prefix.size())) : Fingerprints::node_type();
+    const auto found = key.starts_with(prefix) ? unused.extract(uncompiled_key(key.substr(prefix.size())))
+                                               : Fingerprints::node_type();
     if (found.empty() || present.contains(key)) continue;
     left_out.keys.insert(key);
     if (differs(key, found.mapped())) changed.push_back(key);
@@ -98,8 +100,9 @@ LeftOut find_left_out(const Document& document, const ExcludingModule& module, b
       std::ranges::for_each(module.tensors, add_if_selected);
     } else if (const std::string entry = prefix + std::string(kFingerprintsKey);
                accounted_for.contains(entry) && left_out.keys.insert(entry).second) {
-      found = check_fingerprints(read_fingerprints(document, entry), prefix, module.parameters, accounted_for,
-                                 module.differs, document.name);
+      const NodeId node = document.graph.find(document.root, entry);
+      found = check_fingerprints(read_fingerprints(document, node, escaped(entry)), prefix, module.parameters,
+                                 accounted_for, module.differs, document.name);
     }
     accounted_for.insert(found.keys.begin(), found.keys.end());
     left_out.keys.merge(found.keys);

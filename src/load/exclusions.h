@@ -13,7 +13,7 @@
 #include "graph/document.h"
 #include "graph/selector.h"
 #include "load/api_language.h"
-#include "load/fingerprints.h"
+#include "ops/fingerprints.h"
 
 namespace ferry::detail {
 

@@ -9,6 +9,7 @@
 #include "graph/dill.h"
 #include "graph/program.h"
 #include "graph/values.h"
+#include "ops/restore_frozen.h"
 
 namespace ferry::detail {
 namespace {
@@ -99,6 +100,13 @@ std::vector<std::string> review_output(const Document& document, const SaveOptio
     warnings.emplace_back(
         "Safetensors records no devices, so the move has no effect on the output. Choose the device when "
         "you load it, or write a torch file.");
+  }
+  const bool is_export = saved.format == OutputFormat::safetensors || saved.shards > 0;
+  if (is_export && document.format != Format::in_memory && leaves_out_frozen(document)) {
+    warnings.push_back(text(
+        "{} has only fingerprints of its frozen weights, so a model that is loaded from it alone lacks them. "
+        "To put them back, add --restore-frozen PRETRAINED (in a program, call restore_frozen).",
+        name));
   }
   if (const auto blob = cached_blob(saved.path)) {
     warnings.push_back(

@@ -331,3 +331,26 @@ def test_compiled_module():
     module = torch.nn.PReLU()
     assert compat.compiled_module(torch.compile(module, backend="eager")) is module
     assert compat.compiled_module(torch.nn.ModuleDict({"_orig_mod": module})) is None
+
+
+def test_reshard(monkeypatch):
+    from torch.distributed import fsdp, tensor
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        module = fsdp.fully_shard(torch.nn.Linear(2, 2), mesh=tensor.init_device_mesh("cpu", (1,)))
+        module(torch.ones(2))
+        assert not isinstance(module.weight, tensor.DTensor)
+        compat.reshard(module)
+        assert isinstance(module.weight, tensor.DTensor)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_checkpointed_module():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    wrapped = torch.nn.Sequential(checkpoint_wrapper(torch.nn.PReLU()))
+    assert list(dict(wrapped.named_parameters())) == [f"0.{compat.CHECKPOINTED_MODULE}.weight"]
+    assert list(wrapped.state_dict()) == ["0.weight"]

@@ -13,7 +13,7 @@ class Interrupted(Exception):
     pass
 
 
-def fine_tune(package):
+def fine_tune(package, excluding=True):
     class FineTune(package.LightningModule):
         def __init__(self, pretrained=0, seed=1, stop_at=None):
             super().__init__()
@@ -25,7 +25,8 @@ def fine_tune(package):
             self.head = nn.Linear(16, 6)
             self.register_buffer("best_image", torch.empty(0))
             ferry.exclude(self, "best_image")
-            ferry.exclude_frozen(self.backbone)
+            if excluding:
+                ferry.exclude_frozen(self.backbone)
 
         def forward(self, x):
             return self.head(self.backbone(x))

@@ -97,6 +97,18 @@ def hooks_before_loading(module: torch.nn.Module) -> list[object]:
     return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
 
 
+def reshard(module: torch.nn.Module) -> None:
+    """Has FSDP2 register the module's sharded parameters again, as it does before saving and loading."""
+    hooks: list[Any] = [hook for owner in module.modules() for hook in hooks_before_loading(owner)]
+    for hook in hooks:
+        if str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully_shard"):
+            hook()
+
+
+CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
+"""Activation checkpointing wraps a module as a child of this name, which it leaves out of the keys."""
+
+
 def convert_tensors(module: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Applies `convert` to the module's parameters and buffers, in the way that `Module.to` does."""
     module._apply(convert)

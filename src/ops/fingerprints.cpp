@@ -1,4 +1,4 @@
-#include "load/fingerprints.h"
+#include "ops/fingerprints.h"
 
 #include <algorithm>
 #include <charconv>
@@ -122,10 +122,9 @@ Fingerprints decode_fingerprints(std::string_view bytes, std::string_view subjec
   return fingerprints;
 }
 
-Fingerprints read_fingerprints(const Document& document, std::string_view key) {
+Fingerprints read_fingerprints(const Document& document, NodeId node, std::string_view path) {
   const Graph& graph = document.graph;
-  const std::string subject = text("{} of {}", escaped(key), document.name);
-  const NodeId node = graph.find(document.root, key);
+  const std::string subject = text("{} of {}", path, document.name);
   if (!graph.is(node, Kind::tensor) || graph.tensor(node).kind != TensorKind::dense)
     fail_unreadable_entry(subject, "it is not a dense tensor");
   const Tensor& tensor = graph.tensor(node);

@@ -37,7 +37,7 @@ using Fingerprints = std::map<std::string, std::string, std::less<>>;
 /// Reads the entry's bytes. Errors call the entry `subject`.
 [[nodiscard]] Fingerprints decode_fingerprints(std::string_view bytes, std::string_view subject);
 
-/// Reads the entry under `key` of the document's root, and verifies its checksum.
-[[nodiscard]] Fingerprints read_fingerprints(const Document& document, std::string_view key);
+/// Reads the entry `node`, and verifies its checksum. Errors call it by `path`, which is already escaped.
+[[nodiscard]] Fingerprints read_fingerprints(const Document& document, NodeId node, std::string_view path);
 
 }  // namespace ferry::detail
