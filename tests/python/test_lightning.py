@@ -1,10 +1,13 @@
 """Exclusions and the plugins under real Trainers, on the CPU. tests/devices/test_training.py has the rest."""
 
+import contextlib
 import errno
 import importlib
+import multiprocessing
 import os
 import pickle
 import runpy
+import signal
 import threading
 import time
 import warnings
@@ -18,6 +21,7 @@ import tensorferry as ferry
 from support import assert_same, save
 from support.archives import flip_bit
 from support.training import QUIET, Interrupted, batches, fine_tune, weights
+from tensorferry._io import pending as ferry_pending
 from tensorferry._saving import background as background_saves
 from tensorferry.lightning import ExplainDevices, FerryIO, sim_trainer
 
@@ -74,6 +78,47 @@ def test_weight_averaging_resumes_bit_identical(pl, kind):
     assert "backbone.0.weight" not in checkpoint["current_model_state"]
     assert ("backbone.0.weight" in checkpoint["state_dict"]) == kind.startswith("EMA"), "EMA rounds"
     assert_same(weights(run(fine_tune(pl)(seed=2), resume="run/last.ckpt")), weights(straight))
+
+
+@pytest.mark.filterwarnings(
+    "ignore:.*(WeightAveraging|callbacks used|val_dataloader|returned None|dirpath has)"
+)
+@pytest.mark.parametrize("kind", ["EMAWeightAveraging", "StochasticWeightAveraging"])
+def test_every_entry_point_takes_every_checkpoint_of_an_averaged_run(pl, kind):
+    def make(excluding):
+        class Averaged(fine_tune(pl, excluding)):
+            def validation_step(self, x):
+                self.seen = self(x)
+
+            test_step = predict_step = validation_step
+
+        del (model := Averaged()).best_image
+        model.backbone.pop(1)
+        return model
+
+    def outputs(excluding):
+        """The first checkpoint has exact frozen weights, and the last has rounded ones in its average."""
+        folder, model, results = f"run{excluding}", make(excluding), []
+        if kind == "EMAWeightAveraging":
+            options = {"decay": 0.9, "update_starting_at_step": 2}
+        else:
+            options = {"swa_lrs": 0.1, "swa_epoch_start": 2, "avg_fn": lambda a, b, _: 0.9 * a + 0.1 * b}
+        saving = {"folder": folder, "filename": "{epoch}", "save_top_k": -1, "epochs": 3}
+        trainer = fit(pl, model, io=FerryIO(), callbacks=[getattr(pl.callbacks, kind)(**options)], **saving)
+        assert not torch.equal(model.backbone[0].weight, make(False).backbone[0].weight)
+        assert not ferry.audit(model).strays
+        for entry, epoch in (("validate", 0), ("test", 2), ("predict", 1)):
+            getattr(trainer, entry)(model, batches(), ckpt_path=f"{folder}/epoch={epoch}.ckpt")
+            results.append(model.seen.clone())
+        model = make(excluding)
+        tester = pl.Trainer(accelerator="cpu", **QUIET)
+        tester.test(model, batches(), ckpt_path=f"{folder}/epoch=2.ckpt", verbose=False)
+        saving |= {"folder": f"{folder}/again", "resume": f"{folder}/epoch=0.ckpt"}
+        fit(pl, model, callbacks=[getattr(pl.callbacks, kind)(**options)], **saving)
+        return results, weights(model)
+
+    assert_same(outputs(True), outputs(False))
+    assert "backbone.0.weight" not in ferry.load("runTrue/epoch=0.ckpt", root="state_dict")
 
 
 def test_a_changed_backbone_is_refused_by_name(pl):
@@ -197,6 +242,71 @@ def test_a_failed_background_save_is_raised_and_costs_no_older_checkpoint(pl, sl
         fit(pl, epochs=epochs, io=FerryIO(background=True), save_last="link")
     assert sorted(os.listdir("run")) == ["epoch=1-step=4.ckpt", "last.ckpt"]
     assert torch.load("run/last.ckpt")["epoch"] == 1
+
+
+@pytest.mark.parametrize("earlier_fails", [False, True])
+def test_checkpoints_have_landed_when_slurm_requeues(pl, slow_disk, monkeypatch, earlier_fails):
+    Path("scontrol").write_text("#!/bin/sh\necho *.ckpt > seen\n")
+    Path("scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    for name, value in {"JOB_ID": 1, "NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+    def preempt(trainer, *_):
+        trainer.save_checkpoint("earlier.ckpt")
+        if earlier_fails:
+            ferry_pending.wait_for_all()
+        signal.raise_signal(signal.SIGUSR1)
+
+    slow_disk += ["earlier"] * earlier_fails
+    slurm = importlib.import_module(f"{pl.__name__}.plugins.environments").SLURMEnvironment()
+    plugins = [slurm, FerryIO(background=True)]
+    callback = pl.callbacks.LambdaCallback(on_train_end=preempt)
+    with pytest.raises(OSError, match="earlier") if earlier_fails else contextlib.nullcontext():
+        fit(pl, io=plugins, epochs=1, callbacks=[callback])
+    assert Path("seen").read_text().split() == ["earlier.ckpt", "hpc_ckpt_1.ckpt"][earlier_fails:]
+
+
+def terminated_while_saving(handler):
+    io = FerryIO(background=True)
+
+    def save_and_exit(*_):
+        io.save_checkpoint({"a": 2}, "b.ckpt")
+        os._exit(3)
+
+    class Interrupting:
+        def __reduce__(self):
+            signal.raise_signal(signal.SIGTERM)
+            return int, (1,)
+
+    handlers = {"exits": lambda *_: os._exit(3), "saves": save_and_exit}
+    signal.signal(signal.SIGTERM, handlers.get(handler, signal.SIG_DFL))
+    io.save_checkpoint({"a": Interrupting() if handler == "none, in the snapshot" else 1}, "a.ckpt")
+    signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("handler", ["none", "none, in the snapshot", "exits", "saves"])
+def test_sigterm_ends_the_process_only_once_its_saves_have_landed(slow_disk, handler):
+    process = multiprocessing.get_context("fork").Process(target=terminated_while_saving, args=[handler])
+    process.start()
+    process.join()
+    assert process.exitcode == (-signal.SIGTERM if "none" in handler else 3)
+    assert sorted(os.listdir()) == ["a.ckpt", "b.ckpt"][: 1 + (handler == "saves")]
+
+
+def test_sigterm_still_ends_a_trainer_in_lightnings_own_way(pl, slow_disk):
+    def terminate(trainer, *_):
+        trainer.save_checkpoint("a.ckpt")
+        signal.raise_signal(signal.SIGTERM)
+
+    before, io = signal.getsignal(signal.SIGTERM), FerryIO(background=True)
+    io.save_checkpoint({}, "before.ckpt")
+    callback = pl.callbacks.LambdaCallback(on_train_batch_end=terminate)
+    with pytest.raises(pl.utilities.exceptions.SIGTERMException):
+        fit(pl, io=io, callbacks=[callback], save_on_exception=True, filename="last")
+    assert all(map(os.path.exists, ["before.ckpt", "a.ckpt", "run/last.ckpt"]))
+    io.wait()
+    assert signal.getsignal(signal.SIGTERM) is getattr(before, "earlier", before)
 
 
 @pytest.mark.parametrize("background", [False, True])

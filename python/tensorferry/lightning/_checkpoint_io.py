@@ -16,7 +16,9 @@ from tensorferry._loading.load import load
 from tensorferry._saving.background import after_pending_saves, save_async
 from tensorferry._saving.contents import sections_selected
 from tensorferry._saving.save import save
+from tensorferry.lightning import _signals
 from tensorferry.lightning._packages import CheckpointIO, each
+from tensorferry.lightning._resume import load_for_resuming
 
 Path = str | os.PathLike[str]
 
@@ -36,9 +38,10 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
 
     Args:
         drop: Selectors of what to leave out of each checkpoint.
-        map_location: Where loaded tensors go, in any form that `ferry.load` takes.
+        map_location: Where loaded tensors go, in any form that `ferry.load` takes. With "auto" they go to the
+            CPU, and Lightning copies them from there. What a callback keeps goes to the Trainer's device.
         background: Go on training once a snapshot is taken. A failure is raised by the next save, by `wait`,
-            or when fitting ends.
+            or when fitting ends. SIGTERM waits for pending saves, and so does a save in a signal handler.
     """
 
     def __init__(
@@ -59,18 +62,28 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
         if storage_options is not None:
             raise TypeError("FerryIO takes no storage_options. Set them in fsspec's configuration instead.")
         path = _expanded(path)
-        self._raise_failures()
+        is_last_chance = self._background and _signals.is_handling_signal()
+        if not is_last_chance:  # An earlier failure has been logged, and must not cost this checkpoint too.
+            self._raise_failures()
         drop = self._applicable_selectors(checkpoint)
         files.make_folder_for(path)
-        if self._background:
+        if is_last_chance:
+            try:
+                save(checkpoint, path, drop=drop)
+            finally:
+                pending.wait_for_all()
+        elif self._background:
             _adapt_model_checkpoint()
-            self._futures.append(save_async(checkpoint, path, drop=drop))
+            with _signals.sigterm_guarded():
+                self._futures.append(save_async(checkpoint, path, drop=drop))
         else:
             save(checkpoint, path, drop=drop)
 
     def load_checkpoint(
         self, path: Path, map_location: MapLocation = None, weights_only: bool | None = None
     ) -> Any:
+        if map_location is None and self._map._spec == "auto":
+            return load_for_resuming(_expanded(path), weights_only)
         chosen = self._map if map_location is None else map_location
         return load(_expanded(path), chosen, weights_only=weights_only)
 
@@ -81,6 +94,7 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
     def wait(self) -> None:
         """Returns once all background saves have finished, or raises the first one's failure."""
         concurrent.futures.wait(self._futures)
+        _signals.remove_guard()
         self._raise_failures()
 
     def teardown(self) -> None:
