@@ -17,6 +17,7 @@ bool is_remote(const std::string& word) { return detail::is_url_text(word) && !w
 
 bool names_a_url(const Arguments& arguments) {
   return std::ranges::any_of(arguments.operands, is_remote) ||
+         std::ranges::any_of(arguments.values("--restore-frozen"), is_remote) ||
          is_remote(arguments.value("--output").value_or(""));
 }
 

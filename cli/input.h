@@ -9,7 +9,7 @@
 
 namespace ferry::cli {
 
-/// Returns true if an operand or the output is a URL that needs a UrlSystem.
+/// Returns true if an input or the output is a URL that needs a UrlSystem.
 [[nodiscard]] bool names_a_url(const Arguments& arguments);
 
 /// Returns the path that a word stands for. That of a URL lacks its password and query, and stands for them

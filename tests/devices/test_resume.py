@@ -42,7 +42,7 @@ def run(pl, ours):
             checkpoint["unread"] = torch.ones(10**5, device=self.device)
 
     def run(place, *callbacks, entry="fit", resume=True, io=ours.FerryIO):
-        saving = pl.callbacks.ModelCheckpoint("again" if resume else ".", "a", enable_version_counter=False)
+        saving = pl.callbacks.ModelCheckpoint(".", "a", save_top_k=0 if resume else 1)
         options = QUIET | {
             "max_epochs": 1 + resume,
             "plugins": io and io(),
@@ -78,7 +78,7 @@ def test_no_device_peaks_higher_than_with_lightnings_plugin(
 
     run(device, *averaging(), resume=False)
     stock, found = peaks(None), peaks(ours.FerryIO)
-    assert all(one <= limit for one, limit in zip(found, stock, strict=True))
+    assert list(map(max, found, stock)) == stock
     assert (found[0] > 0) == (where == "same")
 
 
