@@ -217,7 +217,7 @@ class Frame:
             loop
             for node in self._nodes
             if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp)
-            if self.expression in ast.walk(node)
+            if any(inner is self.expression for inner in ast.walk(node))
             for loop in node.generators
         ]
         return [*sorted(around, key=lambda loop: loop.lineno), *inline]

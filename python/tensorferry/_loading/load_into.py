@@ -230,7 +230,7 @@ class _Loading:
         """Returns the values that replace the module's tensors. It raises if any other cannot be copied."""
         replacements, refused, cause = {}, {}, None
         for key, value in (self._built or {}).items():
-            target = self.expected.get(key)
+            target: Any = self.expected.get(key)
             if target not in self._registry or not special_tensors.is_special(value, target):
                 continue
             if special_tensors.takes_the_place_of(value, target):

@@ -45,7 +45,7 @@ def copy_failure(value: torch.Tensor, target: torch.Tensor, device: str) -> Exce
         return error if target.is_meta else None
     try:
         swaps = torch.__future__.get_swap_module_params_on_conversion()
-        scratch.module_load(value) if swaps else scratch.copy_(value)
+        scratch.module_load(value) if swaps else scratch.copy_(value)  # type: ignore[no-untyped-call]
     except Exception as error:  # A subclass raises whatever it likes.
         return error
     return None

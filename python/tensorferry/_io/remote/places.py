@@ -132,7 +132,7 @@ def _as_os_errors(action: str, name: str, path: str, has_secrets: bool) -> Itera
 def _store_for(system: Any, connect: Callable[[], Any]) -> "Store":
     from tensorferry._io.remote import caches, stores, web  # These need fsspec.
 
-    classes = {"s3": stores.S3Store, "http": web.HttpStore, "hf": web.HubStore}
+    classes: dict[str, type[Store]] = {"s3": stores.S3Store, "http": web.HttpStore, "hf": web.HubStore}
     for protocol in caches.PROTOCOLS:
         classes[protocol] = caches.CachedStore
     known = (classes[protocol] for protocol in stores.protocols_of(system) if protocol in classes)
