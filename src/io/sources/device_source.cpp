@@ -4,7 +4,7 @@
 #include <cstring>
 #include <limits>
 
-#include "io/transfer/staged_reader.h"
+#include "io/transfer/shared_transfers.h"
 
 namespace ferry::detail {
 namespace {
@@ -74,22 +74,27 @@ std::vector<DeviceCopier::Range> DeviceSource::ranges_in(std::uint64_t offset, s
   return ranges;
 }
 
-bool DeviceSource::transfer(std::span<const DeviceCopier::Range> ranges, std::span<std::byte> out) const {
-  const Lease buffer(*this);
-  if (!copier_->copy_ranges(ranges, buffer.index())) return false;
-  buffer.copy_to(out);
-  return true;
+std::byte* DeviceSource::transfer(std::span<const DeviceCopier::Range> ranges, std::byte* out) const {
+  if (const Lease buffer(*this); copier_->copy_ranges(ranges, buffer.index())) {
+    std::size_t size = 0;
+    for (const DeviceCopier::Range& range : ranges) size += static_cast<std::size_t>(range.size);
+    buffer.copy_to({out, size});
+    return out + size;
+  }
+  // A job that has run out of device memory can still save, one storage at a time.
+  for (const DeviceCopier::Range& range : ranges) out = transfer({&range, 1}, out);
+  return out;
 }
 
 void DeviceSource::read(std::uint64_t offset, std::span<std::byte> out) const {
+  std::byte* next = out.data();
   for (std::size_t done = 0; done < out.size(); done += kBufferSize) {
-    std::span<std::byte> part = out.subspan(done, std::min(kBufferSize, out.size() - done));
-    const std::vector<DeviceCopier::Range> ranges = ranges_in(offset + done, part.size());
-    // A job that has run out of device memory can still save, one storage at a time.
-    if (ranges.size() >= kFewestToShare && transfer(ranges, part)) continue;
-    for (const DeviceCopier::Range& range : ranges) {
-      transfer({&range, 1}, part.first(static_cast<std::size_t>(range.size)));
-      part = part.subspan(static_cast<std::size_t>(range.size));
+    const std::vector<DeviceCopier::Range> ranges =
+        ranges_in(offset + done, std::min(kBufferSize, out.size() - done));
+    for (std::span left(ranges); !left.empty();) {
+      const auto shared = left.first(parts_in_next_transfer(left));
+      next = transfer(shared, next);
+      left = left.subspan(shared.size());
     }
   }
 }

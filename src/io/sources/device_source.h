@@ -74,7 +74,8 @@ class DeviceSource final : public Source {
 
   [[nodiscard]] std::size_t storage_at(std::uint64_t offset) const;
   [[nodiscard]] std::vector<DeviceCopier::Range> ranges_in(std::uint64_t offset, std::size_t size) const;
-  bool transfer(std::span<const DeviceCopier::Range> ranges, std::span<std::byte> out) const;
+  /// Returns the end of what it has written.
+  std::byte* transfer(std::span<const DeviceCopier::Range> ranges, std::byte* out) const;
 
   std::unique_ptr<DeviceCopier> copier_;
   std::vector<std::uint64_t> ends_;  ///< Where each storage ends.

@@ -6,18 +6,13 @@
 #include "io/buffer.h"
 #include "io/damage.h"
 #include "io/transfer/locate.h"
+#include "io/transfer/shared_transfers.h"
 #include "kernels/crc32.h"
 
 namespace ferry::detail {
 namespace {
 
 constexpr std::uint64_t kSliceAlignment = 64;
-
-/// Sending more than this takes about as long as starting a copy, so sharing a transfer would gain nothing.
-constexpr std::uint64_t kLargestToShare = 32 * kKiB;
-
-/// A shared transfer borrows at most this much device memory.
-constexpr std::uint64_t kLargestTransfer = kMiB;
 
 /// Returns the blob that yields `size` bytes of `whole` from `offset`.
 Blob part_of(Blob whole, std::uint64_t offset, std::uint64_t size) {
@@ -77,12 +72,9 @@ std::vector<StagedReader::Slice> StagedReader::fill(std::span<std::byte> staging
 std::vector<std::vector<StagedReader::Slice>> group_transfers(std::span<const StagedReader::Slice> slices) {
   std::vector<std::vector<StagedReader::Slice>> transfers;
   while (!slices.empty()) {
-    auto end = std::ranges::find_if(slices, [&](const StagedReader::Slice& slice) {
-      return slice.size > kLargestToShare || slice.at + slice.size - slices.front().at > kLargestTransfer;
-    });
-    if (std::cmp_less(end - slices.begin(), kFewestToShare)) end = slices.begin() + 1;
-    transfers.emplace_back(slices.begin(), end);
-    slices = {end, slices.end()};
+    const auto shared = slices.first(parts_in_next_transfer(slices));
+    transfers.emplace_back(shared.begin(), shared.end());
+    slices = slices.subspan(shared.size());
   }
   return transfers;
 }

@@ -11,9 +11,6 @@
 
 namespace ferry::detail {
 
-/// Small tensors cross the bus together only if there are this many, since that borrows device memory.
-inline constexpr std::size_t kFewestToShare = 16;
-
 /// The caller supplies a staging buffer and has it filled again and again. That happens on the caller's own
 /// thread, so it can copy the buffer to a device on its own stream each time.
 class StagedReader {
