@@ -4,6 +4,7 @@
 #include "base/cancellation.h"
 #include "base/fail.h"
 #include "callbacks.h"
+#include "io/sources/rereading.h"
 
 namespace ferry::python {
 namespace {
@@ -50,7 +51,7 @@ std::vector<std::string> to_names(nb::handle list) {
   return names;
 }
 
-class PythonReader final : public Reader {
+class PythonReader final : public detail::KeepingReader {
  public:
   PythonReader(Shared reader, SourcePtr source) : reader_(std::move(reader)), source_(std::move(source)) {}
 
@@ -59,6 +60,10 @@ class PythonReader final : public Reader {
 
   void read(std::uint64_t offset, std::span<std::byte> out) override {
     reader_.with([&](nb::handle /*the source calls it*/) { source_->read(offset, out); });
+  }
+
+  void keep(std::uint64_t offset, std::uint64_t size) override {
+    reader_.with([&](nb::handle reader) { reader.attr("keep")(offset, size); });
   }
 
  private:

@@ -6,6 +6,7 @@
 #include "formats/nested/archive.h"
 #include "graph/outline.h"
 #include "graph/values.h"
+#include "io/sources/rereading.h"
 
 namespace ferry::detail {
 namespace {
@@ -73,6 +74,7 @@ void read_storages(const Document& document, std::span<const StorageId> storages
 void require_intact(const Document& document, std::span<const StorageId> storages, const Progress& progress) {
   std::vector<StorageId> checked(storages.begin(), storages.end());
   std::erase_if(checked, [&](StorageId id) { return !has_checksum(document.storages[id].blob); });
+  for (const StorageId id : checked) expect_rereading(document.storages[id].blob);
   read_storages(document, checked, blobs_of(document, checked), {}, {.progress = progress});
 }
 

@@ -11,6 +11,7 @@
 
 #include "io/damage.h"
 #include "io/sources/device_source.h"
+#include "io/sources/rereading.h"
 #include "io/sources/spool.h"
 #include "io/transfer/read_plan.h"
 #include "kernels/strided.h"
@@ -213,6 +214,7 @@ SourcePtr gather_source(Blob input, const std::vector<GatherPiece>& pieces, std:
     if (view.out_size == 0) continue;
     // A request for a few rows of a transpose visits every row of the input, however few it asks for.
     if (access == Source::Access::random && view.axes.size() > 1) access = Source::Access::bulk;
+    if (view.axes.size() > 1) expect_rereading(input);
     views.push_back(std::move(view));
   }
   return std::make_shared<GatherSource>(std::move(input), std::move(views), size, access);

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "io/damage.h"
+#include "io/sources/rereading.h"
 
 namespace ferry::detail {
 namespace {
@@ -18,6 +19,10 @@ class UrlSource final : public Source {
     reader_->read(offset, out);
   }
 
+  void keep(std::uint64_t offset, std::uint64_t size) const {
+    if (auto* keeping = dynamic_cast<KeepingReader*>(reader_.get())) keeping->keep(offset, size);
+  }
+
   [[nodiscard]] const std::shared_ptr<UrlSystem>& urls() const { return system_; }
 
  private:
@@ -30,6 +35,11 @@ class UrlSource final : public Source {
 SourcePtr url_source(const std::filesystem::path& url) {
   const std::shared_ptr<UrlSystem> system = url_system(url);
   return std::make_shared<UrlSource>(escaped(url.string()), system->open(url.native()), system);
+}
+
+void expect_rereading(const Blob& blob) {
+  if (const auto* url = dynamic_cast<const UrlSource*>(blob.source.get()))
+    url->keep(blob.offset, (blob.framing == nullptr ? 0 : blob.known_distance) + blob.stored_size);
 }
 
 std::shared_ptr<UrlSystem> url_system_of(std::span<const SourcePtr> inputs) {

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, NamedTuple
 
@@ -39,7 +40,9 @@ class Shelf:
             with contextlib.suppress(OSError):
                 # At least half of the room is left to others.
                 if at_any_size and position + len(data) < shutil.disk_usage(tempfile.gettempdir()).free:
-                    self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                    if self._file is None:
+                        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                        weakref.finalize(self, self._file.close).atexit = False  # A save may still read it.
                     if os.pwrite(self._file.fileno(), data, position) == len(data):
                         self._in_file += len(data)
                         return position
@@ -69,6 +72,7 @@ class Reader:
         self._lasting, self._read_twice, self._keeps_all = lasting, read_twice, False
         self._lock = threading.Lock()
         self._pieces: list[_Piece] = []  # These are sorted, and do not overlap.
+        self._wanted: list[tuple[int, int]] = []  # The ranges given to `keep`, in order.
         with self._reporting():
             self._ranges = place.attempt(lambda: place.store.ranges(place.path, info))
         self.size = self._ranges.size
@@ -85,6 +89,11 @@ class Reader:
             buffer[start - offset : stop - offset] = data
         if self._lasting:
             self.require_version()
+
+    def keep(self, offset: int, size: int) -> None:
+        """Keeps whatever is fetched of this range from now on, since the engine will read it again."""
+        with self._lock:
+            bisect.insort(self._wanted, (offset, offset + size))
 
     def require_version(self) -> None:
         if not self._ranges.is_pinned:
@@ -129,7 +138,10 @@ class Reader:
 
     def _keep(self, offset: int, data: bytes) -> None:
         self._keeps_all |= self._read_twice and offset == 0 and data.startswith(b"PK")
-        kept = self._shelf.put(data, at_any_size=self._keeps_all)
+        with self._lock:
+            before = bisect.bisect_left(self._wanted, (offset + len(data), 0))
+            is_wanted = before > 0 and self._wanted[before - 1][1] > offset
+        kept = self._shelf.put(data, at_any_size=self._keeps_all or is_wanted)
         if kept is None:
             return
         with self._lock:

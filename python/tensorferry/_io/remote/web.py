@@ -70,8 +70,15 @@ def _range_headers(start: int, end: int) -> dict[str, str]:
     return {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
 
 
+class _Spool(tempfile.SpooledTemporaryFile[bytes]):
+    """Lasts as long as a reader needs it, so it closes without a warning when it is dropped."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 def _spool() -> IO[bytes]:
-    return tempfile.SpooledTemporaryFile(_WHOLE_FILE_IN_MEMORY)
+    return _Spool(_WHOLE_FILE_IN_MEMORY)
 
 
 def _await(system: Any, method: Callable[..., Any], url: str, **options: Any) -> Any:
