@@ -1,18 +1,16 @@
 """Implements `patch`, and what `torch.load` and `torch.save` do while it lasts."""
 
 import contextlib
-import os
 import pickle
-import stat
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorferry import _core
-from tensorferry._device_map import DeviceMap, MapLocation
+from tensorferry._device_map import DeviceMap, MapLocation, device_tag
 from tensorferry._errors import DeviceError, Error, warn
 from tensorferry._io import pending
-from tensorferry._io.files import File, check_output, is_path, resolved, write_document
+from tensorferry._io.files import File, check_output, in_place_if_empty, is_path, resolved, write_document
 from tensorferry._io.remote import RemoteFile
 from tensorferry._live.hooks import Handle
 from tensorferry._loading.load import load
@@ -45,6 +43,7 @@ class _CallMap(DeviceMap):
     def __init__(self, own: MapLocation, default: DeviceMap) -> None:
         super().__init__(default if own is None else own)
         self._fallback = None if own is None or default._is_function or default._spec is None else default
+        self._is_plain_dict = isinstance(own, dict)
         self._redirect: Callable[[str], str] = str
         if settings.current().redirects:
             from tensorferry._run.redirect import Redirection
@@ -60,14 +59,19 @@ class _CallMap(DeviceMap):
                 return self._redirect(self._fallback._native([tag])(tag))
         return tag
 
+    def _look_up(self, tag: str) -> str:
+        """Reads a dict as PyTorch does, which looks for the saved device's name and at no other item."""
+        target = self._spec.get(tag)
+        return tag if target is None else device_tag(target, [tag])
+
     def _answer(self, storage: Any, location: str) -> Any:
         answer = super()._answer(storage, location)
         return self._final(answer) if isinstance(answer, str) else answer
 
     def _native(self, present: list[str]) -> _core.Map:
-        first = super()._native(present)
         if self._is_function:
-            return first
+            return super()._native(present)
+        first: Callable[[str], str] = self._look_up if self._is_plain_dict else super()._native(present)
         if not (self._spec in (None, "auto") or isinstance(self._spec, dict)):
             return _core.Map.to(self._final(first("cpu")))
         # Only the file's own devices are listed, since PyTorch does not warn of a key that matches nothing.
@@ -91,7 +95,7 @@ def patched_load(f: File, map_location: MapLocation = None, pickle_module: Any =
     stock_map = device_map._for_pytorch()
     with _left_to_pytorch(refusal):
         result = serialization.stock_load(
-            f, map_location if stock_map is device_map else stock_map, pickle_module, **options
+            resolved(f), map_location if stock_map is device_map else stock_map, pickle_module, **options
         )
     warn([f"PyTorch has loaded this file without checking its checksums, because {refusal.cause}"])
     return result
@@ -112,7 +116,7 @@ def patched_save(
     pending.wait_for(f)
     # An open file belongs to its caller, who may save to it once for each tensor and sync it at the end.
     durable = is_path(f)
-    with _in_place_if_empty(f) as target:
+    with in_place_if_empty(f) as target:
         if options.reason_for_pytorch() is not None or pickle_protocol != 2:
             return pytorch_writer.write(obj, target, options, durable=durable)
         try:
@@ -139,25 +143,4 @@ def _left_to_pytorch(refusal: Error) -> Iterator[None]:
         yield
     except Exception as error:
         error.add_note(str(refusal))
-        raise
-
-
-@contextlib.contextmanager
-def _in_place_if_empty(f: File) -> Iterator[File]:
-    """Opens an empty file, which has nothing to lose. Whoever made it may read it through an open handle.
-
-    That is how `tempfile.NamedTemporaryFile` is used, and its handle would not see a file that replaced it.
-    """
-    status = None
-    if is_path(f) and not _is_remote(f):
-        with contextlib.suppress(OSError):
-            status = os.stat(f)
-    if not is_path(f) or status is None or not stat.S_ISREG(status.st_mode) or status.st_size > 0:
-        yield f
-        return
-    try:
-        with open(f, "wb") as stream:
-            yield stream
-    except BaseException:
-        os.truncate(f, 0)
         raise

@@ -101,6 +101,24 @@ def test_map_location(default, own, expected):
         assert torch.load("in.pt", own).device.type == expected
 
 
+@pytest.mark.parametrize(
+    "devices",
+    [
+        {"gpu": "cpu"},
+        {None: "cpu"},
+        {"cuda:0": "cuda:-1"},
+        {torch.device("cpu"): "meta"},
+        {"": 0, "cpu": "meta"},
+    ],
+    ids=str,
+)
+def test_a_calls_dict_is_read_as_pytorch_reads_it(devices):
+    torch.save(torch.ones(1), "in.pt")
+    expected = torch.load("in.pt", devices)
+    with ferry.patch():
+        assert_same(torch.load("in.pt", devices), expected)
+
+
 def test_a_misspelled_device_patches_nothing():
     with pytest.raises(ferry.ArgumentError, match="cdua"):
         ferry.patch("cdua:0")

@@ -254,6 +254,42 @@ def test_little_more_than_the_needed_bytes_is_fetched(site, kind, size):
     assert not ferry.open("out.pt").diff(io.BytesIO(files["b"])).changes
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(torch.t, id="transposed"),
+        pytest.param(lambda weight: weight[:, :900], id="columns"),
+        pytest.param(lambda weight: weight[100:], id="rows"),
+        pytest.param(lambda weight: weight.view(20, -1).t(), id="long rows"),
+    ],
+)
+def test_a_view_is_fetched_once_though_it_is_verified_and_then_rearranged(site, view):
+    files, address, traffic = site
+    state = {"w": view(torch.rand(1200, 1200))}
+    files["b"], url = saved(state), f"{address}/b"
+    for call in (
+        lambda: ferry.open(url).save("a.safetensors"),
+        lambda: ferry.open(url).diff("a.safetensors"),
+    ):
+        traffic.reset()
+        call()
+        assert traffic.served < 1.1 * len(files["b"])
+        assert len(traffic.requests) < 15
+    assert_same(safetensors.torch.load_file("a.safetensors"), state, layout=False)
+
+
+def test_pytorchs_unpickler_gets_a_verified_copy_of_a_url(site):
+    files, address, traffic = site
+    options = {"weights_only": False, "errors": "replace", "mmap": True}
+    assert_same(ferry.load(f"{address}/a.pt", **options), weights())
+    assert traffic.served <= len(files["a.pt"]) + 512
+    pathlib.Path("a.pt").write_bytes(files["a.pt"])
+    assert_same(ferry.load(f"file://{os.getcwd()}/a.pt", **options), weights())
+    files["a.pt"] = files["a.pt"].replace(torch.ones(9).numpy().tobytes(), bytes(36), 1)
+    with pytest.raises(ferry.DamagedFileError, match=f"{address}/a.pt is damaged"):
+        ferry.load(f"{address}/a.pt", **options)
+
+
 def test_load_into_keeps_a_large_file_on_disk_between_its_two_passes(site):
     files, address, traffic = site
     files["b"] = saved({"weight": (weight := torch.rand(2500, 2500))})

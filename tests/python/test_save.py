@@ -15,6 +15,7 @@ import os
 import pickle
 import resource
 import signal
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -474,3 +475,25 @@ def test_a_forked_child_can_save():
     child.join(60)
     assert child.exitcode == 0
     assert_same(torch.load("child.pt"), tensor)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options", "format"),
+    [
+        (".pt", {}, "torch-zip"),
+        (".safetensors", {}, "safetensors"),
+        (".pt", {"_use_new_zipfile_serialization": False}, "torch-legacy"),
+    ],
+)
+def test_the_handle_of_a_temporary_file_sees_the_save(suffix, options, format):
+    with tempfile.NamedTemporaryFile(dir=".", suffix=suffix) as file:
+        ferry.save(state := {"w": torch.arange(3)}, file.name, **options)
+        assert ferry.inspect(file.name).format == format
+        assert_same(ferry.load(file), state)
+
+
+def test_an_empty_file_that_is_not_open_is_replaced():
+    Path("a.pt").touch()
+    os.link("a.pt", "link")
+    ferry.save(torch.ones(1), "a.pt")
+    assert os.path.getsize("link") == 0 < os.path.getsize("a.pt")

@@ -82,6 +82,14 @@ def opened(file: File, *, lasting: bool = False, read_twice: bool = False) -> It
         stream.seek(end)
 
 
+@contextlib.contextmanager
+def local_file(file: File) -> Iterator[File]:
+    """Yields what PyTorch can open in place of a URL, which it would take for the path of a missing file."""
+    f = resolved(file)
+    with f.downloaded() if isinstance(f, RemoteFile) else contextlib.nullcontext(f) as local:
+        yield local
+
+
 def _emit_warnings(document: _core.Document) -> _core.Document:
     warn(document.warnings())
     return document
@@ -134,6 +142,43 @@ def write_document(
             make_durable(stream)
     warn(report.warnings)
     return report
+
+
+@contextlib.contextmanager
+def in_place_if_empty(file: File, *, only_if_open: bool = False) -> Iterator[File]:
+    """Opens an empty file, which has nothing to lose. Whoever made it may read it through an open handle.
+
+    That is how `tempfile.NamedTemporaryFile` is used, and its handle would not see a file that replaced it.
+    With `only_if_open`, this process has to hold such a handle. It then ignores links like /dev/stdout.
+    """
+    f, status = resolved(file), None
+    if is_path(f):
+        with contextlib.suppress(OSError):
+            status = os.stat(f, follow_symlinks=not only_if_open)
+    if (
+        not is_path(f)
+        or status is None
+        or not stat.S_ISREG(status.st_mode)
+        or status.st_size > 0
+        or (only_if_open and not _is_open_here(status))
+    ):
+        yield file
+        return
+    try:
+        with open(f, "wb") as stream:
+            yield stream
+    except BaseException:
+        os.truncate(f, 0)
+        raise
+
+
+def _is_open_here(status: os.stat_result) -> bool:
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir("/dev/fd"):
+            with contextlib.suppress(OSError):  # It has been closed since.
+                if os.path.samestat(os.fstat(int(descriptor)), status):
+                    return True
+    return False
 
 
 def make_durable(stream: object) -> None:

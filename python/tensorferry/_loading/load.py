@@ -11,7 +11,7 @@ from tensorferry._arguments import Selectors, check_root, selector_list, selecto
 from tensorferry._device_map import Device, DeviceMap, MapLocation, device_tag
 from tensorferry._errors import ArgumentError, Error, UnsafeFileError, warn
 from tensorferry._io import pending
-from tensorferry._io.files import File, opened
+from tensorferry._io.files import File, is_path, local_file, opened
 from tensorferry._loading import shared_mapping
 from tensorferry._loading.materialise import Options, materialise
 from tensorferry._torch import serialization
@@ -101,17 +101,18 @@ def load(
                 if weights_only is not None and not weights_only and not imports:
                     error.add_note(f"weights_only=False has no effect while {FORCE_WEIGHTS_ONLY} is set.")
                 raise
-    if verify and _data_wanted() == "read":
-        _verify(f)
-    return serialization.stock_load(
-        f,
-        device_map._for_pytorch(),
-        pickle_module,
-        weights_only=False,
-        mmap=mmap,
-        encoding=encoding,
-        **pickle_load_args,
-    )
+    with local_file(f) as local:
+        if verify and _data_wanted() == "read":
+            _verify(local)
+        return serialization.stock_load(
+            local,
+            device_map._for_pytorch(),
+            pickle_module,
+            weights_only=False,
+            mmap=mmap if is_path(local) else False,
+            encoding=encoding,
+            **pickle_load_args,
+        )
 
 
 def _imports(weights_only: bool | None, pickle_module: object, unknown: str) -> bool:

@@ -7,7 +7,7 @@ from tensorferry._arguments import Selectors, selector_list
 from tensorferry._device_map import MapLocation
 from tensorferry._errors import ArgumentError
 from tensorferry._io import pending
-from tensorferry._io.files import File, check_output, write_document
+from tensorferry._io.files import File, check_output, in_place_if_empty, write_document
 from tensorferry._saving import pytorch_writer
 from tensorferry._saving.capture import capture
 
@@ -45,11 +45,14 @@ def save(
     )
     reason = options.reason_for_pytorch()
     if reason is None:
-        write_document(capture(obj, drop, map_location, pickle_protocol), f, durable=durable)
+        document = capture(obj, drop, map_location, pickle_protocol)
+        with in_place_if_empty(f, only_if_open=True) as target:
+            write_document(document, target, durable=durable)
     elif selector_list(drop) or map_location is not None or pytorch_writer.names_safetensors(f):
         raise ArgumentError(
             f"{reason} needs PyTorch's own writer, which has no drop=, map_location= or safetensors.",
             remedy="Leave out one or the other.",
         )
     else:
-        pytorch_writer.write(obj, f, options, durable=durable)
+        with in_place_if_empty(f, only_if_open=True) as target:
+            pytorch_writer.write(obj, target, options, durable=durable)

@@ -7,13 +7,16 @@ module is imported before a URL is used.
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from tensorferry import _core
 
 if TYPE_CHECKING:
     from tensorferry._io.remote.session import Session
+
+_DOWNLOAD_BYTES = 2**24
 
 
 def url_text(f: object) -> str | None:
@@ -47,6 +50,20 @@ class RemoteFile:
         session = self.session(lasting=lasting, read_twice=read_twice)
         with session.one_version():
             yield _core.open_path(os.fsencode(self.name), session)
+
+    @contextlib.contextmanager
+    def downloaded(self) -> Iterator[IO[bytes]]:
+        """Yields a temporary copy of one version of the file, for a reader that knows no URLs."""
+        session = self.session()
+        with tempfile.TemporaryFile() as copy:
+            with session.one_version():
+                read = session.open(self.name)
+                for start in range(0, read.size, _DOWNLOAD_BYTES):
+                    read(start, block := memoryview(bytearray(min(_DOWNLOAD_BYTES, read.size - start))))
+                    copy.write(block)
+            copy.seek(0)
+            setattr(copy.raw, "name", self.name)  # noqa: B010
+            yield copy
 
     def upload(self, produce: Callable[[Callable[[memoryview], None]], object]) -> None:
         """Saves the bytes that `produce` gives to its argument. It is called again if the upload breaks."""
