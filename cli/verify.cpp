@@ -21,7 +21,9 @@ std::string verdict(const std::string& name, const VerifyReport& report) {
   const std::string size = detail::human_size(report.nbytes);
   if (report.damage.empty() && report.has_checksums) {
     return text("{}: {}, {} of tensor data matches its checksums\n", name,
-                styled("ok", Style::good, use_colour()), size);
+                report.partial.empty() ? styled("ok", Style::good, use_colour())
+                                       : styled("partial", Style::odd, use_colour()),
+                size);
   }
   if (report.damage.empty() && report.checked_nbytes > 0) {
     return text(
@@ -64,6 +66,7 @@ bool verify_file(const std::string& file) {
     return false;
   }
   print_result(verdict(name, report) + detail::unexamined_line(report.unexamined));
+  if (!report.partial.empty()) print_result(detail::rank_part_clause(name, report.partial) + ".\n");
   if (report.damage.empty()) return true;
   const bool can_be_dropped = std::ranges::none_of(
       report.damage, [](const VerifyReport::Damage& damage) { return damage.paths.empty(); });

@@ -77,6 +77,8 @@ struct VerifyReport {
   std::uint64_t checked_nbytes = 0;  ///< This many of `nbytes` have a checksum.
   /// Each names a part of the input that was not checked, and says why.
   std::vector<std::string> unexamined{};
+  /// These are the paths of the tensors of which the file holds only one rank's shard.
+  std::vector<std::string> partial{};
 };
 
 /// A checkpoint is opened lazily: its structure is in memory, and its tensor data is read only when it is

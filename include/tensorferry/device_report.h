@@ -65,6 +65,8 @@ struct DeviceReport {
   std::string obstacle;  ///< If fixes are needed but the checkpoint cannot be rewritten, this says why.
   /// Each names a part of the input that was not searched for devices, and says why.
   std::vector<std::string> unexamined;
+  /// These are the paths of the tensors of which the file holds only one rank's shard.
+  std::vector<std::string> partial{};
 };
 
 /// Returns what `ferry devices` prints, which fits one screen.

@@ -79,6 +79,8 @@ void bind_inventory(nb::module_& module);
 void bind_live_inventory(nb::module_& module);
 void bind_loading(nb::module_& module);
 void bind_selectors(nb::module_& module);
+void bind_file_tree(nb::module_& module);
+void bind_shards(nb::module_& module);
 void bind_sieve(nb::module_& module);
 void bind_state(nb::module_& module);
 void bind_stream_output(nb::module_& module);

@@ -101,6 +101,8 @@ NB_MODULE(_core, module) {
   bind_loading(module);
   bind_state(module);
   bind_stream_output(module);
+  bind_shards(module);
+  bind_file_tree(module);
   bind_exclusions(module);
   bind_capture(module);
 }

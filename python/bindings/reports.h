@@ -63,9 +63,12 @@ template <>
 struct Record<VerifyReport> {
   using T = VerifyReport;
   static constexpr auto kClass = python_class("tensorferry._reports.VerifyReport");
-  static constexpr std::tuple kFields{
-      Field{"has_checksums", &T::has_checksums}, Field{"nbytes", &T::nbytes}, Field{"damage", &T::damage},
-      Field{"checked_nbytes", &T::checked_nbytes}, Field{"unexamined", &T::unexamined}};
+  static constexpr std::tuple kFields{Field{"has_checksums", &T::has_checksums},
+                                      Field{"nbytes", &T::nbytes},
+                                      Field{"damage", &T::damage},
+                                      Field{"checked_nbytes", &T::checked_nbytes},
+                                      Field{"unexamined", &T::unexamined},
+                                      Field{"partial", &T::partial}};
 };
 
 template <>
@@ -130,7 +133,8 @@ struct Record<DeviceReport> {
                                       Field{"small_views", &T::small_views},
                                       Field{"fixes", &T::fixes},
                                       Field{"obstacle", &T::obstacle},
-                                      Field{"unexamined", &T::unexamined}};
+                                      Field{"unexamined", &T::unexamined},
+                                      Field{"partial", &T::partial}};
 };
 
 template <>

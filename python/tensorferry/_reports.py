@@ -79,6 +79,8 @@ class VerifyReport:
     """This many of `nbytes` have a checksum."""
     unexamined: list[str]
     """Each names a part of the input that was not checked, and says why."""
+    partial: list[str]
+    """These are the paths of the tensors of which the file holds only one rank's shard."""
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A VerifyReport is neither true nor false. Test its `damage` and `has_checksums`.")
@@ -161,6 +163,8 @@ class DeviceReport:
     """If fixes are needed but the checkpoint cannot be rewritten, this says why."""
     unexamined: list[str]
     """Each names a part of the input that was not searched for devices, and says why."""
+    partial: list[str]
+    """These are the paths of the tensors of which the file holds only one rank's shard."""
 
     def to_json(self) -> str:
         """Returns the document that `ferry devices --json` prints."""

@@ -14,6 +14,12 @@ namespace ferry::detail {
   return parts.empty() ? std::string() : text("Not examined: {}.\n", listed(parts));
 }
 
+/// Says, without a full stop, that a file holds only one rank's shards of the tensors at `paths`.
+[[nodiscard]] inline std::string rank_part_clause(std::string_view name, std::span<const std::string> paths) {
+  return text("{} is one rank's part of a sharded state: it holds only that rank's shard of {}", name,
+              listed(paths, 3));
+}
+
 inline void write_unexamined(JsonWriter& json, std::span<const std::string> parts) {
   json.key("unexamined").begin_array();
   for (const std::string& part : parts) json.value(part);

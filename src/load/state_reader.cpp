@@ -25,6 +25,8 @@ std::vector<NodeId> pairs_named(const Document& document, std::span<const std::s
   return pairs;
 }
 
+}  // namespace
+
 std::vector<os::FileStamp> input_stamps(const Document& document) {
   std::vector<os::FileStamp> stamps;
   for (const SourcePtr& input : document.inputs) {
@@ -33,7 +35,12 @@ std::vector<os::FileStamp> input_stamps(const Document& document) {
   return stamps;
 }
 
-}  // namespace
+void require_same_stamps(const Document& document, const std::vector<os::FileStamp>& stamps) {
+  if (input_stamps(document) == stamps) return;
+  fail(ErrorKind::damaged,
+       text("{} was written to while it was being loaded. The module may be partly loaded.", document.name),
+       "Wait until the other program has finished, then load it again.");
+}
 
 StateReader::StateReader(Document& document, std::vector<StateSlot> slots, bool strict,
                          const StateOrigin& origin, ApiLanguage language)
@@ -67,12 +74,7 @@ void StateReader::read(Indices indices, std::span<std::byte* const> destinations
                 {.verify = false, .progress = progress});
 }
 
-void StateReader::require_unchanged_input() const {
-  if (input_stamps(*document_) == stamps_) return;
-  fail(ErrorKind::damaged,
-       text("{} was written to while it was being loaded. The module may be partly loaded.", document_->name),
-       "Wait until the other program has finished, then load it again.");
-}
+void StateReader::require_unchanged_input() const { require_same_stamps(*document_, stamps_); }
 
 void StateReader::narrow(Indices indices, std::span<const std::string> unexpected) {
   Graph& graph = document_->graph;

@@ -17,6 +17,12 @@
 
 namespace ferry::detail {
 
+/// Returns the stamps that the document's files have now.
+[[nodiscard]] std::vector<os::FileStamp> input_stamps(const Document& document);
+
+/// Throws ErrorKind::damaged if one of those files has been written to since `stamps` were taken.
+void require_same_stamps(const Document& document, const std::vector<os::FileStamp>& stamps);
+
 class StateReader {
  public:
   /// These are positions in the `slots` that the reader was made with.

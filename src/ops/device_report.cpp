@@ -8,6 +8,7 @@
 
 #include "base/devices.h"
 #include "formats/formats.h"
+#include "graph/rank_parts.h"
 #include "graph/values.h"
 #include "inventory/inventory.h"
 #include "io/sources/url_source.h"
@@ -159,6 +160,7 @@ DeviceReport report_devices(const Document& document, const std::optional<std::f
   report.name = document.name;
   report.format = to_string(document.format);
   report.unexamined = unexamined_parts(document);
+  report.partial = partial_tensors(document);
   tally_devices(outline, listing, report);
   for (const TensorRow& row : listing.rows) {
     if (row.belongs_on) report.strays.push_back({row.path, row.device, *row.belongs_on});

@@ -137,7 +137,7 @@ class ReportRenderer {
     if (std::ranges::any_of(report.device_strings, &Device::is_accelerator, &DeviceReport::Mention::device)) {
       out_ +=
           "No strays, and no tensor is on a GPU. Code that reads its device strings may still ask for one.\n";
-    } else if (!report.unexamined.empty()) {
+    } else if (!report.unexamined.empty() || !report.partial.empty()) {
       out_ += "In what was examined there are no strays, and no tensor is on a GPU.\n";
     } else {
       out_ += styled("Nothing to fix", Style::good, colour_) + ": no strays, and its tensors need no GPU.\n";
@@ -146,6 +146,7 @@ class ReportRenderer {
 
   void add_advice(const DeviceReport& report) {
     out_ += '\n';
+    if (!report.partial.empty()) out_ += rank_part_clause("This", report.partial) + ".\n";
     out_ += unexamined_line(report.unexamined);
     if (report.fixes.empty() && report.obstacle.empty()) return add_all_clear(report);
     if (report.strays.empty()) out_ += styled("No strays.", Style::good, colour_) + '\n';
@@ -213,6 +214,9 @@ std::string to_json(const DeviceReport& report) {
     json.field("purpose", fix.purpose).field("command", fix.command);
   });
   detail::write_unexamined(json, report.unexamined);
+  json.key("partial").begin_array();
+  for (const std::string& path : report.partial) json.value(path);
+  json.end_array();
   return json.end_object().finish();
 }
 

@@ -5,9 +5,11 @@
 
 #include "base/paths.h"
 #include "base/text.h"
+#include "base/unexamined.h"
 #include "formats/not_a_checkpoint.h"
 #include "graph/dill.h"
 #include "graph/program.h"
+#include "graph/rank_parts.h"
 #include "graph/values.h"
 #include "ops/restore_frozen.h"
 
@@ -120,6 +122,10 @@ std::vector<std::string> review_output(const Document& document, const SaveOptio
         text("{} holds functions or classes that dill pickled with their code, and in the output they may be "
              "incomplete. Keep the input, and check the output by loading it.",
              document.name));
+  }
+  if (const std::vector<std::string> partial = partial_tensors(document); !partial.empty()) {
+    warnings.push_back(text("{}. To save the whole state, call tensorferry.distributed.save on every rank.",
+                            rank_part_clause(name, partial)));
   }
   std::vector<std::string> left_out =
       document.origin.archive && !saved.is_archive ? document.unexamined : std::vector<std::string>();

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "formats/nested/archive.h"
 #include "graph/outline.h"
+#include "graph/rank_parts.h"
 #include "graph/values.h"
 #include "io/sources/rereading.h"
 
@@ -27,7 +28,8 @@ VerifyReport verify_document(const Document& document, const Progress& progress)
   VerifyReport report{.has_checksums = document.has_checksums,
                       .nbytes = 0,
                       .damage = {},
-                      .unexamined = unexamined_parts(document)};
+                      .unexamined = unexamined_parts(document),
+                      .partial = partial_tensors(document)};
   std::vector<Blob> blobs;
   for (const Storage& storage : document.storages) {
     blobs.push_back(storage.blob);

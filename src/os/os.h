@@ -113,8 +113,9 @@ class OutputFile {
 };
 
 struct OutputOptions {
-  bool durable = true;      ///< If true, commit() returns only once the file is on disk.
-  bool try_unnamed = true;  ///< If false, the file is built under a hidden name even where it needs none.
+  bool durable = true;        ///< If true, commit() returns only once the file is on disk.
+  bool try_unnamed = true;    ///< If false, the file is built under a hidden name even where it needs none.
+  std::string hidden_name{};  ///< If this is set, it is that name, so that other processes can find the file.
 };
 
 /// Starts a file that atomically replaces `path` at commit(), following symlinks and keeping the old file's
@@ -126,6 +127,41 @@ struct OutputOptions {
 /// `others` is the size of further files that need room beside it.
 void check_output(const std::filesystem::path& path, const std::string& name, std::uint64_t size,
                   std::uint64_t others);
+
+// Output that several processes write.
+
+/// Returns a random name for a hidden file. It does not contain the target's name, which may already be as
+/// long as a name can be.
+[[nodiscard]] std::string hidden_name();
+
+/// Returns the file that create_output() would replace, beside which it puts the hidden file. Throws
+/// ErrorKind::unsupported if it would write a stream.
+[[nodiscard]] std::filesystem::path replaced_file(const std::filesystem::path& path, const std::string& name);
+
+/// No system has larger pages than this, so a range with this alignment shares no page with another.
+inline constexpr std::size_t kSharedAlignment = 65536;
+
+/// One process's handle on a file of which others write other ranges. Threads may write concurrently.
+class SharedOutput {
+ public:
+  SharedOutput() = default;
+  SharedOutput(const SharedOutput&) = delete;
+  SharedOutput& operator=(const SharedOutput&) = delete;
+  virtual ~SharedOutput() = default;
+
+  /// Gives the file its size and, where possible, its disk space. This precedes every process's writes.
+  virtual void set_size(std::uint64_t size) = 0;
+
+  /// With `aligned`, the range lies on multiples of kSharedAlignment and the memory on kBlockAlignment.
+  virtual void write(std::uint64_t offset, std::span<const std::byte> bytes, bool aligned) = 0;
+
+  /// Returns once other hosts can see this process's writes and, with `durable`, once they are on disk.
+  virtual void finish(bool durable) = 0;
+};
+
+/// Opens a file that exists. It never creates one.
+[[nodiscard]] std::unique_ptr<SharedOutput> open_shared_output(const std::filesystem::path& path,
+                                                               std::string name);
 
 // Memory.
 

@@ -25,10 +25,6 @@ auto retry_interrupted(const Call& call) {
 /// Calls openat, and keeps child processes from inheriting the file.
 [[nodiscard]] File open_at(int folder, const char* path, int flags, unsigned mode = 0);
 
-/// Returns a random name for a hidden file. It does not contain the target's name, which may already be as
-/// long as a name can be.
-[[nodiscard]] std::string hidden_name();
-
 /// The system would take a null byte for the end of the path, and so name another file.
 void refuse_null_byte(const std::filesystem::path& path, std::string_view name);
 

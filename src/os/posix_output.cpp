@@ -201,7 +201,7 @@ class AtomicOutput final : public OutputFile {
     const unsigned mode = target_.old ? 0600 : 0666;  // The kernel applies the umask.
     if (options.try_unnamed) file_ = create_linkable(folder(), mode);
     if (file_) return;
-    hidden_ = target_.folder.entry(hidden_name());
+    hidden_ = target_.folder.entry(options.hidden_name.empty() ? hidden_name() : options.hidden_name);
     file_ = open_for_writing(hidden_, O_EXCL, mode);
     check(static_cast<bool>(file_), name_);
     in_order_ = !takes_any_order(file_);
@@ -247,7 +247,8 @@ class AtomicOutput final : public OutputFile {
   [[nodiscard]] int folder() const { return target_.folder.handle(); }
 
   [[nodiscard]] File open_for_writing(const fs::path& entry, int flags, unsigned mode) const {
-    return keep_from_forks([&] { return open_at(folder(), entry.c_str(), O_WRONLY | O_CREAT | flags, mode); });
+    return keep_from_forks(
+        [&] { return open_at(folder(), entry.c_str(), O_WRONLY | O_CREAT | flags, mode); });
   }
 
   void finish_file() {
@@ -367,6 +368,12 @@ std::unique_ptr<OutputFile> create_output(const fs::path& path, std::string name
   std::optional<Target> target = preflight(path, name);
   if (!target) return std::make_unique<StreamOutput>(path, std::move(name), options.durable);
   return std::make_unique<AtomicOutput>(std::move(*target), std::move(name), options);
+}
+
+fs::path replaced_file(const fs::path& path, const std::string& name) {
+  if (const std::optional<Target> target = preflight(path, name)) return target->path;
+  fail(ErrorKind::unsupported, text("{} is a pipe or a device, which several processes cannot write.", name),
+       "Give the path of a regular file.");
 }
 
 void check_output(const fs::path& path, const std::string& name, std::uint64_t size, std::uint64_t others) {

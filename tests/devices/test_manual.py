@@ -1,4 +1,7 @@
-"""Runs the manual's Python, a page at a time. `sim` stands in for CUDA, and `memory://` for S3."""
+"""Runs the manual's Python, a page at a time. `sim` stands in for CUDA, and `memory://` for S3.
+
+The page on sharded training needs several ranks, so tests/distributed runs that one.
+"""
 
 import ast
 import contextlib
@@ -66,7 +69,7 @@ def save_a_fine_tune(names):
 
 
 @pytest.mark.filterwarnings("ignore:.*available but not used")
-@pytest.mark.parametrize("page", pages_with("python"))
+@pytest.mark.parametrize("page", [page for page in pages_with("python") if page != "distributed.md"])
 def test_the_examples_run(page, sim):
     names = things_that_examples_assume()
     for block in blocks(page, "python"):

@@ -1,19 +1,16 @@
 import multiprocessing
-import subprocess
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from support import faults
+from support.processes import build_fault_library
 
 
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
     """Runs one or two `faults.Job`s, and returns the outcome of each."""
-    library = tmp_path_factory.mktemp("faults") / "inject.so"
-    source = Path(__file__).with_name("inject.cpp")
-    subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    library = build_fault_library(tmp_path_factory.mktemp("faults"))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as server:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("LD_PRELOAD", str(library))

@@ -30,3 +30,10 @@ def run_two_ranks(script, folder):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def build_fault_library(folder):
+    """Compiles tests/faults/inject.cpp for LD_PRELOAD, and returns the library's path."""
+    source, library = Path(__file__).parents[1] / "faults/inject.cpp", folder / "inject.so"
+    subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    return library

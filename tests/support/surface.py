@@ -16,7 +16,7 @@ from support.declarations import declarations
 
 ROOT = Path(__file__).resolve().parents[2]
 RECORD = ROOT / "tests/release/surface.txt"
-MODULES = ("tensorferry", "tensorferry.sim", "tensorferry.lightning")
+MODULES = ("tensorferry", "tensorferry.sim", "tensorferry.lightning", "tensorferry.distributed")
 BUILT_BY_USERS = ("DeviceMap", "ExplainDevices", "FerryIO")
 DOCUMENTED = ("Placeholder._name", "Placeholder._args", "Placeholder._state")
 PROTOCOLS = (

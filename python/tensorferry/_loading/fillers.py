@@ -63,25 +63,33 @@ class PlainFiller(Filler):
         self.reader.verify([stream.index for stream in self.streams])
 
     def fill(self) -> None:
-        direct, staged, strided = [], [], []
-        # If two keys name one tensor, the last wins, as in load_state_dict.
-        for stream in {id(stream.tensor): stream for stream in self.streams}.values():
-            tensor = stream.tensor
-            if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-                strided.append(stream)
-            elif tensor.is_cpu and tensor.dtype == stream.dtype:
-                direct.append(stream)
-            else:
-                staged.append(stream)
-        torch.autograd.graph.increment_version([stream.tensor for stream in direct])
-        self.reader.read([stream.index for stream in direct], [stream.tensor.data_ptr() for stream in direct])
-        self._upload(staged, [stream.tensor for stream in staged])
-        for stream in strided:  # A tensor such as a channels_last one is filled through a contiguous copy.
-            contiguous = stream.tensor.new_empty(stream.tensor.shape)
-            self._upload([stream], [contiguous])
-            stream.tensor.copy_(contiguous)
+        fill_streams(self.reader, self.streams)
 
-    def _upload(self, streams: list[Stream], tensors: list[torch.Tensor]) -> None:
-        if streams:
-            staged = self.reader.staged([stream.index for stream in streams])
-            staging.upload(staged, [t.detach().view(-1) for t in tensors], [s.dtype for s in streams])
+
+def fill_streams(reader: _core.StateReader | _core.ShardReader, streams: list[Stream]) -> None:
+    """Reads the values at the streams' indices into their plain tensors."""
+    direct, staged, strided = [], [], []
+    # If two keys name one tensor, the last wins, as in load_state_dict.
+    for stream in {id(stream.tensor): stream for stream in streams}.values():
+        tensor = stream.tensor
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            strided.append(stream)
+        elif tensor.is_cpu and tensor.dtype == stream.dtype:
+            direct.append(stream)
+        else:
+            staged.append(stream)
+    torch.autograd.graph.increment_version([stream.tensor for stream in direct])
+    reader.read([stream.index for stream in direct], [stream.tensor.data_ptr() for stream in direct])
+    _upload(reader, staged, [stream.tensor for stream in staged])
+    for stream in strided:  # A tensor such as a channels_last one is filled through a contiguous copy.
+        contiguous = stream.tensor.new_empty(stream.tensor.shape)
+        _upload(reader, [stream], [contiguous])
+        stream.tensor.copy_(contiguous)
+
+
+def _upload(
+    reader: _core.StateReader | _core.ShardReader, streams: list[Stream], tensors: list[torch.Tensor]
+) -> None:
+    if streams:
+        staged = reader.staged([stream.index for stream in streams])
+        staging.upload(staged, [t.detach().view(-1) for t in tensors], [s.dtype for s in streams])

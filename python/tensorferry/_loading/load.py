@@ -15,6 +15,7 @@ from tensorferry._io.files import File, is_path, local_file, opened
 from tensorferry._loading import shared_mapping
 from tensorferry._loading.materialise import Options, materialise
 from tensorferry._torch import serialization
+from tensorferry._torch.dtensors import own_rank
 from tensorferry._torch.serialization import FORCE_NO_WEIGHTS_ONLY, FORCE_WEIGHTS_ONLY
 
 _UNPICKLER_ARGUMENTS = ("errors", "fix_imports", "buffers")
@@ -82,6 +83,8 @@ def load(
                 keep=kept, drop=dropped, place=rules, map=device_map._native(saved), root=root
             )
             warn(report.warnings)
+            if not imports and unknown == "error":
+                _core.refuse_rank_parts(document, own_rank())
             if maps and serialization.shares_mappings():
                 shared_mapping.record(f)
             options = Options(

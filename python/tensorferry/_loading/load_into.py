@@ -22,9 +22,10 @@ from tensorferry._loading.fillers import Filler, PlainFiller, Stream
 from tensorferry._loading.materialise import Options, materialise
 from tensorferry._loading.module_memory import TensorRegistry, left_on_meta
 from tensorferry._loading.rows import StateSlot
+from tensorferry._loading.shards import ShardFiller, accept_dtensors, shard_device
 from tensorferry._torch import compat, host, serialization
 
-_FILLERS: list[Callable[[_core.StateReader], Filler]] = [PlainFiller]
+_FILLERS: list[Callable[[_core.StateReader], Filler]] = [PlainFiller, ShardFiller]
 """The first of these that takes a tensor fills it."""
 
 
@@ -128,11 +129,13 @@ class _Loading:
         found: _core.FoundState,
         skips_mismatched: bool,
     ) -> None:
+        state = state_with_frozen(module)  # This comes first, since it makes FSDP put its shards in place.
+        accept_dtensors(document, state.values())
         self._module, self._document, self._registry = module, document, TensorRegistry(module)
         self._strict, self._found, self._skips_mismatched = strict, found, skips_mismatched
         self._left_out = find_left_out(module, document, strict)
         excluded = set(self._left_out.keys)
-        self.expected = {k: v for k, v in state_with_frozen(module).items() if k not in excluded}
+        self.expected = {k: v for k, v in state.items() if k not in excluded}
         self._custom = _prefixes(module, compat.customises_loading)
         # Such code may move, change or discard the values under its prefix, so it has to get real copies.
         self._intercepted = _prefixes(module, compat.intercepts_loading)
@@ -259,7 +262,7 @@ class _Loading:
         filled = [
             value for key, value in self.expected.items() if key not in missing and value in self._registry
         ]
-        self._registry.allocate(filled, device or "cpu")
+        self._registry.allocate(filled, device or shard_device(filled) or "cpu")
         for counter in self._absent_counters:
             self._registry.current(counter).zero_()
         for stream in self._streams:

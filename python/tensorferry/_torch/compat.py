@@ -267,3 +267,16 @@ def add_state_hooks(
 def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
     """Returns the module that `torch.compile` has wrapped in this one, if any."""
     return module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """Returns a DTensor's own shard, once any collective that is still writing it has finished."""
+    local = dtensor._local_tensor
+    shard: torch.Tensor = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
+    return shard
+
+
+def sharding_order(dtensor: Any) -> tuple[int, ...]:
+    """Returns the dimensions of a DTensor's mesh in the order in which they cut it, if it records one."""
+    entries = getattr(dtensor._spec, "shard_order", None) or ()
+    return tuple(position for entry in entries for position in entry.mesh_dims)
