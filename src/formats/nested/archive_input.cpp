@@ -178,10 +178,10 @@ bool read_other_zip(const SourcePtr& source, Document& document) {
   const std::string_view folder = marker->substr(0, marker->rfind('/') + 1);
   Archive archive;
   for (const ZipEntry& entry : zip->entries()) {
-    archive.members.push_back(
-        {std::string(entry.name.substr(entry.name.starts_with(folder) ? folder.size() : 0)),
-         {.name = std::string(entry.name)},
-         zip->blob(entry)});
+    Archive::Member& member = archive.members.emplace_back();
+    member.path = entry.name.substr(entry.name.starts_with(folder) ? folder.size() : 0);
+    member.entry.name = entry.name;
+    member.blob = zip->blob(entry);
   }
   read_members(source, std::move(archive), document);
   return true;

@@ -38,17 +38,17 @@ class ScriptClasses {
  public:
   ScriptClasses(std::span<const ScriptSource> sources, std::string_view file) {
     for (const ScriptSource& source : sources) {
-      std::optional<Scope> owner;
+      Scope owner = 0;  // The classes are numbered from 1.
       std::map<std::string_view, Scope>& defined = modules_[source.module];
       for (ScriptTokens tokens(source.code, file); tokens.next();) {
         const bool is_header = tokens.head().is("class");
-        if (tokens.head().is("def")) owner.reset();
+        if (tokens.head().is("def")) owner = 0;
         if (is_header && tokens.position() == 2) owner = defined[tokens.back(0).text] = ++last_scope_;
         // Any class can stand behind an interface.
         if (is_header && tokens.position() == 4 && tokens.back(0).text.ends_with("Interface"))
           defined.erase(tokens.back(2).text);
-        if (owner && !is_header && tokens.position() == 3 && tokens.back(1).is(":"))
-          attributes_[{*owner, tokens.head().text}] = tokens.back(0).text;
+        if (owner != 0 && !is_header && tokens.position() == 3 && tokens.back(1).is(":"))
+          attributes_[{owner, tokens.head().text}] = tokens.back(0).text;
         if (last_scope_ + attributes_.size() > kMaxFlowSteps) fail_limit(file, "its code declares too much");
       }
     }
