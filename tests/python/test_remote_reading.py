@@ -278,6 +278,14 @@ def test_a_view_is_fetched_once_though_it_is_verified_and_then_rearranged(site, 
     assert_same(safetensors.torch.load_file("a.safetensors"), state, layout=False)
 
 
+def test_threads_share_what_they_fetch_of_a_transposed_tensor_without_a_checksum(site):
+    files, address, traffic = site
+    files["b"] = saved(state := {"w": torch.rand(1800, 1800).t()}, "legacy")
+    ferry.open(f"{address}/b").save("a.safetensors")
+    assert traffic.served < 1.1 * len(files["b"])
+    assert safetensors.torch.load_file("a.safetensors")["w"].equal(state["w"])
+
+
 def test_pytorchs_unpickler_gets_a_verified_copy_of_a_url(site):
     files, address, traffic = site
     options = {"weights_only": False, "errors": "replace", "mmap": True}

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, NamedTuple
 
+from tensorferry import _core
+from tensorferry._io.latch import POLL_SECONDS
 from tensorferry._io.remote.failures import Failure, Replaced, replaced_error
 from tensorferry._io.remote.places import Place
 
@@ -73,16 +75,19 @@ class Reader:
         self._lock = threading.Lock()
         self._pieces: list[_Piece] = []  # These are sorted, and do not overlap.
         self._wanted: list[tuple[int, int]] = []  # The ranges given to `keep`, in order.
+        self._underway: set[tuple[int, int]] = set()
+        self._arrival = threading.Condition()
         with self._reporting():
             self._ranges = place.attempt(lambda: place.store.ranges(place.path, info))
         self.size = self._ranges.size
 
     def __call__(self, offset: int, buffer: memoryview) -> None:
         end = offset + len(buffer)
-        pieces = self._pieces_within(offset, end)
-        for start, stop in _gaps(pieces, offset, end, _WORTH_A_REQUEST):
-            buffer[start - offset : stop - offset] = data = self._fetch(start, stop)
-            self._keep(start, data)
+        with self._alone_in(offset, end) if self._is_wanted(offset, end) else contextlib.nullcontext():
+            pieces = self._pieces_within(offset, end)
+            for start, stop in _gaps(pieces, offset, end, _WORTH_A_REQUEST):
+                buffer[start - offset : stop - offset] = data = self._fetch(start, stop)
+                self._keep(start, data)
         for piece in pieces:
             start, stop = max(piece.start, offset), min(piece.end, end)
             data = self._shelf.get(piece.kept, start - piece.start, stop - piece.start)
@@ -126,6 +131,26 @@ class Reader:
                     raise replaced_error(self._place.name) from None
                 raise
 
+    def _is_wanted(self, start: int, end: int) -> bool:
+        with self._lock:
+            before = bisect.bisect_left(self._wanted, (end, 0))
+            return before > 0 and self._wanted[before - 1][1] > start
+
+    @contextlib.contextmanager
+    def _alone_in(self, start: int, end: int) -> Iterator[None]:
+        """Waits for the threads that are fetching parts of this range, whose bytes can then be reused."""
+        try:
+            with self._arrival:
+                while any(low < end and start < high for low, high in self._underway):
+                    self._arrival.wait(POLL_SECONDS)
+                    _core.check_cancelled()
+                self._underway.add((start, end))
+            yield
+        finally:
+            with self._arrival:
+                self._underway.discard((start, end))
+                self._arrival.notify_all()
+
     def _pieces_within(self, start: int, end: int) -> list[_Piece]:
         with self._lock:
             return self._pieces[self._overlapping(start, end)]
@@ -138,9 +163,7 @@ class Reader:
 
     def _keep(self, offset: int, data: bytes) -> None:
         self._keeps_all |= self._read_twice and offset == 0 and data.startswith(b"PK")
-        with self._lock:
-            before = bisect.bisect_left(self._wanted, (offset + len(data), 0))
-            is_wanted = before > 0 and self._wanted[before - 1][1] > offset
+        is_wanted = self._is_wanted(offset, offset + len(data))
         kept = self._shelf.put(data, at_any_size=self._keeps_all or is_wanted)
         if kept is None:
             return
