@@ -24,7 +24,6 @@ from tensorferry._fingerprints import (
     fingerprint,
     has_fingerprint,
     is_known_to_differ,
-    is_sharded,
     stamp,
 )
 from tensorferry._live.hooks import Handle
@@ -32,6 +31,7 @@ from tensorferry._loading.module_memory import is_plain
 from tensorferry._loading.rows import Exclusion
 from tensorferry._stack import calls_of
 from tensorferry._torch import compat
+from tensorferry._torch.dtensors import is_dtensor
 
 _EXTRA_STATE = "_extra_state"
 
@@ -226,7 +226,7 @@ class _FrozenExclusion(_Adapting):
         self._stamps = {name: stamp(named[name]) for name in self.baseline}
 
     def seems_unchanged(self, name: str, tensor: torch.Tensor) -> bool:
-        if is_sharded(tensor):  # Hashing it would need the other ranks.
+        if is_dtensor(tensor):  # Hashing it would need the other ranks.
             return self.may_leave_out()(name)
         known = self._stamps.get(_core.uncompiled_key(name))
         return (known is not None and known == stamp(tensor)) or bool(
@@ -299,7 +299,7 @@ class _FrozenExclusion(_Adapting):
         digest = self.baseline.get(_core.uncompiled_key(name))
         if digest is None or digest in self.pretrained or incoming is parameter:
             return
-        if is_sharded(parameter) or is_sharded(incoming):
+        if is_dtensor(parameter) or is_dtensor(incoming):
             return
         if has_fingerprint(incoming, digest) or not has_fingerprint(parameter, digest):
             return

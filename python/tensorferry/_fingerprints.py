@@ -9,7 +9,6 @@ mesh has to ask for it, in the same order.
 
 import ctypes
 import hashlib
-import sys
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from tensorferry import _core
 from tensorferry._live.conversion import views_a_storage
 from tensorferry._loading.module_memory import was_freed
 from tensorferry._torch import compat
+from tensorferry._torch.dtensors import is_dtensor
 
 _CHUNK_BYTES = 16 * 2**20
 
@@ -28,7 +28,7 @@ _known_shards: set[tuple[str, object]] = set()
 
 def fingerprint(tensor: torch.Tensor) -> str | None:
     """Returns a digest that ignores device and strides, or None if the values cannot be read as bytes."""
-    if is_sharded(tensor):
+    if is_dtensor(tensor):
         return _gathered_fingerprint(tensor, _shard_identity(tensor))
     if not _is_readable(tensor):
         return None
@@ -44,7 +44,7 @@ def fingerprint(tensor: torch.Tensor) -> str | None:
 
 def has_fingerprint(tensor: Any, digest: str) -> bool:
     """A DTensor is not gathered again while every rank has the shard that it had the last time."""
-    if not is_sharded(tensor):
+    if not is_dtensor(tensor):
         return fingerprint(tensor) == digest
     if (shard := _shard_identity(tensor)) is None:
         return False
@@ -53,11 +53,6 @@ def has_fingerprint(tensor: Any, digest: str) -> bool:
     for group in mesh.get_all_groups():
         torch.distributed.all_reduce(unknown, torch.distributed.ReduceOp.MAX, group)
     return not unknown.item() or _gathered_fingerprint(tensor, shard) == digest
-
-
-def is_sharded(tensor: torch.Tensor) -> bool:
-    """True for a DTensor. None exists before its package is imported, which is slow."""
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def _shard_identity(tensor: Any) -> object:

@@ -33,6 +33,8 @@ std::size_t total_size(std::span<const std::uint64_t> sizes) {
   return total;
 }
 
+}  // namespace
+
 /// Counts the live allocations that touch each unit of a range of memory.
 class LiveCounts {
  public:
@@ -56,8 +58,6 @@ class LiveCounts {
   std::size_t unit_;
   std::vector<std::atomic<std::uint32_t>> counts_;
 };
-
-}  // namespace
 
 class HostArena::Region {
  public:
