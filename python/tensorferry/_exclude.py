@@ -150,6 +150,12 @@ def state_with_frozen(module: nn.Module) -> dict[str, Any]:
         _keeps_frozen.reset(token)
 
 
+def parameter_names(module: nn.Module) -> dict[int, str]:
+    """Returns the first name of each parameter by its id, without what wrappers such as DDP add."""
+    compat.reshard(module := _unwrapped(module))
+    return {id(parameter): _core.uncompiled_key(_key(name)) for name, parameter in module.named_parameters()}
+
+
 def find_left_out(module: nn.Module, document: _core.Document, strict: bool) -> _core.LeftOut:
     """Returns the keys that the module's exclusions account for. It raises if the frozen weights differ."""
     exclusions = [

@@ -30,6 +30,8 @@ def test_a_part_is_warned_of_and_loads_only_on_its_own_rank(rank):
     own, other, whole = f"rank{rank}.pt", f"rank{1 - rank}.pt", layer(0).state_dict()
     with pytest.warns(UserWarning, match=f"{own} {PART} weight and bias. To save the whole"):
         ferry.save(whole, own)
+    with pytest.raises(ferry.Error, match=f"(?s){PART} weight and bias.*call tensorferry.distributed.save"):
+        ferry.save(whole, f"rank{rank}.safetensors")
     dist.barrier()
     model = layer(1)
     for refused in (
@@ -79,3 +81,5 @@ def test_the_commands_say_that_a_file_is_a_part():
     with pytest.raises(ferry.Error, match=rf'(?s){PART} rows.*unknown="placeholder"'):
         ferry.load(file)
     assert ferry.load(file, unknown="placeholder")["rows"]._local_tensor.shape == (3, 3)
+    with pytest.warns(UserWarning, match=f"{PART} rows"):
+        assert ferry.load(file, weights_only=False)["rows"].to_local().shape == (3, 3)

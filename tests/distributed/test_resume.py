@@ -222,3 +222,31 @@ def test_the_manual(rank):
         exec(compile(block, "distributed.md", "exec"), names)
     assert_equal(names["model"].state_dict(), Transformer(seed=5).state_dict())
     assert torch.load("run.pt")["rng"].keys() == {0, 1}
+
+
+@on_ranks(2)
+def test_an_optimizer_in_another_order_gets_its_state_by_name_or_is_refused(rank):
+    model = with_fsdp(Transformer())
+    train(model, optimizer := torch.optim.AdamW(model.parameters()), range(1))
+    weights, state = get_state_dict(model, optimizer)
+    save({"model": weights, "optimizer": state}, "named.pt")
+    new = with_fsdp(Transformer(1))
+    reordered = torch.optim.AdamW(list(new.parameters())[::-1])
+    with pytest.raises(ferry.Error, match=r"in the file, but a parameter of \["):
+        load({"optimizer": reordered}, "named.pt")
+    assert not reordered.state
+    load({"optimizer": reordered, "model": new}, "named.pt")
+    assert_equal(
+        [reordered.state[p] for p in new.parameters()], [optimizer.state[p] for p in model.parameters()]
+    )
+
+
+@on_ranks(2)
+def test_a_model_may_be_sharded_within_empty_weights(rank):
+    save(earlier := Transformer(), "whole.pt")
+    with ferry.empty_weights():
+        model, earlier = with_fsdp(Transformer(1)), with_fsdp(earlier)
+    assert all(parameter.is_meta for parameter in model.parameters())
+    load(model, "whole.pt")
+    for one in (model, earlier):
+        assert_equal(one.state_dict(), Transformer().state_dict())

@@ -223,3 +223,14 @@ def test_a_state_dict_on_meta_gets_memory_and_keeps_its_ties(rank):
     assert state["0.weight"].to_local().data_ptr() == state["1.weight"].to_local().data_ptr()
     with pytest.warns(UserWarning, match="no values for table of the state, still on meta"):
         load(make("meta"), "model.pt")
+
+
+def test_a_load_that_matches_nothing_says_so():
+    save(layer := nn.Linear(2, 2), "layer.pt")
+    compiled = torch.compile(new := nn.Linear(2, 2))
+    with pytest.raises(ferry.Error, match="pass the module inside"):
+        load(compiled, "layer.pt")
+    with pytest.warns(UserWarning, match="has none of the state's tensors"):
+        load(compiled, "layer.pt", strict=False)
+    load(new, "layer.pt")
+    assert_same(new.state_dict(), layer.state_dict())

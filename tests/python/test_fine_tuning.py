@@ -308,3 +308,12 @@ def test_a_sparse_value_for_a_dense_tensor_changes_nothing():
     with pytest.raises(ferry.Error, match=r"head\.weight: a torch\.sparse_coo tensor in the file"):
         ferry.load_into(module, "f.pt")
     assert_same(module.state_dict(), before)
+
+
+def test_renaming_a_prefix_away_is_pointed_to_root():
+    layer, new = nn.Linear(2, 2), nn.Linear(2, 2)
+    ferry.save(layer.state_dict(prefix="module."), "f.pt")
+    with pytest.raises(ferry.ArgumentError, match="root='module'"):
+        ferry.load_into(new, "f.pt", rename={"module.": ""})
+    ferry.load_into(new, "f.pt", root="module")
+    assert torch.equal(new.weight, layer.weight)

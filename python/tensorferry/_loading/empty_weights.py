@@ -7,6 +7,7 @@ and parameters that existed before keep their values.
 import contextlib
 import contextvars
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -71,10 +72,17 @@ def _constructor_replaced() -> Iterator[None]:
                 parameter.__new__ = staticmethod(original)
 
 
+def _applies() -> bool:
+    """Code such as `fully_shard` only cuts up parameters that exist, and knows how to treat those on meta."""
+    caller = sys._getframe(1).f_back
+    module = str(caller.f_globals.get("__name__")) if caller else ""
+    return _is_active.get() and not module.startswith("torch.distributed.")
+
+
 def _emptying(new: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(new)
     def new_on_meta(cls: type, data: Any = None, requires_grad: bool = True) -> torch.Tensor:
-        return new(cls, _on_meta(data) if _is_active.get() else data, requires_grad)
+        return new(cls, _on_meta(data) if _applies() else data, requires_grad)
 
     return new_on_meta
 
@@ -92,7 +100,7 @@ class _ConstructorMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if not _is_active.get():
+        if not _applies():
             return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "_")
         result = _call_mixed(func, name, *_with_real_device(name, args, kwargs or {}))

@@ -83,8 +83,8 @@ def load(
                 keep=kept, drop=dropped, place=rules, map=device_map._native(saved), root=root
             )
             warn(report.warnings)
-            if not imports and unknown == "error":
-                _core.refuse_rank_parts(document, own_rank())
+            if unknown == "error":
+                _check_rank_parts(document, imports)
             if maps and serialization.shares_mappings():
                 shared_mapping.record(f)
             options = Options(
@@ -116,6 +116,16 @@ def load(
             encoding=encoding,
             **pickle_load_args,
         )
+
+
+def _check_rank_parts(document: _core.Document, imports: bool) -> None:
+    """Another rank's shards are refused. With `weights_only=False` they load, as they do in PyTorch."""
+    try:
+        _core.refuse_rank_parts(document, own_rank())
+    except Error as error:
+        if not imports:
+            raise
+        warn([f"{error.cause} To save the whole state, call tensorferry.distributed.save on every rank."])
 
 
 def _imports(weights_only: bool | None, pickle_module: object, unknown: str) -> bool:

@@ -20,7 +20,7 @@ from tensorferry._loading.dry_run import dry_run_load
 from tensorferry._loading.empty_weights import real_weights
 from tensorferry._loading.fillers import Filler, PlainFiller, Stream
 from tensorferry._loading.materialise import Options, materialise
-from tensorferry._loading.module_memory import TensorRegistry, left_on_meta
+from tensorferry._loading.module_memory import TensorRegistry, advice_for_meta, left_on_meta
 from tensorferry._loading.rows import StateSlot
 from tensorferry._loading.shards import ShardFiller, accept_dtensors, shard_device
 from tensorferry._torch import compat, host, serialization
@@ -80,6 +80,11 @@ def load_into(
     check_root(root)
     renames = selector_pairs("rename", rename, "{'encoder': 'backbone'}")
     selector_list([name for _, name in renames])
+    if any(not selector or not str(name).strip(".") for selector, name in renames):
+        raise ArgumentError(
+            "rename cannot take a prefix off all keys, or put one on them.",
+            remedy="To take one off, name it as in root='module'. To put one on, load into that submodule.",
+        )
     edits = {"root": root, "keep": selector_list(keep), "drop": selector_list(drop), "rename": renames}
     pending.wait_for(f)
     with opened(f, read_twice=True) as document, torch.no_grad(), real_weights():
@@ -133,8 +138,8 @@ class _Loading:
         accept_dtensors(document, state.values())
         self._module, self._document, self._registry = module, document, TensorRegistry(module)
         self._strict, self._found, self._skips_mismatched = strict, found, skips_mismatched
-        self._left_out = find_left_out(module, document, strict)
-        excluded = set(self._left_out.keys)
+        self.left_out = find_left_out(module, document, strict)
+        excluded = set(self.left_out.keys)
         self.expected = {k: v for k, v in state.items() if k not in excluded}
         self._custom = _prefixes(module, compat.customises_loading)
         # Such code may move, change or discard the values under its prefix, so it has to get real copies.
@@ -161,7 +166,7 @@ class _Loading:
             fixed = own and not is_lazy(value) and not key.startswith(unchecked)
             shape, tie = list(value.shape) if fixed else None, id(value) if own else 0
             slots.append(StateSlot(key, shape, tie, skips_mismatched=self._skips_mismatched))
-        return slots + [StateSlot(key, optional=True) for key in self._left_out.keys]
+        return slots + [StateSlot(key, optional=True) for key in self.left_out.keys]
 
     def _prepare_for_custom_loading(self) -> bool:
         """Returns True if the module's own loading code accepts a file whose keys or shapes do not match."""
@@ -275,7 +280,7 @@ class _Loading:
         if self._built is not None:
             self._run_load_state_dict()
         self.report.missing_keys.extend(self._reader.skipped)
-        self.report.unexpected_keys.extend(self._left_out.unexpected)
+        self.report.unexpected_keys.extend(self.left_out.unexpected)
 
     def _run_load_state_dict(self) -> None:
         """Runs hooks and sets extra state. Streamed tensors are copied onto themselves, which is free."""
@@ -304,10 +309,5 @@ def _warnings(module: nn.Module, file: str, loading: _Loading) -> Iterator[str]:
         lines = [f"{key}: {shapes}" for key, shapes in loading.mismatched]
         yield "\n  ".join([f"These tensors of {file} have other shapes, so they were not loaded:", *lines])
     if names := left_on_meta(module):
-        lines = [f"{file} has no values for {', '.join(names)}, still on meta."]
-        parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-        if not parameters.issuperset(names):
-            lines.append("Build the module under ferry.empty_weights(), which puts only parameters there.")
-        if not parameters.isdisjoint(names):
-            lines.append("Initialise each new layer, as with layer.to_empty(device=...).reset_parameters().")
-        yield " ".join(lines)
+        advice = advice_for_meta(module, names, loading.left_out.keys)
+        yield f"{file} has no values for {', '.join(names)}, still on meta. {advice}"

@@ -80,6 +80,20 @@ def left_on_meta(module: nn.Module) -> list[str]:
     return names
 
 
+def advice_for_meta(module: nn.Module, names: list[str], left_out: Iterable[str]) -> str:
+    """Says how the tensors with these names get values. Exclusions account for those that are `left_out`."""
+    parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}.intersection(names)
+    excluded = parameters.intersection(left_out)
+    lines = []
+    if not parameters.issuperset(names):
+        lines.append("Build the module under ferry.empty_weights(), which puts only parameters there.")
+    if excluded:
+        lines.append("Load the pretrained weights first, since the file leaves them out.")
+    if parameters - excluded:
+        lines.append("Initialise each new layer, as with layer.to_empty(device=...).reset_parameters().")
+    return " ".join(lines)
+
+
 def _empty_like(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor]:
     """Returns uninitialised tensors that share storages in the same way as `tensors` do."""
     keys = [storage_id(tensor) if is_plain(tensor) else None for tensor in tensors]

@@ -1,4 +1,4 @@
-"""Implements `load`, in four steps: match, judge, fill and verify, and put the other values in place."""
+"""Implements `load`, in five steps: open, match, judge, fill and verify, and set the other values."""
 
 import contextlib
 import functools
@@ -18,10 +18,10 @@ from tensorferry._io.files import File, display_name, opened
 from tensorferry._loading.empty_weights import real_weights
 from tensorferry._loading.load_into import KeyReport
 from tensorferry._loading.materialise import Options, materialise
-from tensorferry._loading.module_memory import left_on_meta, with_data
+from tensorferry._loading.module_memory import advice_for_meta, left_on_meta, with_data
 from tensorferry._loading.shards import ShardStreams, shard_device
 from tensorferry._torch.dtensors import ShardFinder
-from tensorferry.distributed._match import Extra, Match
+from tensorferry.distributed._match import Extra, Match, rooted_at
 from tensorferry.distributed._ranks import Ranks
 from tensorferry.distributed._state import holds_live_values, is_streamed, listed, path_text
 
@@ -55,16 +55,18 @@ def load(
     with contextlib.ExitStack() as stack, torch.no_grad(), real_weights():
         loading = _Loading(name, strict)
 
-        def match() -> tuple[int, int]:
+        def open_file() -> int:
             if not isinstance(state, dict | list) and not holds_live_values(state):
                 raise TypeError(
                     f"load takes a state to fill and then a file, not {type(state).__name__} first."
                 )
             check_root(root)
             pending.wait_for(f)
-            return loading.match(state, stack.enter_context(opened(f)), root)
+            return loading.open(stack.enter_context(opened(f)), root)
 
-        asked = ranks.step(match, lambda reports: _asked_by_any(reports, ranks, name))
+        # A state_dict() may be a collective, which no rank may enter while another cannot open the file.
+        ranks.step(open_file, lambda contents: _require_same_file(contents, ranks, name))
+        asked = ranks.step(lambda: loading.match(state), lambda bits: functools.reduce(operator.or_, bits))
         ranks.together(lambda: loading.judge(asked))
         ranks.step(loading.fill, loading.verify)
         ranks.together(loading.finish)
@@ -72,14 +74,13 @@ def load(
     return loading.report
 
 
-def _asked_by_any(reports: list[tuple[int, int]], ranks: Ranks, name: str) -> int:
-    for rank, (content, _) in zip(ranks.members, reports, strict=True):
-        if content != reports[0][0]:
+def _require_same_file(contents: list[int], ranks: Ranks, name: str) -> None:
+    for rank, content in zip(ranks.members, contents, strict=True):
+        if content != contents[0]:
             raise Error(
                 f"What rank {ranks.own} finds in {name} is not what rank {rank} has opened.",
                 remedy="Give every rank the same file, and wait until no save is replacing it.",
             )
-    return functools.reduce(operator.or_, (asked for _, asked in reports))
 
 
 class _Loading:
@@ -94,25 +95,32 @@ class _Loading:
     def __init__(self, name: str, strict: bool) -> None:
         self._name, self._strict = name, strict
 
-    def match(self, state: object, document: _core.Document, root: str | None) -> tuple[int, int]:
-        """Returns a number for the file's content, and the set of nodes that this rank loads, as bits."""
+    def open(self, document: _core.Document, root: str | None) -> int:
+        """Returns a number for the file's content."""
         content, tree = _core.content_number(document), _core.FileTree(document)
         warn(document.edit(root=root).warnings)
         if tree.is_model:
             warn(document.edit(state_dict=True).warnings)
         _core.refuse_rank_parts(document, None)
         _core.unwrap_whole_dtensors(document)
-        self._document, self._match = document, Match(tree, state)
+        self._document = document
+        return content
+
+    def match(self, state: object) -> int:
+        """Returns the set of nodes that this rank loads, as bits."""
+        self._match = Match(self._document, state, self._strict)
         bits = bytearray(max(self._match.asked) // 8 + 1)
         for node in self._match.asked:
             bits[node // 8] |= 1 << node % 8
-        return content, int.from_bytes(bits, "little")
+        return int.from_bytes(bits, "little")
 
     def judge(self, asked: int) -> None:
         """Raises unless the file fits. Another rank may want what this one lacks, as in a pipeline."""
         match = self._match
         self._skipped = [extra for extra in match.extras if not asked >> extra.node & 1]
-        self.report = KeyReport(self._missing(), [path_text(extra.path) for extra in self._skipped])
+        unused = [extra.path for extra in self._skipped]
+        unused += [(*path, key) for path, left_out in match.left_out.items() for key in left_out.unexpected]
+        self.report = KeyReport(self._missing(), list(map(path_text, unused)))
         unexpected = [extra for extra in self._skipped if extra.within in ("module", "optimizer")]
         if match.problems or (self._strict and (self.report.missing_keys or unexpected)):
             raise self._misfit(unexpected)
@@ -132,41 +140,50 @@ class _Loading:
         ]
 
     def _misfit(self, unexpected: list[Extra]) -> Error:
-        sections = {"Wrong shapes or types": self._match.problems}
+        sections = {"Wrong shapes or types": list(self._match.problems.values())}
         if self._strict:
             sections["Missing from the file"] = self.report.missing_keys
             sections["Not in the state"] = [path_text(extra.path) for extra in unexpected]
         lines = []
         for title, found in sections.items():
             lines += [f"{title} ({len(found)}):", *(f"  {line}" for line in found)] if found else []
-        if self._match.problems:
-            lines.append("Build the state with the sizes that it had when the file was saved.")
+        remedy = "\n".join([*lines, *self._advice(unexpected)])
+        return Error(f"{self._name} does not fit the state, which is unchanged.", remedy=remedy)
+
+    def _advice(self, unexpected: list[Extra]) -> Iterator[str]:
+        match = self._match
+        paths = [*match.problems, *(path for path, _ in match.missing), *(one.path for one in self._skipped)]
+        if any(path and str(path[-1]).endswith(_core.FINGERPRINTS_KEY) for path in paths):
+            yield (
+                "The file and the state do not leave out the same frozen weights. Give the module its "
+                "pretrained weights, call ferry.exclude_frozen on it, and pass the module itself in place "
+                "of its state dict."
+            )
+        elif match.problems:
+            yield "Build the state with the sizes that it had when the file was saved."
         elif any(extra.within == "optimizer" for extra in unexpected):
-            lines.append(
-                "An optimizer that has taken no step has no state to fill. Pass the optimizer itself in "
-                "place of its state_dict(), or pass what get_state_dict returns."
+            yield (
+                "An optimizer that has taken no step has no state to fill, and its state_dict() has other "
+                "keys than get_state_dict gives. Pass the optimizer itself, which takes either kind."
             )
         else:
-            keys = listed([path_text(extra.path) for extra in self._skipped if len(extra.path) == 1])
-            if keys:
-                lines.append(f"The file has {keys}. If the state is under one of them, name it with root=.")
-            lines.append("Pass strict=False to load only the keys that both have.")
-        return Error(f"{self._name} does not fit the state, which is unchanged.", remedy="\n".join(lines))
+            if not match.targets:
+                if keys := listed([path_text(extra.path) for extra in self._skipped if len(extra.path) == 1]):
+                    yield f"The file has {keys}. If the state is under one of them, name it with root=."
+                yield "If DDP or torch.compile wraps the module, pass the module inside."
+            yield "Pass strict=False to load only the keys that both have."
 
     def _build(self, wanted: dict[str, int]) -> Any:
         document, tree = self._document, _core.FileTree(self._document)
-        root = tree.root
-        tree.set_root(tree.add_dict(list(wanted), list(wanted.values())))
         try:
-            document.set_devices(dict.fromkeys(document.storage_devices(movable=True), "cpu"))
-            return materialise(document, [], Options())
+            with rooted_at(tree, tree.add_dict(list(wanted), list(wanted.values()))):
+                document.set_devices(dict.fromkeys(document.storage_devices(movable=True), "cpu"))
+                return materialise(document, [], Options())
         except UnsafeFileError as error:
             error.add_note(
                 "Those arguments are ferry.load's. Here, allow the classes or leave out those keys."
             )
             raise
-        finally:
-            tree.set_root(root)
 
     def fill(self) -> bytes:
         self._allocate()
@@ -208,6 +225,8 @@ class _Loading:
         self._match.finish()
 
     def warnings(self) -> Iterator[str]:
+        if not self._match.targets and holds_live_values([value for _, value in self._match.missing]):
+            yield f"{self._name} has none of the state's tensors. Use strict=True to see why."
         if self._strict and (skipped := [path_text(e.path) for e in self._skipped if e.within == "dict"]):
             yield (
                 f"No rank has loaded {listed(skipped)} of {self._name}. Add those keys to the state, or pass "
@@ -217,5 +236,5 @@ class _Loading:
             if names := left_on_meta(module):
                 yield (
                     f"{self._name} has no values for {listed(names)} of {path_text(path)}, still on meta. "
-                    "Give them values before the module runs, as its __init__ would have on a real device."
+                    + advice_for_meta(module, names, self._match.left_out[path].keys)
                 )

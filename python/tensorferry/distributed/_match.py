@@ -1,13 +1,16 @@
 """Walks a live state beside a file's values, and works out what goes where. It changes nothing."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from tensorferry import _core
+from tensorferry._exclude import find_left_out, parameter_names, state_with_frozen
 from tensorferry._loading.fillers import Stream
 from tensorferry._torch.dtensors import is_dtensor
 from tensorferry.distributed._state import (
@@ -34,22 +37,38 @@ class Extra:
     within: str  # This is "module", "optimizer", "root" or "dict".
 
 
+@contextlib.contextmanager
+def rooted_at(tree: _core.FileTree, node: int) -> Iterator[None]:
+    """Within the block, the tree's document consists of this node."""
+    root = tree.root
+    tree.set_root(node)
+    try:
+        yield
+    finally:
+        tree.set_root(root)
+
+
 class Match:
-    def __init__(self, tree: _core.FileTree, state: object) -> None:
-        self._tree = tree
+    """The constructor raises if a module has other frozen weights than the file was saved beside."""
+
+    def __init__(self, document: _core.Document, state: object, strict: bool) -> None:
+        self._document, self._tree, self._strict = document, _core.FileTree(document), strict
         self.targets: list[Stream] = []
         """These are the tensors to fill. The index of each is the node of its values."""
         self.wanted: dict[str, int] = {}
         """These nodes have to be built, and put into `built` under the same names."""
         self.built: dict[str, Any] = {}
         self.asked: set[int] = set()
-        self.problems: list[str] = []
+        self.problems: dict[Path, str] = {}
         self.missing: list[tuple[Path, object]] = []
         self.extras: list[Extra] = []
         self.modules: dict[Path, nn.Module] = {}
+        self.left_out: dict[Path, _core.LeftOut] = {}
+        """These are the keys that each module's exclusions account for."""
+        self._beside = list(state.values()) if isinstance(state, dict) else []
         self.homes: dict[int, torch.Tensor] = {}
         """An optimizer's new state is made on meta. By its id, this has the parameter that it follows."""
-        self.finish = self._match(state, tree.root, (), in_place=True)
+        self.finish = self._match(state, self._tree.root, (), in_place=True)
 
     def _match(self, value: Any, node: int, path: Path, *, in_place: bool) -> Finish:
         """Within a Stateful object, `in_place` is False, since its `load_state_dict` takes new values."""
@@ -76,7 +95,7 @@ class Match:
         return lambda: _replaced(value, new()) if in_place else new()
 
     def _problem(self, path: Path, in_file: str, in_state: str) -> Finish:
-        self.problems.append(f"{path_text(path)}: {in_file} in the file, but {in_state} in the state")
+        self.problems[path] = f"{path_text(path)}: {in_file} in the file, but {in_state} in the state"
         return lambda: None
 
     def _build(self, node: int, path: Path) -> Finish:
@@ -142,7 +161,13 @@ class Match:
         if (found := self._tree.mapping(node)) is None:
             return self._problem(path, f"of type {self._tree.type(node)}", "a module")
         self.modules[path] = module
-        state = self._dict(module.state_dict(keep_vars=True), found, path, in_place=False, within="module")
+        live = state_with_frozen(module)
+        with rooted_at(self._tree, node):
+            left_out = self.left_out[path] = find_left_out(module, self._document, self._strict)
+        for key in left_out.keys:
+            live.pop(key, None)
+            found.pop(key, None)
+        state = self._dict(live, found, path, in_place=False, within="module")
         # This runs hooks and sets extra state. The filled tensors are copied onto themselves, which is free.
         return lambda: (module.load_state_dict(state(), strict=False), module)[1]
 
@@ -161,14 +186,15 @@ class Match:
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         if [len(group) for group in keys] != sizes:
             return self._problem(path, f"groups of {[len(group) for group in keys]} parameters", str(sizes))
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        in_order = [key for group in keys for key in group]
         states, unused = {}, dict(saved)
-        for key, parameter in zip((key for group in keys for key in group), parameters, strict=True):
-            if (own := _own_key(key, saved)) in saved:
-                old = optimizer.state.get(parameter)
-                states[key] = self._parameter_state(
-                    parameter, old, unused.pop(own, saved[own]), (*path, "state", own)
-                )
+        for key, name, parameter in zip(
+            in_order, self._keys_of(parameters, in_order), parameters, strict=True
+        ):
+            if (own := _own_key(name, saved)) in saved:
+                where = (*path, "state", own)
+                states[key] = self._parameter_state(optimizer, parameter, unused.pop(own, saved[own]), where)
         states |= {key: self._build(other, (*path, "state", key)) for key, other in unused.items()}
         rest = {key: self._build(other, (*path, key)) for key, other in found.items() if key != "state"}
 
@@ -179,15 +205,29 @@ class Match:
 
         return finish
 
-    def _parameter_state(self, parameter: torch.Tensor, old: object, node: int, path: Path) -> Finish:
+    def _keys_of(self, parameters: list[torch.Tensor], keys: list[Any]) -> list[Any]:
+        """Returns each parameter's key. Names, as `get_state_dict` saves them, count for more than order."""
+        for module in (*self.modules.values(), *self._beside):
+            if isinstance(module, nn.Module):
+                known = parameter_names(module)
+                names = [known.get(id(parameter)) for parameter in parameters]
+                if set(names) == set(keys):
+                    return names
+        return keys
+
+    def _parameter_state(
+        self, optimizer: torch.optim.Optimizer, parameter: torch.Tensor, node: int, path: Path
+    ) -> Finish:
         if (found := self._tree.mapping(node)) is None:
             return self._build(node, path)
-        children = {}
+        children, old = {}, optimizer.state.get(parameter)
         for key, value in found.items():
             dense, tensor = self._tree.dense(value), old.get(key) if isinstance(old, dict) else None
             if dense is None or (key == "step" and not dense[1]):
                 children[key] = self._build(value, (*path, key))
                 continue
+            if not _may_be_state(optimizer, parameter, dense[1]):
+                return self._problem((*path, key), str(dense[1]), f"a parameter of {list(parameter.shape)}")
             if not (
                 isinstance(tensor, torch.Tensor) and is_streamed(tensor) and list(tensor.shape) == dense[1]
             ):
@@ -215,6 +255,17 @@ def _replaced(old: object, new: Any) -> Any:
     else:
         return new
     return old
+
+
+def _may_be_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor, shape: list[int]) -> bool:
+    """PyTorch's optimizers but LBFGS keep what broadcasts to the parameter. Others may keep any shape."""
+    is_known = (
+        type(optimizer).__module__.startswith("torch.optim.") and type(optimizer) is not torch.optim.LBFGS
+    )
+    if not is_known or not shape or is_lazy(parameter):
+        return True
+    sizes = zip(shape, parameter.shape, strict=False)
+    return shape == [1] or (len(shape) == parameter.ndim and all(size in (1, own) for size, own in sizes))
 
 
 def _state_on_meta(parameter: Any, shape: list[int], dtype: torch.dtype) -> torch.Tensor:

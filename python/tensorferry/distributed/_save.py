@@ -88,6 +88,8 @@ class _Saving:
             self._target.abandon()
 
     def _list(self, state: object, f: files.Path) -> bytes:
+        # A state_dict() may be a collective, so it comes before what can fail on one rank alone.
+        self._entries = list_entries(state)
         if not files.is_path(path := files.resolved(f)):
             raise ArgumentError(
                 f"{self._name} is not a path, and ranks can write together only to a file system.",
@@ -95,7 +97,7 @@ class _Saving:
             )
         files.check_output(path)
         pending.wait_for(path)
-        self._path, self._entries = os.fsencode(path), list_entries(state)
+        self._path = os.fsencode(path)
         return os.path.basename(self._path)
 
     def _start(self, names: list[bytes]) -> tuple[str, set[Path]]:

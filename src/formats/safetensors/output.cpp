@@ -8,9 +8,11 @@
 #include "base/fail.h"
 #include "base/limits.h"
 #include "base/little_endian.h"
+#include "base/unexamined.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/input.h"
 #include "graph/outline.h"
+#include "graph/rank_parts.h"
 #include "graph/tensor_values.h"
 #include "graph/values.h"
 
@@ -55,6 +57,11 @@ std::optional<std::string> likely_weights(const Outline& outline) {
 }
 
 [[noreturn]] void fail_unstorable(const Outline& outline, const std::vector<std::string>& what) {
+  if (const std::vector<std::string> partial = partial_tensors(outline.document()); !partial.empty()) {
+    fail(ErrorKind::unsupported,
+         text("safetensors cannot store shards, and {}.", rank_part_clause(outline.document().name, partial)),
+         "To save the whole state, call tensorferry.distributed.save on every rank.");
+  }
   const std::optional<std::string> weights = likely_weights(outline);
   fail(ErrorKind::unsupported,
        text("safetensors holds only a flat dict of dense tensors, so it cannot store {} of {}.", listed(what),
