@@ -56,6 +56,8 @@ Command convert_command() {
       }),
       .examples = {{"A Lightning checkpoint's weights, in bfloat16",
                     "ferry convert model.ckpt model.safetensors --root state_dict --cast bf16"},
+                   {"In bfloat16, except for the biases",
+                    "ferry convert model.ckpt small.ckpt --cast bf16 --cast '**/*.bias=float32'"},
                    {"Merge the shards of a distributed job", "ferry convert step_1000/ merged.pt"},
                    {"Shards for transformers",
                     "ferry convert big.pt out/ --format safetensors --max-shard-size 2GB"}},

@@ -59,12 +59,12 @@ Exit run_edit(const Arguments& arguments) {
 Command edit_command() {
   return {
       .name = "edit",
-      .summary = "Change devices, or leave parts out, and write the result.",
-      .usage = "FILE (-o OUT | --in-place) [EDITS] [--dry-run]",
+      .summary = "Change devices, dtypes, names or values, and write the result.",
+      .usage = "FILE (-o OUT | --in-place) [EDITS] [--dry-run] [--json]",
       .details =
           "Edits apply in the order below, however they are given, and name the input's\n"
-          "paths as `ferry ls` prints them. Bare `cuda` as FROM means every index. Values,\n"
-          "ties and views are kept. The write is atomic: if it fails, nothing has changed.",
+          "paths as `ferry ls` prints them. Bare `cuda` as FROM means every index. Ties and\n"
+          "views are kept. The write is atomic: if it fails, nothing has changed.",
       .required = {"FILE"},
       .max_operands = 1,
       .options = with_edit_options({
@@ -77,6 +77,8 @@ Command edit_command() {
                     "ferry edit model.ckpt --map cuda:3=cuda:0 -o deploy.ckpt"},
                    {"For a host with no GPU, without the scratch images",
                     "ferry edit model.ckpt --to cpu --drop 'state_dict/*_image' -o deploy.ckpt"},
+                   {"Start the count again, under a new name",
+                    R"(ferry edit model.ckpt --set epoch=0 --set 'name="tuned"' -o tuned.ckpt)"},
                    {"Only the weights", "ferry edit model.ckpt --root state_dict -o weights.safetensors"}},
       .run = run_edit,
   };

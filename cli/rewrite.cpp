@@ -1,10 +1,9 @@
 #include "rewrite.h"
 
-#include <algorithm>
-
 #include "base/devices.h"
 #include "base/dtype_table.h"
 #include "base/fail.h"
+#include "base/json_writer.h"
 #include "input.h"
 #include "long_work.h"
 #include "os/os.h"
@@ -16,10 +15,9 @@ namespace {
 using detail::counted;
 using detail::escaped;
 using detail::human_size;
+using detail::JsonWriter;
 using detail::shell_quoted;
 using detail::text;
-
-constexpr std::size_t kMaxReported = 10;
 
 auto map_rules(const Arguments& arguments) { return assignments(arguments, "--map", "cuda:3=cuda:0"); }
 auto place_rules(const Arguments& arguments) {
@@ -30,6 +28,25 @@ auto rename_rules(const Arguments& arguments) {
   return assignments(arguments, "--rename", "state_dict/encoder=backbone");
 }
 
+auto set_rules(const Arguments& arguments) {
+  return assignments(arguments, "--set", "hyper_parameters/lr=0.001");
+}
+
+/// Reads each `--cast`, which is either DTYPE or SELECTOR=DTYPE.
+void read_casts(const Arguments& arguments, Edits& edits) {
+  Arguments rules;
+  for (const std::string& word : arguments.values("--cast")) {
+    if (detail::find_assignment(word) != std::string_view::npos) {
+      rules.options.emplace_back("--cast", word);
+    } else if (std::exchange(edits.cast, detail::parse_dtype(word))) {
+      detail::fail(ErrorKind::argument, "--cast is given twice without a selector.",
+                   "Give one DTYPE for all floats, and SELECTOR=DTYPE for each exception.");
+    }
+  }
+  for (const auto& [selector, dtype] : assignments(rules, "--cast", "state_dict/encoder=bfloat16"))
+    edits.cast_rules.emplace_back(selector, detail::parse_dtype(dtype));
+}
+
 Edits read_edits(const Arguments& arguments, std::span<const Device> present) {
   const auto device = [present](std::string_view typed) { return detail::parse_device(typed, present); };
   Edits edits{.keep = arguments.values("--keep"),
@@ -38,9 +55,11 @@ Edits read_edits(const Arguments& arguments, std::span<const Device> present) {
               .rename = rename_rules(arguments),
               .strip_prefix = arguments.value("--strip-prefix"),
               .root = arguments.value("--root"),
-              .state_dict = arguments.has("--state-dict")};
-  if (const std::optional<std::string> dtype = arguments.value("--cast"))
-    edits.cast = detail::parse_dtype(*dtype);
+              .state_dict = arguments.has("--state-dict"),
+              .set = set_rules(arguments),
+              .map_strings = arguments.has("--map-strings"),
+              .untie = arguments.has("--untie")};
+  read_casts(arguments, edits);
   for (const auto& [selector, to] : place_rules(arguments)) edits.place.emplace_back(selector, device(to));
   DeviceMap::Pairs pairs;
   for (const auto& [from, to] : map_rules(arguments)) pairs.emplace_back(device(from), device(to));
@@ -49,77 +68,72 @@ Edits read_edits(const Arguments& arguments, std::span<const Device> present) {
   return edits;
 }
 
-/// Returns a line for each of the first few items, and one that counts the rest.
-template <typename Item, typename Describe>
-std::string some_lines(const std::vector<Item>& items, Describe describe) {
-  std::string out;
-  for (std::size_t i = 0; i < std::min(items.size(), kMaxReported); ++i)
-    out += text("  {}\n", describe(items[i]));
-  if (items.size() > kMaxReported) out += text("  and {}\n", counted(items.size() - kMaxReported, "other"));
-  return out;
-}
-
-/// Carries out `--restore-frozen`, and returns the number of weights that it put back.
-std::size_t restore_frozen_weights(Checkpoint& checkpoint, const Arguments& arguments) {
+/// Carries out `--restore-frozen`, and returns the paths of the weights that it put back.
+std::vector<std::string> restore_frozen_weights(Checkpoint& checkpoint, const Arguments& arguments) {
   std::vector<Checkpoint> pretrained;
   for (const std::string& file : arguments.values("--restore-frozen"))
     pretrained.push_back(open_for_reading(file));
-  if (pretrained.empty()) return 0;
-  std::size_t count = 0;
+  std::vector<std::string> paths;
+  if (pretrained.empty()) return paths;
   run_long_work("Hashing", [&](const Progress& progress) {
-    count = checkpoint.restore_frozen({pretrained.begin(), pretrained.end()}, progress).size();
+    paths = checkpoint.restore_frozen({pretrained.begin(), pretrained.end()}, progress);
   });
-  return count;
+  return paths;
 }
 
-std::string describe_changes(const Edits& edits, const EditReport& report, std::size_t restored) {
-  std::string out;
-  if (restored > 0) out += text("Restored {}, checked by fingerprint.\n", counted(restored, "frozen weight"));
-  if (!report.removed.empty() || report.removed_tensors > 0) {
-    out += text("Left out {} ({}){}\n", counted(report.removed_tensors, "tensor"),
-                human_size(report.removed_nbytes), report.removed.empty() ? "." : ", by removing:");
-    out += some_lines(report.removed, [](const std::string& path) { return path; });
-  }
-  for (const EditReport::Move& move : report.moves) {
-    out += text("Moved {} ({}) from {} to {}.\n", counted(move.tensors, "tensor"), human_size(move.nbytes),
-                escaped(move.from.str()), escaped(move.to.str()));
-  }
-  if (!report.device_values.empty()) {
-    out += text("Changed {}:\n", counted(report.device_values.size(), "stored torch.device value"));
-    out += some_lines(report.device_values, [](const EditReport::DeviceValue& value) {
-      return text("{} from {} to {}", value.path, escaped(value.from.str()), escaped(value.to.str()));
-    });
-  }
-  if (report.cast_tensors > 0)
-    out += text("Cast {} to {}.\n", counted(report.cast_tensors, "tensor"), to_string(edits.cast.value()));
-  if (report.compacted_storages > 0) {
-    out += text("Compacted {}, saving {}.\n", counted(report.compacted_storages, "storage"),
-                human_size(report.compacted_nbytes));
-  }
-  if (report.renamed_keys > 0) out += text("Renamed {}.\n", counted(report.renamed_keys, "key"));
-  if (edits.root) out += text("Made {} the root.\n", escaped(*edits.root));
-  if (edits.state_dict) out += "Took the state dict.\n";
-  return out.empty() ? "No tensor or value changed.\n" : out;
-}
+/// Holds all that one run has done.
+struct Outcome {
+  std::string_view input_format;
+  bool dry_run = false;
+  std::vector<std::string> restored{};
+  EditReport edited{};
+  SaveReport saved{};
+  std::vector<std::string> warnings{};
 
-std::string describe_output(const Checkpoint& input, const Edits& edits, const SaveReport& saved,
-                            bool dry_run) {
-  const bool is_program = !edits.state_dict && (input.format() == "torchscript" || input.format() == "pt2");
-  const std::string_view format = is_program                            ? input.format()
-                                  : saved.format == OutputFormat::torch ? "torch-zip"
-                                                                        : to_string(saved.format);
+  /// Returns the output's format as `ferry ls` would name it.
+  [[nodiscard]] std::string_view output_format() const {
+    if (!edited.state_dict && (input_format == "torchscript" || input_format == "pt2")) return input_format;
+    return saved.format == OutputFormat::torch ? "torch-zip" : to_string(saved.format);
+  }
+};
+
+std::string describe_output(const Outcome& outcome) {
+  const SaveReport& saved = outcome.saved;
+  const std::string_view format = outcome.output_format();
   const std::string name = saved.path.empty() ? "the output" : escaped(saved.path.string());
   const std::string facts =
-      saved.is_archive ? text("an archive like the input, {}", human_size(saved.nbytes))
-                       : text("{}{}, {}{}", saved.shards == 0 ? "" : counted(saved.shards, "shard") + " of ",
-                              format, human_size(saved.nbytes),
-                              format == input.format() ? "" : text("; the input is {}", input.format()));
-  return dry_run ? text("Dry run: wrote nothing. It would write {} ({}).\n", name, facts)
-                 : text("Wrote {} ({}).\n", name, facts);
+      saved.is_archive
+          ? text("an archive like the input, {}", human_size(saved.nbytes))
+          : text("{}{}, {}{}", saved.shards == 0 ? "" : counted(saved.shards, "shard") + " of ", format,
+                 human_size(saved.nbytes),
+                 format == outcome.input_format ? "" : text("; the input is {}", outcome.input_format));
+  return outcome.dry_run ? text("Dry run: wrote nothing. It would write {} ({}).\n", name, facts)
+                         : text("Wrote {} ({}).\n", name, facts);
 }
 
-void print_warnings(const std::vector<std::string>& warnings) {
-  for (const std::string& warning : warnings) print_warning(warning);
+std::string outcome_text(const Outcome& outcome) {
+  std::string changes = to_text(outcome.edited);
+  if (!outcome.restored.empty()) {
+    if (changes == to_text(EditReport())) changes.clear();
+    changes.insert(
+        0, text("Restored {}, checked by fingerprint.\n", counted(outcome.restored.size(), "frozen weight")));
+  }
+  return changes + describe_output(outcome);
+}
+
+std::string outcome_json(const Outcome& outcome) {
+  const SaveReport& saved = outcome.saved;
+  JsonWriter json;
+  json.begin_object().field("format", outcome.input_format).key("dry_run").boolean(outcome.dry_run);
+  json.strings("restored_frozen", outcome.restored).key("edits").embed(to_json(outcome.edited));
+  json.key("output").begin_object();
+  saved.path.empty() ? json.key("path").null() : json.field("path", saved.path.string());
+  json.field("format", saved.is_archive ? outcome.input_format : outcome.output_format());
+  json.field("nbytes", saved.nbytes)
+      .field("shards", saved.shards)
+      .key("is_archive")
+      .boolean(saved.is_archive);
+  return json.end_object().strings("warnings", outcome.warnings).end_object().finish();
 }
 
 }  // namespace
@@ -153,15 +167,19 @@ std::optional<OutputFormat> chosen_format(std::string_view command, const Argume
 
 std::vector<Option> with_edit_options(std::vector<Option> own) {
   own.insert(own.end(), {
+                            kJsonOption,
                             {"--restore-frozen", "FILE", "Put frozen weights back from this file.", true},
+                            {"--set", "PATH=JSON", "Set a plain value, or <metadata>/KEY.", true},
                             {"--keep", "SELECTOR", "Remove all but this.", true},
                             {"--drop", "SELECTOR", "Remove this.", true},
+                            {"--untie", "", "Give tied tensors their own memory."},
                             {"--to", "DEV", "Move every tensor to DEV."},
                             {"--map", "FROM=TO", "Move what is on FROM to TO.", true},
                             {"--place", "SELECTOR=DEV", "Move this to DEV, whatever the map says.", true},
-                            {"--cast", "DTYPE", "Cast floats, as to bfloat16."},
+                            {"--map-strings", "", "Let text such as \"cuda:3\" follow the move."},
+                            {"--cast", "DTYPE", "Cast floats, or with SELECTOR=DTYPE some.", true},
                             {"--compact", "", "Cut storages down to what their views use."},
-                            {"--rename", "SELECTOR=NEW", "Rename this key or dotted prefix.", true},
+                            {"--rename", "SELECTOR=NEW", "Rename a key, prefix or * pattern.", true},
                             {"--strip-prefix", "PREFIX", "Cut this from keys, such as `module.`."},
                             {"--root", "PATH", "Make this the whole checkpoint."},
                             {"--state-dict", "", "Take a program's or module's state_dict()."},
@@ -176,27 +194,35 @@ void check_edit_options(std::string_view command, const Arguments& arguments) {
   }
   static_cast<void>(place_rules(arguments));
   static_cast<void>(rename_rules(arguments));
+  static_cast<void>(set_rules(arguments));
 }
 
 void rewrite(Checkpoint& checkpoint, const Arguments& arguments,
              const std::optional<std::filesystem::path>& out, SaveOptions options) {
   const std::vector<std::string> input_warnings = checkpoint.warnings();
   const Edits edits = read_edits(arguments, checkpoint.devices());
-  const std::size_t restored = restore_frozen_weights(checkpoint, arguments);
-  const EditReport report = checkpoint.edit(edits);
-  print_warnings(report.warnings);
-
   // With `-o /dev/stdout` the report must not end up inside the checkpoint.
   const bool output_is_taken = out && detail::os::is_standard_output(*out);
-  SaveReport saved;
+  const bool as_json = arguments.has(kJsonOption.name);
+  Outcome outcome{.input_format = checkpoint.format(), .dry_run = options.dry_run};
+  const auto warn = [&](const std::vector<std::string>& warnings) {
+    for (const std::string& warning : warnings) {
+      outcome.warnings.push_back(warning);
+      if (!as_json || !output_is_taken) print_warning(warning);
+    }
+  };
+  outcome.restored = restore_frozen_weights(checkpoint, arguments);
+  outcome.edited = checkpoint.edit(edits);
+  warn(outcome.edited.warnings);
+
   run_long_work("Writing", [&](const Progress& progress) {
     options.progress = progress;
-    saved = out ? checkpoint.save(*out, options) : checkpoint.save_to([](auto /*never called*/) {}, options);
+    outcome.saved =
+        out ? checkpoint.save(*out, options) : checkpoint.save_to([](auto /*never called*/) {}, options);
   });
-  print_warnings(input_warnings);
-  print_warnings(saved.warnings);
-  const std::string summary =
-      describe_changes(edits, report, restored) + describe_output(checkpoint, edits, saved, options.dry_run);
+  warn(input_warnings);
+  warn(outcome.saved.warnings);
+  const std::string summary = as_json ? outcome_json(outcome) : outcome_text(outcome);
   output_is_taken ? print_message(summary) : print_result(summary);
 }
 

@@ -157,6 +157,10 @@ void add_option(std::string_view line, Edits& edits) {
     case 'd': edits.drop.push_back(typed); break;
     case 'p': edits.place.emplace_back(left, parse_device(right, {})); break;
     case 'n': edits.rename.emplace_back(left, right); break;
+    case 'v': edits.set.emplace_back(left, right); break;
+    case 'f': edits.cast_rules.emplace_back(left, parse_dtype(right)); break;
+    case 't': edits.map_strings = true; break;
+    case 'u': edits.untie = true; break;
     case 'm': edits.map = DeviceMap::Pairs{{Device(left), Device(right)}}; break;
     case 'c': edits.cast = parse_dtype(typed); break;
     case 's': edits.strip_prefix = typed; break;

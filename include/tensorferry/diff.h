@@ -18,6 +18,10 @@ struct DiffOptions {
   double atol = 0;      ///< This is the absolute tolerance.
   double rtol = 0;      ///< This is the relative tolerance.
   Progress progress{};  ///< This is called as tensor data is compared.
+  /// If this is set, only the value at this path of a is compared, as if Edits::root had made it the whole
+  /// checkpoint. The selectors and the paths of the result start there.
+  std::optional<std::string> root_a{};
+  std::optional<std::string> root_b{};  ///< This does the same for b.
 };
 
 /// Says how the elements of two tensors of one shape differ.
@@ -79,5 +83,11 @@ struct Diff {
 
 /// Returns the document that `ferry diff --json` prints.
 [[nodiscard]] std::string to_json(const Diff& diff);
+
+/// Returns what `ferry diff --summary` prints, which has one line for each kind of change.
+[[nodiscard]] std::string to_summary_text(const Diff& diff, bool colour = false);
+
+/// Returns the document of to_json() without its list of changes.
+[[nodiscard]] std::string to_summary_json(const Diff& diff);
 
 }  // namespace ferry

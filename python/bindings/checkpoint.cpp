@@ -25,7 +25,8 @@ EditReport edit(PythonDocument& wrapper, Texts keep, Texts drop,
                 std::optional<DType> cast, bool compact,
                 std::vector<std::pair<std::string, std::string>> rename,
                 std::optional<std::string> strip_prefix, std::optional<std::string> root, bool state_dict,
-                bool review) {
+                std::vector<std::pair<std::string, std::string>> set, bool map_strings,
+                std::vector<std::pair<std::string, DType>> cast_rules, bool untie, bool review) {
   const Edits edits{std::move(keep),
                     std::move(drop),
                     std::move(place),
@@ -35,7 +36,11 @@ EditReport edit(PythonDocument& wrapper, Texts keep, Texts drop,
                     std::move(rename),
                     std::move(strip_prefix),
                     std::move(root),
-                    state_dict};
+                    state_dict,
+                    std::move(set),
+                    map_strings,
+                    std::move(cast_rules),
+                    untie};
   return review ? wrapper.checkpoint.edit(edits)
                 : CheckpointState::edit_in_passing(wrapper.checkpoint, edits);
 }
@@ -70,9 +75,10 @@ VerifyReport verify(const PythonDocument& wrapper, const OptionalProgress& progr
 }
 
 Diff diff(const PythonDocument& wrapper, const PythonDocument& other, Texts selectors, double atol,
-          double rtol, const OptionalProgress& progress) {
-  return wrapper.checkpoint.diff(other.checkpoint,
-                                 {std::move(selectors), atol, rtol, interruptible(progress)});
+          double rtol, const OptionalProgress& progress, std::optional<std::string> root_a,
+          std::optional<std::string> root_b) {
+  return wrapper.checkpoint.diff(other.checkpoint, {std::move(selectors), atol, rtol, interruptible(progress),
+                                                    std::move(root_a), std::move(root_b)});
 }
 
 }  // namespace
@@ -99,14 +105,16 @@ void bind_checkpoint(nb::class_<PythonDocument>& type) {
           Released())
       .def("edit", edit, nb::kw_only(), "keep"_a = nothing, "drop"_a = nothing, "place"_a = nothing,
            "map"_a = nb::none(), "cast"_a = nb::none(), "compact"_a = false, "rename"_a = nothing,
-           "strip_prefix"_a = nb::none(), "root"_a = nb::none(), "state_dict"_a = false, "review"_a = false,
+           "strip_prefix"_a = nb::none(), "root"_a = nb::none(), "state_dict"_a = false, "set"_a = nothing,
+           "map_strings"_a = false, "cast_rules"_a = nothing, "untie"_a = false, "review"_a = false,
            Released())
       .def("save", save, "name"_a, "write"_a = nb::none(), nb::kw_only(), "format"_a = nb::none(),
            "durable"_a = true, "max_shard_size"_a = nb::none(), "dry_run"_a = false,
            "progress"_a = nb::none(), "urls"_a = nb::none())
       .def("restore_frozen", restore_frozen_from, "pretrained"_a, "progress"_a = nb::none(), Released())
       .def("verify", verify, "progress"_a = nb::none(), Released())
-      .def("diff", diff, "other"_a, "selectors"_a, "atol"_a, "rtol"_a, "progress"_a = nb::none(), Released());
+      .def("diff", diff, "other"_a, "selectors"_a, "atol"_a, "rtol"_a, "progress"_a = nb::none(),
+           "root_a"_a = nb::none(), "root_b"_a = nb::none(), Released());
 }
 
 }  // namespace ferry::python

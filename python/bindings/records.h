@@ -106,7 +106,7 @@ struct type_caster<ferry::Role> : ferry::python::EnumAsName<ferry::Role::gradien
 template <>
 struct type_caster<ferry::ItemKind> : ferry::python::EnumAsName<ferry::ItemKind::object> {};
 template <>
-struct type_caster<ferry::ChangeKind> : ferry::python::EnumAsName<ferry::ChangeKind::nans> {};
+struct type_caster<ferry::ChangeKind> : ferry::python::EnumAsName<ferry::ChangeKind::code> {};
 template <>
 struct type_caster<ferry::OutputFormat> : ferry::python::EnumAsName<ferry::OutputFormat::joblib> {};
 

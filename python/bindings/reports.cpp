@@ -12,6 +12,7 @@ nb::dict edit_arguments(const DeviceReport::Fix& fix) {
   if (!edits.place.empty()) arguments["place"] = as_dict(edits.place);
   if (!edits.map.is_identity())
     arguments["map"] = edits.map.pairs().empty() ? nb::cast(edits.map(Device())) : as_dict(edits.map.pairs());
+  if (edits.map_strings) arguments["map_strings"] = true;
   if (edits.compact) arguments["compact"] = true;
   return arguments;
 }
@@ -32,6 +33,12 @@ void bind_reports(nb::module_& module) {
       "to_json", [](const DeviceReport& report) { return to_json(report); }, "report"_a);
   module.def(
       "to_json", [](const Diff& report) { return to_json(report); }, "report"_a);
+  module.def(
+      "to_text", [](const EditReport& report) { return to_text(report); }, "report"_a);
+  module.def(
+      "to_json", [](const EditReport& report) { return to_json(report); }, "report"_a);
+  module.def(
+      "to_summary_text", [](const Diff& diff) { return to_summary_text(diff); }, "diff"_a);
   module.def(
       "is_equal", [](const Diff& diff) { return diff.equal(); }, "diff"_a);
 }

@@ -28,6 +28,21 @@ struct Record<EditReport::DeviceValue> {
 };
 
 template <>
+struct Record<EditReport::Value> {
+  using T = EditReport::Value;
+  static constexpr auto kClass = python_class("tensorferry._reports.ChangedValue");
+  static constexpr std::tuple kFields{Field{"path", &T::path}, Field{"before", &T::before},
+                                      Field{"after", &T::after}};
+};
+
+template <>
+struct Record<EditReport::Cast> {
+  using T = EditReport::Cast;
+  static constexpr auto kClass = python_class("tensorferry._reports.CastTensors");
+  static constexpr std::tuple kFields{Field{"dtype", &T::dtype}, Field{"tensors", &T::tensors}};
+};
+
+template <>
 struct Record<EditReport> {
   using T = EditReport;
   static constexpr auto kClass = python_class("tensorferry._reports.EditReport");
@@ -40,7 +55,13 @@ struct Record<EditReport> {
                                       Field{"renamed_keys", &T::renamed_keys},
                                       Field{"compacted_storages", &T::compacted_storages},
                                       Field{"compacted_nbytes", &T::compacted_nbytes},
-                                      Field{"warnings", &T::warnings}};
+                                      Field{"warnings", &T::warnings},
+                                      Field{"values", &T::values},
+                                      Field{"device_strings", &T::device_strings},
+                                      Field{"casts", &T::casts},
+                                      Field{"untied_tensors", &T::untied_tensors},
+                                      Field{"root", &T::root},
+                                      Field{"state_dict", &T::state_dict}};
 };
 
 template <>

@@ -1,5 +1,6 @@
 """Validates arguments that several public functions take."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias, TypeVar
 
@@ -30,6 +31,32 @@ def selector_pairs(name: str, rules: Mapping[str, _Value] | None, example: str) 
             f"{name}={rules!r} is not a dict.", remedy=f"Its keys are selectors, as in {example}."
         )
     return list(zip(selector_list(rules), rules.values(), strict=True))
+
+
+def json_text(path: str, value: object) -> str:
+    """Returns the JSON of a value for `set`. A `torch.device` becomes its name."""
+
+    def device_name(part: object) -> str:
+        if (type(part).__module__, type(part).__name__) != ("torch", "device"):
+            raise TypeError(f"it holds a value of type {type(part).__name__}")
+        return str(part)
+
+    try:
+        text = json.dumps(value, default=device_name)
+        # The encoder would turn other keys into strings without a word.
+        parts = [value]
+        for part in parts:
+            if isinstance(part, dict) and not all(isinstance(key, str) for key in part):
+                raise TypeError("it has a key that is not a string")
+            parts += (
+                part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
+            )
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"The value for {path} cannot be set: {error}.",
+            remedy="Give None, a bool, a number, a string or a device, or a list or a dict of those.",
+        ) from None
+    return text
 
 
 def check_root(root: str | None) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NoReturn, Self, TypeAlias
 
 from tensorferry import _core
-from tensorferry._arguments import Selectors, byte_size, check_root, selector_list, selector_pairs
+from tensorferry._arguments import Selectors, byte_size, check_root, json_text, selector_list, selector_pairs
 from tensorferry._errors import ArgumentError, warn
 from tensorferry._inventory import Inventory
 from tensorferry._io import pending
@@ -93,24 +93,33 @@ class Checkpoint:
         strip_prefix: str | None = None,
         root: str | None = None,
         state_dict: bool = False,
+        set: Mapping[str, object] | None = None,
+        map_strings: bool = False,
+        untie: bool = False,
     ) -> EditReport:
         """Changes the checkpoint in memory, as `ferry edit` does. After a failure it is unchanged.
 
-        The edits apply in the order below, and all name the paths from before the call. A device or a dtype
-        is a string or PyTorch's own object.
+        `set` applies first, and `untie` before anything moves or is cast. The rest apply in the order below,
+        and all name the paths from before those. A device or a dtype is a string or PyTorch's own object.
 
         Args:
             keep: Selectors. If any are given, only what they select remains.
             drop: Selectors of what to remove.
             place: Selector to device. It wins over `map`.
             map: One device for every tensor, or a dict from saved devices to new ones.
-            cast: The dtype for floats: float64, float32, float16 or bfloat16.
+            cast: The dtype for floats: float64, float32, float16 or bfloat16. A dict gives a dtype to each
+                selector, and a later one wins, as in {"**": "bfloat16", "**/*.bias": "float32"}.
             compact: Cut storages down to what their views use.
-            rename: Selector to the new name of its last key or dotted prefix.
+            rename: Selector to the new name of its last key or dotted prefix. A `*` in the new name stands
+                for what the `*` in the old one matched.
             strip_prefix: Text to cut from the start of the keys of tensors, such as "module.".
             root: The path that becomes the whole checkpoint.
             state_dict: Replace a program or a whole pickled module by its `state_dict()`.
                 `strip_prefix` then applies to the keys of the result.
+            set: Path to a value that JSON can hold. `<metadata>/KEY` names safetensors metadata.
+            map_strings: Let strings such as "cuda:3", and types such as `torch.cuda.FloatTensor`, follow the
+                move.
+            untie: Give tensors that share memory each their own.
         """
         check_root(root)
         present = self.devices()
@@ -128,17 +137,23 @@ class Checkpoint:
         else:
             device_map = _core.Map() if map is None else _core.Map.to(tag(map))
         places = selector_pairs("place", place, "{'encoder': 'cpu'}")
+        values = selector_pairs("set", set, "{'hyper_parameters/lr': 0.001}")
+        casts = selector_pairs("cast", cast, "{'encoder': 'bfloat16'}") if isinstance(cast, Mapping) else []
         report = self._document.edit(
             keep=selector_list(keep),
             drop=selector_list(drop),
             place=[(selector, tag(device)) for selector, device in places],
             map=device_map,
-            cast=None if cast is None else _core.parse_dtype(str(cast)),
+            cast=None if cast is None or isinstance(cast, Mapping) else _core.parse_dtype(str(cast)),
             compact=bool(compact),
             rename=selector_pairs("rename", rename, "{'encoder': 'backbone'}"),
             strip_prefix=strip_prefix,
             root=root,
             state_dict=bool(state_dict),
+            set=[(path, json_text(path, value)) for path, value in values],
+            map_strings=bool(map_strings),
+            cast_rules=[(selector, _core.parse_dtype(str(dtype))) for selector, dtype in casts],
+            untie=bool(untie),
             review=True,
         )
         warn(report.warnings)
@@ -208,13 +223,20 @@ class Checkpoint:
         atol: float = 0.0,
         rtol: float = 0.0,
         progress: Progress = None,
+        root_a: str | None = None,
+        root_b: str | None = None,
     ) -> Diff:
         """Compares it, as `a`, with another checkpoint or file, as `ferry diff` does.
 
         A number differs if |a - b| > atol + rtol * |b|. With selectors, only what they select is compared.
+        `root_a` and `root_b` choose a part of each side, such as "state_dict", at which all paths then start.
         """
+        check_root(root_a)
+        check_root(root_b)
         b = other if isinstance(other, Checkpoint) else open(other)
-        return self._document.diff(b._document, selector_list(selectors), atol, rtol, progress)
+        return self._document.diff(
+            b._document, selector_list(selectors), atol, rtol, progress, root_a, root_b
+        )
 
     def close(self) -> None:
         """Lets go of the input. Items that are still alive keep it open until they are gone."""

@@ -26,8 +26,27 @@ class MovedValue:
 
 
 @dataclass(frozen=True, slots=True)
+class ChangedValue:
+    """A plain value that an edit changed, with a brief description of each side."""
+
+    path: str
+    before: str
+    """This is empty if the key was added."""
+    after: str
+    """This is empty if an entry of the metadata was removed."""
+
+
+@dataclass(frozen=True, slots=True)
+class CastTensors:
+    """The tensors that an edit cast to one dtype."""
+
+    dtype: str
+    tensors: int
+
+
+@dataclass(frozen=True, slots=True)
 class EditReport:
-    """What `Checkpoint.edit` changed."""
+    """What `Checkpoint.edit` changed. It prints as `ferry edit` does."""
 
     removed: list[str]
     """The topmost paths that `keep` and `drop` removed."""
@@ -41,6 +60,22 @@ class EditReport:
     compacted_nbytes: int
     """The bytes that `compact` saved."""
     warnings: list[str]
+    values: list[ChangedValue]
+    """`set` changed these."""
+    device_strings: list[ChangedValue]
+    """`map_strings` changed these."""
+    casts: list[CastTensors]
+    """These divide `cast_tensors` by the new dtype."""
+    untied_tensors: int
+    root: str | None
+    state_dict: bool
+
+    def to_json(self) -> str:
+        """Returns the object that `ferry edit --json` prints under `edits`."""
+        return _core.to_json(self)
+
+    def __str__(self) -> str:
+        return _core.to_text(self).rstrip("\n")
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +251,10 @@ class Diff:
     def equal(self) -> bool:
         """This is True if no change is a difference."""
         return _core.is_equal(self)
+
+    def summary(self) -> str:
+        """Returns what `ferry diff --summary` prints, which has one line for each kind of change."""
+        return _core.to_summary_text(self).rstrip("\n")
 
     def to_json(self) -> str:
         """Returns the document that `ferry diff --json` prints."""

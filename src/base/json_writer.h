@@ -29,7 +29,15 @@ class JsonWriter {
   JsonWriter& real(double number);
   JsonWriter& null() { return literal("null"); }
 
+  /// Writes a whole document that another writer has finished.
+  JsonWriter& embed(std::string_view document) { return literal(document.substr(0, document.size() - 1)); }
+
   JsonWriter& field(std::string_view name, const auto& content) { return key(name).value(content); }
+  JsonWriter& strings(std::string_view name, const auto& items) {
+    key(name).begin_array();
+    for (const std::string_view item : items) value(item);
+    return end_array();
+  }
 
   /// Returns the document, with a final newline.
   [[nodiscard]] std::string finish() { return std::move(out_ += '\n'); }

@@ -52,21 +52,36 @@ void take_quoted(std::string_view selector, std::string_view& rest, std::string&
 }
 
 /// Returns true if `name` consists of the literals with any text between them. With `up_to_a_dot`, a leading
-/// part of `name` that ends before a dot may match instead.
-bool matches_glob(const std::vector<std::string>& literals, std::string_view name, bool up_to_a_dot) {
+/// part of `name` that ends before a dot may match instead. `positions` receives the place of each literal.
+bool matches_glob(const std::vector<std::string>& literals, std::string_view name, bool up_to_a_dot,
+                  std::vector<std::size_t>* positions = nullptr) {
+  const auto found_at = [positions](std::size_t at) {
+    if (positions != nullptr) positions->push_back(at);
+    return at != std::string_view::npos;
+  };
   if (!name.starts_with(literals.front())) return false;
-  name.remove_prefix(literals.front().size());
-  if (literals.size() == 1) return name.empty() || (up_to_a_dot && name.front() == '.');
+  found_at(0);
+  std::size_t end = literals.front().size();
+  if (literals.size() == 1) return end == name.size() || (up_to_a_dot && name[end] == '.');
   for (std::size_t i = 1; i + 1 < literals.size(); ++i) {
-    const std::size_t at = name.find(literals[i]);
-    if (at == std::string_view::npos) return false;
-    name.remove_prefix(at + literals[i].size());
+    const std::size_t at = name.find(literals[i], end);
+    if (!found_at(at)) return false;
+    end = at + literals[i].size();
   }
-  return name.ends_with(literals.back()) ||
-         (up_to_a_dot && name.find(literals.back() + '.') != std::string_view::npos);
+  const std::string& last = literals.back();
+  if (up_to_a_dot && !last.empty()) {
+    if (const std::size_t at = name.find(last + '.', end); at != std::string_view::npos) return found_at(at);
+  }
+  return name.substr(end).ends_with(last) && found_at(name.size() - last.size());
 }
 
 }  // namespace
+
+std::vector<std::size_t> locate_literals(const std::vector<std::string>& literals, std::string_view key) {
+  std::vector<std::size_t> positions;
+  if (!matches_glob(literals, key, true, &positions)) positions.clear();
+  return positions;
+}
 
 Selector::Selector(std::string_view text) : text_(text) {
   if (text.empty()) fail_syntax(text, "it is empty");
@@ -145,14 +160,15 @@ Selector::State Selector::start() const {
   return state;
 }
 
-Selector::State Selector::step(const State& state, const Segment& segment) const {
+Selector::State Selector::step(const State& state, const Segment& segment, Match match) const {
   if (selects(state)) return state;
   State next;
   for (const char32_t position : state) {
     const Pattern& pattern = patterns_[position];
     if (pattern.accepts == Pattern::Accepts::any_depth) {
       add_position(next, position);
-    } else if (matches(pattern, segment, position + 1 == patterns_.size())) {
+    } else if (matches(pattern, segment,
+                       match == Match::dotted_prefixes && position + 1 == patterns_.size())) {
       add_position(next, position + 1);
     }
   }

@@ -18,6 +18,9 @@ class Selector {
   /// empty, nothing below can match. It is a string so that the usual few positions need no allocation.
   using State = std::u32string;
 
+  /// Says whether the last pattern also matches the part of a key before a dot.
+  enum class Match : std::uint8_t { dotted_prefixes, whole_keys };
+
   /// Throws ErrorKind::argument for bad syntax.
   explicit Selector(std::string_view text);
 
@@ -25,7 +28,8 @@ class Selector {
 
   /// Returns the state at the root.
   [[nodiscard]] State start() const;
-  [[nodiscard]] State step(const State& state, const Segment& segment) const;
+  [[nodiscard]] State step(const State& state, const Segment& segment,
+                           Match match = Match::dotted_prefixes) const;
 
   /// Returns true if the path so far, and so everything below it, is selected.
   [[nodiscard]] bool selects(const State& state) const {
@@ -48,6 +52,8 @@ class Selector {
   [[nodiscard]] std::optional<std::string_view> literal(std::size_t position) const;
   /// Returns the text of the last pattern, if it could be the leading part of dotted keys.
   [[nodiscard]] std::optional<std::string_view> dotted_prefix() const;
+  /// Returns the pieces of text around each `*` of the last pattern. There has to be a pattern.
+  [[nodiscard]] const std::vector<std::string>& last_literals() const { return patterns_.back().literals; }
 
  private:
   friend class SelectorSet;
@@ -65,5 +71,11 @@ class Selector {
   std::string text_;
   std::vector<Pattern> patterns_;
 };
+
+/// Matches the pieces of text around each `*` against a key, or its part before a dot, and returns the
+/// position of each piece. A `*` takes as little as it can, unless it ends the pattern. The result is empty
+/// if there is no match.
+[[nodiscard]] std::vector<std::size_t> locate_literals(const std::vector<std::string>& literals,
+                                                       std::string_view key);
 
 }  // namespace ferry::detail

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <map>
-#include <unordered_set>
 
 #include "base/fail.h"
 #include "base/little_endian.h"
 #include "graph/tensor_values.h"
 #include "graph/values.h"
-#include "inventory/roles.h"
 #include "io/filters.h"
 
 namespace ferry::detail {
@@ -71,97 +69,49 @@ void cast_storage(Storage& storage, DType from, DType to) {
       chain(storage.blob.filter, std::make_shared<OverflowCheckedCast>(from, to, storage.overflowed));
 }
 
-class Caster {
- public:
-  Caster(Document& document, DType dtype, EditReport& report)
-      : document_(document), graph_(document.graph), dtype_(dtype), report_(report) {}
+/// Gives the tensors one cast copy of their storage, so that they stay views of one another.
+void cast_shared_copy(Document& document, const std::vector<NodeId>& nodes, DType to) {
+  const Tensor& first = document.graph.tensor(nodes.front());
+  Storage copy = document.storages[first.storage];
+  cast_storage(copy, first.dtype, to);
+  const StorageId id = document.add_storage(std::move(copy));
+  for (const NodeId node : nodes) document.graph.tensor(node).storage = id;
+}
 
-  void run(const Outline& outline) {
-    choose(outline);
-    std::map<StorageId, std::vector<NodeId>> users;
-    for (const NodeId node : reachable_nodes(document_)) {
-      if (const StorageId id = own_storage(graph_, node); id != kNoStorage) users[id].push_back(node);
-    }
-    for (const auto& [id, nodes] : users) cast(id, nodes);
-    for (const NodeId node : chosen_) graph_.tensor(node).dtype = dtype_;
+void cast_own_copy(Document& document, Tensor& tensor, DType to) {
+  Storage own = document.storages[tensor.storage];
+  own.blob = row_major_values(document, tensor).blob;
+  own.gathered_from = tensor.storage;
+  cast_storage(own, tensor.dtype, to);
+  tensor.storage = document.add_storage(std::move(own));
+  tensor.offset = 0;
+  tensor.strides = document.graph.keep(contiguous_strides(tensor.shape));
+  tensor.negative = false;
+}
+
+/// Casts those of the users of a storage that are among the targets. Returns true if that parts them.
+bool cast_users(Document& document, StorageId id, const std::vector<NodeId>& users,
+                const CastTargets& targets) {
+  std::map<std::pair<DType, DType>, std::vector<NodeId>> groups;
+  for (const NodeId node : users) {
+    if (targets.contains(node)) groups[{document.graph.tensor(node).dtype, targets.at(node)}].push_back(node);
   }
-
- private:
-  bool needs_cast(NodeId node) const {
-    return graph_.is(node, Kind::tensor) && is_castable(graph_.tensor(node).dtype) &&
-           graph_.tensor(node).dtype != dtype_;
-  }
-
-  void choose(const Outline& outline) {
-    const std::vector<bool> is_bookkeeping = tensors_that_keep_dtype(outline);
-    std::vector<std::string> wrappers;
-    for (EntryId id = 0; id < outline.size(); ++id) {
-      const NodeId node = outline[id].node;
-      if (!graph_.is(node, Kind::tensor)) continue;
-      const Tensor& tensor = graph_.tensor(node);
-      if (tensor.kind == TensorKind::wrapper) {  // Only its class knows which dtypes its inner tensors need.
-        if (needs_cast(node)) wrappers.push_back(outline.path(id));
-        id = outline[id].end - 1;
-      } else if (needs_cast(node) && !is_bookkeeping[node]) {
-        ++report_.cast_tensors;
-        chosen_.insert(node);
-        if (const std::vector<NodeId> parts = inner_tensors(graph_, node);
-            !parts.empty() && needs_cast(parts.front()))
-          chosen_.insert(parts.front());
-      }
-    }
-    if (!wrappers.empty())
-      report_.warnings.push_back(text("Wrapper subclasses are not cast: {}.", listed(wrappers)));
-  }
-
-  void cast(StorageId id, const std::vector<NodeId>& nodes) {
-    const auto is_chosen = [&](NodeId node) { return chosen_.contains(node); };
-    const DType from = is_chosen(nodes.front()) ? graph_.tensor(nodes.front()).dtype : dtype_;
-    const auto is_cast_alike = [&](NodeId node) {
-      return is_chosen(node) && graph_.tensor(node).dtype == from;
-    };
-    if (std::ranges::all_of(nodes, is_cast_alike) &&
-        document_.storages[id].blob.size() % item_size(from) == 0) {
-      return cast_storage(document_.storages[id], from, dtype_);
+  for (const auto& [dtypes, group] : groups) {
+    const auto [from, to] = dtypes;
+    const bool has_whole_elements = document.storages[id].blob.size() % item_size(from) == 0;
+    if (group.size() == users.size() && has_whole_elements) {
+      cast_storage(document.storages[id], from, to);
+      return false;
     }
     // The storage has users that are not cast, or that have different dtypes, so the cast ones get a copy.
-    std::map<DType, std::vector<NodeId>> groups;
-    for (const NodeId node : nodes) {
-      if (is_chosen(node)) groups[graph_.tensor(node).dtype].push_back(node);
-    }
-    for (const auto& [dtype, group] : groups) {
-      if (group.size() > 1 && document_.storages[id].blob.size() % item_size(dtype) == 0) {
-        cast_shared_copy(document_.storages[id], dtype, group);
-      } else {
-        for (const NodeId node : group) cast_own_copy(graph_.tensor(node));
-      }
+    if (group.size() > 1 && has_whole_elements) {
+      cast_shared_copy(document, group, to);
+    } else {
+      for (const NodeId node : group) cast_own_copy(document, document.graph.tensor(node), to);
     }
   }
-
-  /// Gives the tensors one cast copy of their storage, so that they stay views of one another.
-  void cast_shared_copy(Storage copy, DType from, const std::vector<NodeId>& nodes) {
-    cast_storage(copy, from, dtype_);
-    const StorageId id = document_.add_storage(std::move(copy));
-    for (const NodeId node : nodes) graph_.tensor(node).storage = id;
-  }
-
-  void cast_own_copy(Tensor& tensor) {
-    Storage own = document_.storages[tensor.storage];
-    own.blob = row_major_values(document_, tensor).blob;
-    own.gathered_from = tensor.storage;
-    cast_storage(own, tensor.dtype, dtype_);
-    tensor.storage = document_.add_storage(std::move(own));
-    tensor.offset = 0;
-    tensor.strides = graph_.keep(contiguous_strides(tensor.shape));
-    tensor.negative = false;
-  }
-
-  Document& document_;
-  Graph& graph_;
-  DType dtype_;
-  EditReport& report_;
-  std::unordered_set<NodeId> chosen_;
-};
+  return !groups.empty() && users.size() > 1;
+}
 
 }  // namespace
 
@@ -171,8 +121,15 @@ void require_castable(DType dtype) {
          "Choose float64, float32, float16 or bfloat16.");
 }
 
-void cast_floats(Document& document, const Outline& outline, DType dtype, EditReport& report) {
-  Caster(document, dtype, report).run(outline);
+std::size_t cast_floats(Document& document, const CastTargets& targets) {
+  std::map<StorageId, std::vector<NodeId>> users;
+  for (const NodeId node : reachable_nodes(document)) {
+    if (const StorageId id = own_storage(document.graph, node); id != kNoStorage) users[id].push_back(node);
+  }
+  std::size_t parted = 0;
+  for (const auto& [id, nodes] : users) parted += cast_users(document, id, nodes, targets) ? 1U : 0U;
+  for (const auto& [node, dtype] : targets) document.graph.tensor(node).dtype = dtype;
+  return parted;
 }
 
 std::vector<std::string> overflow_warnings(const Document& document) {

@@ -163,6 +163,16 @@ void compact_storages(Document& document, EditReport& report) {
   for (const auto& [id, views] : find_views(document)) compact(document, id, views, report);
 }
 
+Tensor with_own_storage(Document& document, NodeId view) {
+  Graph& graph = document.graph;
+  const NodeId copy = graph.add_tensor(graph.tensor(view));
+  Tensor& tensor = graph.tensor(copy);
+  const StorageId shared = tensor.storage;
+  if (EditReport ignored; facts(tensor.dtype).per_byte == 1) compact(document, shared, {copy}, ignored);
+  if (tensor.storage == shared) tensor.storage = document.add_storage(document.storages[shared]);
+  return tensor;
+}
+
 std::map<StorageId, std::uint64_t> compacted_sizes(const Document& document) {
   std::map<StorageId, std::uint64_t> sizes;
   for (const auto& [id, views] : find_views(document)) sizes[id] = plan_compaction(document, id, views).size;

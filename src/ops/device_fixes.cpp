@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "formats/formats.h"
 #include "formats/nested/archive_output.h"
+#include "ops/device_strings.h"
 #include "os/os.h"
 
 namespace ferry::detail {
@@ -51,6 +52,7 @@ std::string edit_options(const Edits& edits) {
   if (!edits.map.is_identity() && edits.map.pairs().empty()) words += " --to " + edits.map(Device()).str();
   for (const auto& [from, to] : edits.map.pairs()) words += assignment_option("--map", from.str(), to);
   for (const auto& [selector, to] : edits.place) words += assignment_option("--place", selector, to);
+  if (edits.map_strings) words += " --map-strings";
   return edits.compact ? words + " --compact" : words;
 }
 
@@ -58,7 +60,8 @@ Edits as_edits(const StrayMoves& moves) { return {.place = moves.place, .map = m
 
 /// Returns the accelerators that a host needs once the strays are with their weights. The one that holds the
 /// most bytes comes first.
-std::vector<Device> needed_accelerators(const DeviceReport& report, const StrayMoves& stray_moves) {
+std::vector<Device> needed_accelerators(const DeviceReport& report, const StrayMoves& stray_moves,
+                                        const std::set<Device>& in_strings) {
   std::map<Device, std::size_t> strays_on;
   for (const DeviceReport::Stray& stray : report.strays) ++strays_on[stray.device];
   std::vector<Device> needed;
@@ -70,6 +73,9 @@ std::vector<Device> needed_accelerators(const DeviceReport& report, const StrayM
     if (stray_moves.empty() || usage.tensors > strays_on[usage.device]) need(usage.device);
   }
   for (const DeviceReport::Mention& value : report.device_values) need(value.device);
+  for (const Device& device : in_strings) {
+    if (device.index()) need(device);
+  }
   return needed;
 }
 
@@ -115,14 +121,23 @@ std::vector<DeviceReport::Fix> suggest_fixes(const Document& document, const Dev
   } else if (report.strays.empty() && !report.small_views.empty()) {
     offer("To save the space", {}, "compact");
   }
-  const std::vector<Device> needed = needed_accelerators(report, stray_moves);
-  if (needed.empty() && strays_can_move) return fixes;
-  if (strays_can_move) {
+  std::set<Device> in_strings;
+  if (std::ranges::any_of(report.device_strings, &Device::is_accelerator, &DeviceReport::Mention::device))
+    in_strings = devices_of_changeable_strings(document);
+  std::erase_if(in_strings, [](const Device& device) { return !device.is_accelerator(); });
+  const auto with_strings = [&](Edits edits) {
+    edits.map_strings = std::ranges::any_of(
+        in_strings, [&](const Device& named) { return !matches(named, edits.map(named)); });
+    return edits;
+  };
+  const std::vector<Device> needed = needed_accelerators(report, stray_moves, in_strings);
+  if (needed.empty() && in_strings.empty() && strays_can_move) return fixes;
+  if (strays_can_move && !needed.empty()) {
     const StrayMoves moves = onto_one_gpu(stray_moves, needed);
-    if (!moves.empty()) offer("For a host with one GPU", as_edits(moves), "gpu");
+    if (!moves.empty()) offer("For a host with one GPU", with_strings(as_edits(moves)), "gpu");
   }
-  offer(strays_can_move ? "For a host with no GPU" : "To put everything on one device", {.map = Device()},
-        "cpu");
+  offer(strays_can_move ? "For a host with no GPU" : "To put everything on one device",
+        with_strings({.map = Device()}), "cpu");
   return fixes;
 }
 

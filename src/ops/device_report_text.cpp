@@ -44,8 +44,7 @@ class ReportRenderer {
     add_strays(report.strays);
     add_mentions(report.device_values, "stored torch.device value",
                  "an accelerator here follows --map and --to");
-    add_mentions(report.device_strings, "device string",
-                 "text does not follow --map, so check the code that reads it");
+    add_mentions(report.device_strings, "device string", "text follows a move only with --map-strings");
     add_small_views(report.small_views);
     add_advice(report);
     return std::move(out_);

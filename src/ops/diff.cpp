@@ -6,11 +6,9 @@
 #include <set>
 #include <unordered_map>
 
-#include "base/big_integer.h"
 #include "base/dtype_table.h"
 #include "base/fail.h"
 #include "base/limits.h"
-#include "base/table.h"
 #include "formats/program/script_code.h"
 #include "graph/program.h"
 #include "graph/selection.h"
@@ -18,58 +16,13 @@
 #include "graph/values.h"
 #include "ops/compare_bytes.h"
 #include "ops/compare_values.h"
+#include "ops/describe_value.h"
 #include "ops/diff_code.h"
+#include "ops/reroot.h"
 #include "ops/verify.h"
 
 namespace ferry::detail {
 namespace {
-
-/// Returns the name of a class or function. Before protocol 4, a nested one is pickled as getattr(Outer,
-/// "Inner").
-std::optional<std::string> imported_name(const Graph& graph, NodeId node) {
-  std::string attributes;
-  for (int depth = 0; depth < kMaxClassNesting && graph.is_call(node, "builtins", "getattr"); ++depth) {
-    const Object& call = graph.object(node);
-    const std::span<const NodeId> args = graph.items(call.args);
-    const bool altered = call.state != kNoNode || call.items != kNoNode || call.pairs != kNoNode;
-    if (altered || args.size() != 2 || !graph.is(args[1], Kind::string)) return std::nullopt;
-    attributes.insert(0, '.' + escaped(graph.bytes(args[1])));
-    node = args[0];
-  }
-  if (!graph.is(node, Kind::global)) return std::nullopt;
-  std::string name = class_name(graph, node) + attributes;
-  if (name.starts_with("numpy._core.")) name.erase(name.find('_'), 1);  // numpy 2 renamed that module.
-  return name;
-}
-
-/// Returns the type name that is compared. An OrderedDict counts as a dict, since not every format records
-/// the difference.
-std::string kind_of(const Graph& graph, NodeId node) {
-  if (graph.is_call(node, "collections", "OrderedDict")) return "dict";
-  std::optional<std::string> name = imported_name(graph, node);
-  if (!name && graph.is(node, Kind::object)) name = imported_name(graph, graph.object(node).callable);
-  return name ? demangled(*name) : type_name(graph, node);
-}
-
-std::string describe(const Document& document, NodeId node) {
-  const Graph& graph = document.graph;
-  if (const std::optional<NumpyValue> array = as_numpy_value(graph, node))
-    return describe_numpy_value(graph, *array);
-  switch (graph.kind(node)) {
-    case Kind::boolean: return node == Graph::kTrue ? "True" : "False";
-    case Kind::integer: return std::to_string(graph.integer(node));
-    case Kind::real: return text("{}", graph.real(node));
-    case Kind::big_integer: return shortened(big_integer_to_decimal(graph.bytes(node)).value_or("int"), 60);
-    case Kind::string:
-    case Kind::old_string: return text("\"{}\"", shortened(escaped(graph.bytes(node).substr(0, 1000)), 60));
-    case Kind::bytes:
-    case Kind::file:
-    case Kind::bytearray: return counted(bytes_source(document, node)->size(), "byte");
-    case Kind::tensor:
-      return text("{} {}", to_string(graph.tensor(node).dtype), shape_text(graph.tensor(node).shape));
-    default: return kind_of(graph, node);
-  }
-}
 
 /// Compares two nodes of one type. Their contents are compared separately, under their own paths.
 bool same_value(const Graph& a, NodeId x, const Graph& b, NodeId y, Tolerance tolerance) {
@@ -210,8 +163,10 @@ class Differ {
 
   void compare(const Visit& visit) {
     if (!visit.selected) return descend(visit);
-    if (visit.a == kNoEntry) return note(visit, ChangeKind::added, "", describe(b_, in_b_[visit.b].node));
-    if (visit.b == kNoEntry) return note(visit, ChangeKind::removed, describe(a_, in_a_[visit.a].node), "");
+    if (visit.a == kNoEntry)
+      return note(visit, ChangeKind::added, "", describe_value(b_, in_b_[visit.b].node));
+    if (visit.b == kNoEntry)
+      return note(visit, ChangeKind::removed, describe_value(a_, in_a_[visit.a].node), "");
     const NodeId x = in_a_[visit.a].node;
     const NodeId y = in_b_[visit.b].node;
     if ((in_a_[visit.a].file == kNoNode) != (in_b_[visit.b].file == kNoNode))
@@ -229,8 +184,8 @@ class Differ {
     } else if (is_bytes(a_.graph, x) && is_bytes(b_.graph, y)
                    ? !same_bytes(*bytes_source(a_, x), *bytes_source(b_, y))
                    : !same_value(a_.graph, x, b_.graph, y, tolerance_)) {
-      const std::string before = describe(a_, x);
-      const std::string after = describe(b_, y);
+      const std::string before = describe_value(a_, x);
+      const std::string after = describe_value(b_, y);
       note(visit, ChangeKind::value, before, before == after ? "other content" : after);
     }
     descend(visit);
@@ -438,7 +393,10 @@ Diff diff_documents(const Document& a, const Document& b, const DiffOptions& opt
     fail(ErrorKind::argument, text("{} is not a tolerance.", tolerance),
          "Give atol and rtol as numbers that are not negative, such as 1e-6.");
   }
-  return Differ(a, b, {options.atol, options.rtol}, options.progress).run(options.selectors);
+  const std::optional<Document> part_a = options.root_a ? rooted_view(a, *options.root_a) : std::nullopt;
+  const std::optional<Document> part_b = options.root_b ? rooted_view(b, *options.root_b) : std::nullopt;
+  return Differ(part_a ? *part_a : a, part_b ? *part_b : b, {options.atol, options.rtol}, options.progress)
+      .run(options.selectors);
 }
 
 }  // namespace ferry::detail

@@ -2,15 +2,20 @@
 
 #include <optional>
 
+#include "base/fail.h"
 #include "graph/values.h"
 #include "ops/cast.h"
+#include "ops/cast_choice.h"
 #include "ops/compact.h"
+#include "ops/device_strings.h"
 #include "ops/move_devices.h"
 #include "ops/program_edits.h"
 #include "ops/prune.h"
 #include "ops/rename.h"
 #include "ops/reroot.h"
+#include "ops/set_values.h"
 #include "ops/state_dict.h"
+#include "ops/untie.h"
 
 namespace ferry::detail {
 namespace {
@@ -49,27 +54,73 @@ void reshape(Document& document, const Outline& input, const Edits& edits, Trans
   report.removed_nbytes = bytes - count_bytes(document);
 }
 
+bool reshapes(const Edits& edits) {
+  return !edits.keep.empty() || !edits.drop.empty() || !edits.rename.empty() || edits.strip_prefix ||
+         edits.root || edits.state_dict;
+}
+
+bool casts(const Edits& edits) { return edits.cast || !edits.cast_rules.empty(); }
+bool moves(const Edits& edits) { return !edits.place.empty() || !edits.map.is_identity(); }
+
+void check_edits(const Edits& edits) {
+  if (edits.cast) require_castable(*edits.cast);
+  for (const auto& rule : edits.cast_rules) require_castable(rule.second);
+  if (edits.map_strings && !moves(edits))
+    fail(ErrorKind::argument, "device strings have no move to follow.",
+         "Add --to or --map (map in the API).");
+}
+
+void cast_chosen(Document& document, const CastChoice& choice, const Outline& outline, const Edits& edits,
+                 EditReport& report) {
+  const std::size_t parted = cast_floats(document, choice.decide(outline, report));
+  if (parted == 0 || edits.cast_rules.empty()) return;
+  report.warnings.push_back(text(
+      "The views of {} are not all cast alike, so they no longer all share memory.{}",
+      counted(parted, "storage"),
+      edits.compact ? ""
+                    : " To leave out the bytes that are now unused, add --compact (compact in the API)."));
+}
+
+/// Applies the edits that name paths. Nothing can fail once the devices have moved.
+void edit_by_path(Document& document, const Edits& edits, EditReport& report) {
+  Transaction transaction;
+  const auto first_new = static_cast<NodeId>(document.graph.size());
+  const std::vector<SetValue> values = set_values(document, edits, transaction, report);
+  if (edits.untie) separate_tensor_objects(document, transaction);
+  const Outline input(document, focus_of(edits));
+  const Placements placements = choose_placements(input, edits, report);
+  const std::optional<CastChoice> choice =
+      casts(edits) ? std::optional(CastChoice(input, edits, report)) : std::nullopt;
+  std::optional<Outline> reshaped;
+  if (reshapes(edits)) {
+    reshape(document, input, edits, transaction, report);
+    const std::size_t before = count_tensors(input);
+    report.removed_tensors = before - std::min(before, count_tensors(reshaped.emplace(document, Focus())));
+    warn_of_lost_values(document, values, report);
+  }
+  const Outline& remaining = reshaped ? *reshaped : input;
+  if (edits.untie) separate_storages(document, remaining, transaction, report);
+  move_devices(document, remaining, edits, placements, first_new, transaction, report);
+  if (edits.map_strings) map_device_strings(document, edits, first_new, transaction, report);
+  if (choice) cast_chosen(document, *choice, remaining, edits, report);
+  if (edits.untie && edits.state_dict) {
+    // A submodule that has two names has brought each of its tensors under two keys.
+    separate_tensor_objects(document, transaction);
+    separate_storages(document, Outline(document, {}), transaction, report);
+  }
+  transaction.commit();
+}
+
 }  // namespace
 
 EditReport apply_edits(Document& document, const Edits& edits) {
+  check_edits(edits);
   EditReport report;
-  if (edits.cast) require_castable(*edits.cast);
-  const bool reshapes = !edits.keep.empty() || !edits.drop.empty() || !edits.rename.empty() ||
-                        edits.strip_prefix || edits.root || edits.state_dict;
-  if (reshapes || edits.cast || !edits.place.empty() || !edits.map.is_identity()) {
-    Transaction transaction;
-    const Outline input(document, focus_of(edits));
-    const Placements placements = choose_placements(input, edits, report);
-    std::optional<Outline> remaining;
-    if (reshapes) {
-      reshape(document, input, edits, transaction, report);
-      const std::size_t before = count_tensors(input);
-      report.removed_tensors = before - std::min(before, count_tensors(remaining.emplace(document, Focus())));
-    }
-    move_devices(document, remaining ? *remaining : input, edits, placements, transaction, report);
-    transaction.commit();
-    if (edits.cast) cast_floats(document, remaining ? *remaining : input, *edits.cast, report);
-  }
+  report.root = edits.root;
+  report.state_dict = edits.state_dict;
+  if (reshapes(edits) || casts(edits) || moves(edits) || !edits.set.empty() || edits.untie)
+    edit_by_path(document, edits, report);
+  if (edits.untie) review_untying(document, report);
   if (edits.compact) compact_storages(document, report);
   judge_program_edits(document, edits, report);
   return report;

@@ -6,10 +6,11 @@
 
 #include "base/devices.h"
 #include "base/fail.h"
-#include "graph/children.h"
 #include "graph/program.h"
 #include "graph/selection.h"
 #include "graph/values.h"
+#include "ops/device_strings.h"
+#include "ops/replace_value.h"
 
 namespace ferry::detail {
 namespace {
@@ -63,7 +64,7 @@ class Mover {
         used_(used_storages(document)),
         storage_rules_(document.storages.size(), kNoRule) {}
 
-  void run(const Placements& placements) {
+  void run(const Placements& placements, NodeId first_new) {
     warn_of_unused_pairs();
     note_rules(placements);
     std::vector<Device> targets = current_devices();
@@ -75,7 +76,7 @@ class Mover {
     }
     count_moves(targets);
     move_storages(targets);
-    move_values();
+    move_values(first_new);
   }
 
   [[nodiscard]] std::vector<Device> current_devices() const {
@@ -99,7 +100,8 @@ class Mover {
  private:
   void warn_of_unused_pairs() {
     if (edits_.map.pairs().empty()) return;
-    const std::set<Device> present = devices_present(outline_);
+    std::set<Device> present = devices_present(outline_);
+    if (edits_.map_strings) present.merge(devices_of_changeable_strings(document_));
     std::vector<std::string> names;
     names.reserve(present.size());
     for (const Device& device : present) names.push_back(escaped(device.str()));
@@ -183,13 +185,13 @@ class Mover {
     }
   }
 
-  void move_values() {
+  void move_values(NodeId first_new) {
     std::vector<std::pair<NodeId, NodeId>> in_place;
     for (const EntryId id : device_values(outline_)) {
       const Entry& entry = outline_[id];
       const Device saved = as_device(graph_, entry.node).value_or(Device());
       const Device target = value_target(entry.node, saved);
-      if (target == saved) continue;
+      if (target == saved || entry.node >= first_new) continue;
       // Outside a program, the node may be shared with a key, which must not change.
       const NodeId moved = add_device(graph_, target);
       report_.device_values.push_back({outline_.path(id), saved, target});
@@ -197,23 +199,11 @@ class Mover {
         in_place.emplace_back(entry.node, moved);
         continue;
       }
-      transaction_.assign(id == 0 ? document_.root : graph_.items(entry.container)[entry.position], moved);
-      if (id != 0) move_attribute_alias(entry, moved);
+      replace_value(document_, outline_, id, moved, transaction_);
     }
     // A program's patches refer to these nodes. They change last, since one may have several paths.
     for (const auto& [node, moved] : in_place)
       transaction_.assign(graph_.object(node).args, graph_.object(moved).args);
-  }
-
-  /// A dict with attribute access also holds each value as an attribute, which has to change with the item.
-  void move_attribute_alias(const Entry& entry, NodeId moved) {
-    const NodeId owner = outline_[entry.parent].node;
-    if (entry.slot != Entry::Slot::value || !graph_.is(owner, Kind::object)) return;
-    for (const NodeId dict : attribute_dicts(graph_, graph_.object(owner).state)) {
-      for (NodeId& item : graph_.items(dict)) {
-        if (item == entry.node) transaction_.assign(item, moved);
-      }
-    }
   }
 
   Document& document_;
@@ -255,8 +245,9 @@ Placements choose_placements(const Outline& outline, const Edits& edits, EditRep
 }
 
 void move_devices(Document& document, const Outline& outline, const Edits& edits,
-                  const Placements& placements, Transaction& transaction, EditReport& report) {
-  Mover(document, outline, edits, transaction, report).run(placements);
+                  const Placements& placements, NodeId first_new, Transaction& transaction,
+                  EditReport& report) {
+  Mover(document, outline, edits, transaction, report).run(placements, first_new);
 }
 
 void assign_devices(Document& document, std::span<const std::pair<StorageId, Device>> devices) {

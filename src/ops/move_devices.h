@@ -19,9 +19,10 @@ using Placements = std::vector<std::pair<NodeId, std::size_t>>;
 [[nodiscard]] Placements choose_placements(const Outline& outline, const Edits& edits, EditReport& report);
 
 /// Gives storages, wrapper tensors and stored `torch.device` values their new devices. `outline` must
-/// describe the document's current state.
+/// describe the document's current state. Values from the node `first_new` on were set by the user, and stay.
 void move_devices(Document& document, const Outline& outline, const Edits& edits,
-                  const Placements& placements, Transaction& transaction, EditReport& report);
+                  const Placements& placements, NodeId first_new, Transaction& transaction,
+                  EditReport& report);
 
 /// Moves storages to devices that a front end chose, by calling the user's mapping function itself. Wrapper
 /// tensors follow their inner tensors.

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include "base/devices.h"
 #include "base/text.h"
 #include "graph/outline.h"
 #include "graph/values.h"
 #include "inventory/bookkeeping.h"
-#include "ops/device_report.h"
+#include "ops/device_strings.h"
 
 namespace ferry::detail {
 namespace {
@@ -15,41 +14,21 @@ namespace {
 /// A warning names this many paths, and only counts the rest.
 constexpr std::size_t kNamedPaths = 5;
 
-/// Returns true if code that reads `named` would now ask for another device than the one that the tensors
-/// have.
-bool is_outdated(const Device& named, const Edits& edits, const EditReport& report,
-                 std::span<const Device> present) {
-  const auto is_meant = [&](const Device& device) { return matches(named, device); };
-  if (!edits.map.is_function() && !is_meant(edits.map(named))) return true;
-  return std::ranges::any_of(report.moves, is_meant, &EditReport::Move::from) &&
-         std::ranges::none_of(present, is_meant);
-}
-
-void warn_of_names_left(const Outline& outline, const Edits& edits, EditReport& report) {
+void warn_of_names_left(const DeviceNames& names, NodeId first_new, EditReport& report) {
+  const Outline& outline = names.outline();
   const Graph& graph = outline.document().graph;
-  std::vector<Device> present;
-  for (const StorageId id : used_storages(outline.document())) {
-    const Device& device = outline.document().storages[id].device;
-    if (present.empty() || present.back() != device) present.push_back(device);
-  }
-  std::ranges::sort(present);
-  present.erase(std::unique(present.begin(), present.end()), present.end());
-  std::vector<Device> known = present;
-  for (const EditReport::Move& move : report.moves) known.push_back(move.from);
-  std::ranges::sort(known);
-
   std::vector<std::string> strings;
   std::vector<std::string> labels;
   const auto note = [&](std::vector<std::string>& paths, EntryId id, const std::optional<Device>& named) {
-    if (!named || !is_outdated(*named, edits, report, present)) return;
+    if (!named || !names.is_outdated(*named)) return;
     paths.push_back(paths.size() < kNamedPaths ? text("{} ({})", outline.path(id), escaped(named->str()))
                                                : "");
   };
   for (EntryId id = 0; id < outline.size(); ++id) {
     const Entry& entry = outline[id];
-    note(strings, id, device_named_by(graph, entry.node, known));
+    if (entry.node < first_new) note(strings, id, names.named_at(id));
     const std::optional<Device> value = as_device(graph, entry.node);
-    if (value && !graph.object(entry.node).in_program &&
+    if (value && entry.node < first_new && !graph.object(entry.node).in_program &&
         (value->is_cpu() || entry.slot == Entry::Slot::member))
       note(labels, id, value);
     if (entry.slot == Entry::Slot::value)
@@ -57,11 +36,17 @@ void warn_of_names_left(const Outline& outline, const Edits& edits, EditReport& 
     if (value) id = std::max(id, entry.end - 1);
   }
   if (!strings.empty()) {
-    report.warnings.push_back(
-        text("Text does not follow a move, so {} still names the old device in {}: {}. Check the code that "
-             "reads {}.",
-             outline.document().name, counted(strings.size(), "device string"), listed(strings, kNamedPaths),
-             strings.size() == 1 ? "it" : "them"));
+    const auto could_follow = static_cast<std::size_t>(std::ranges::count_if(
+        names.changeable(), [&](EntryId id) { return outline[id].node < first_new && names.new_text(id); }));
+    const std::string_view them = strings.size() == 1 ? "it" : "them";
+    const std::string remedy =
+        could_follow == 0
+            ? text("Check the code that reads {}.", them)
+            : text("To let {} follow the move, add --map-strings (map_strings in the API).",
+                   could_follow == strings.size() ? std::string(them) : text("{} of them", could_follow));
+    report.warnings.push_back(text("{} still names the old device in {}: {}. {}", outline.document().name,
+                                   counted(strings.size(), "device string"), listed(strings, kNamedPaths),
+                                   remedy));
   }
   if (!labels.empty()) {
     report.warnings.push_back(
@@ -103,20 +88,17 @@ void warn_of_rng_state(const Outline& outline, const std::vector<bool>& was_on_c
 
 }  // namespace
 
-MoveReview::MoveReview(const Document& document) {
+MoveReview::MoveReview(const Document& document) : first_new_(static_cast<NodeId>(document.graph.size())) {
   for (const Storage& storage : document.storages) was_on_cpu_.push_back(storage.device.is_cpu());
 }
 
 void MoveReview::finish(Document& document, const Edits& edits, EditReport& report) const {
   if (edits.map.is_identity() && edits.place.empty()) return;
-  std::vector<Device> former;
-  former.reserve(report.moves.size());
-  for (const EditReport::Move& move : report.moves) former.push_back(move.from);
-  const Outline outline(document, focus_on_device_names(document, std::move(former)));
-  warn_of_names_left(outline, edits, report);
+  const DeviceNames names(document, edits, report);
+  warn_of_names_left(names, first_new_, report);
   if (std::ranges::none_of(report.moves, &Device::is_accelerator, &EditReport::Move::to)) return;
   document.sent_to_accelerator = true;
-  warn_of_rng_state(outline, was_on_cpu_, report);
+  warn_of_rng_state(names.outline(), was_on_cpu_, report);
 }
 
 }  // namespace ferry::detail

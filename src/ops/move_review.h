@@ -17,6 +17,7 @@ class MoveReview {
   void finish(Document& document, const Edits& edits, EditReport& report) const;
 
  private:
+  NodeId first_new_;              ///< The nodes from this one on were made by the edit.
   std::vector<bool> was_on_cpu_;  ///< It has a flag for each storage.
 };
 

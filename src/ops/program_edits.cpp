@@ -14,6 +14,7 @@ namespace {
 std::string_view structural_edit(const Edits& edits, const EditReport& report) {
   if (!report.removed.empty()) return "Leaving values out";
   if (report.cast_tensors > 0) return "A cast";
+  if (report.untied_tensors > 0) return "Untying tensors";
   if (report.compacted_storages > 0) return "Compacting storages";
   if (report.renamed_keys > 0) return "Renaming keys";
   return edits.root ? "Changing the root" : "";

@@ -127,6 +127,7 @@ Focus focus_of(const Edits& edits) {
   focus.selectors.insert(focus.selectors.end(), edits.drop.begin(), edits.drop.end());
   for (const auto& rule : edits.place) focus.selectors.push_back(rule.first);
   for (const auto& rule : edits.rename) focus.selectors.push_back(rule.first);
+  for (const auto& rule : edits.cast_rules) focus.selectors.push_back(rule.first);
   return focus;
 }
 

@@ -7,40 +7,21 @@
 #include "codec/pickle_text.h"
 #include "graph/children.h"
 #include "graph/selection.h"
+#include "ops/key_rules.h"
 
 namespace ferry::detail {
 namespace {
 
-/// Describes how the keys of one dict are renamed.
-struct Renaming {
+/// Holds the rules for the keys of one dict, and the entry that owns that dict.
+struct Renaming : KeyRules {
   EntryId owner = 0;
-  std::map<std::string, std::string, std::less<>>
-      /// This maps old stems to new ones. A stem is a whole key, or its part before a dot.
-      stems{};
-  std::string_view prefix{};  ///< This is stripped after the stems are replaced.
-
-  [[nodiscard]] std::string apply(std::string_view key) const {
-    std::string result(key);
-    // The longest stem wins.
-    for (std::size_t end = key.size(); end != std::string_view::npos;
-         end = end == 0 ? std::string_view::npos : key.rfind('.', end - 1)) {
-      const auto found = stems.find(key.substr(0, end));
-      if (found == stems.end()) continue;
-      result = found->second + std::string(key.substr(end));
-      break;
-    }
-    return result.starts_with(prefix) ? result.substr(prefix.size()) : result;
-  }
-
-  /// Renames a key of a state dict's `_metadata`. Those keys are module names, so each is the part of a
-  /// tensor's key before a dot.
-  [[nodiscard]] std::string apply_to_module(std::string_view module) const {
-    const std::string key = apply(text("{}.", module));
-    return module.empty() ? "" : key.substr(0, key.size() - (key.empty() ? 0 : 1));
-  }
 };
 
 using Renamings = std::map<NodeId, Renaming>;
+
+Renaming& renaming_of(const Entry& entry, Renamings& renamings) {
+  return renamings.try_emplace(entry.container, Renaming{{}, entry.parent}).first->second;
+}
 
 /// A key that is not UTF-8 would make a file that nothing can open.
 std::string_view require_text(std::string_view typed) {
@@ -49,41 +30,52 @@ std::string_view require_text(std::string_view typed) {
        "Set the terminal's encoding to UTF-8, and type it again.");
 }
 
-/// Returns the new stem of a rule OLD=NEW. NEW is one key, which may follow the same leading segments as OLD
-/// has.
-std::string new_stem(const Selector& selector, const std::string& typed) {
+/// Returns the text around each `*` of NEW in a rule OLD=NEW. NEW is one key, which may follow the same
+/// leading segments as OLD has.
+std::vector<std::string> new_literals(const Selector& selector, const std::string& typed) {
   const Selector target(typed);
-  const std::optional<std::string_view> stem = target.dotted_prefix();
   const auto leading = [](std::string_view path) { return path.substr(0, path.rfind('/') + 1); };
-  if (stem && !target.has_wildcards() && (target.size() == 1 || leading(typed) == leading(selector.text())))
-    return std::string(require_text(*stem));
-  fail(ErrorKind::argument,
-       text("'{}' cannot be the new name of '{}'.", escaped(typed), escaped(selector.text())),
-       "A key is renamed within its dict, as in state_dict/encoder=backbone. Put \"quotes\" around a name "
-       "that holds / or *.");
+  const std::string cause =
+      text("'{}' cannot be the new name of '{}'.", escaped(typed), escaped(selector.text()));
+  if (!target.dotted_prefix() || (target.size() > 1 && leading(typed) != leading(selector.text()))) {
+    fail(ErrorKind::argument, cause,
+         "A key is renamed within its dict, as in state_dict/encoder=backbone. Put \"quotes\" around a name "
+         "that holds / or *.");
+  }
+  if (selector.dotted_prefix() && selector.last_literals().size() != target.last_literals().size()) {
+    fail(ErrorKind::argument, cause,
+         "The new name needs one * for each wildcard in the old key, as in "
+         "'layers.*.attn=blocks.*.attention'. "
+         "Put \"quotes\" around a name that holds * itself.");
+  }
+  for (const std::string& literal : target.last_literals()) require_text(literal);
+  return target.last_literals();
 }
 
 void add_rule(const Outline& input, const std::pair<std::string, std::string>& rule,
               std::span<const EntryId> tops, Renamings& renamings) {
   const Selector selector(rule.first);
-  const std::string stem = new_stem(selector, rule.second);
+  const std::vector<std::string> literals = new_literals(selector, rule.second);
   const std::optional<std::string_view> old = selector.dotted_prefix();
   if (tops.empty()) fail_no_match(input, selector);
   for (const EntryId id : tops) {
     const Entry& entry = input[id];
-    const std::string_view key = entry.segment.text;
     const bool is_key = (entry.slot == Entry::Slot::value || entry.slot == Entry::Slot::attribute) &&
                         entry.segment.type == Segment::Type::name;
-    if (!old || !is_key || selector.ends_with_wildcard() || !key.starts_with(*old)) {
+    if (!old || !is_key) {
       fail(ErrorKind::argument,
            text("'{}' does not end in a name that can be replaced, at {}.", escaped(rule.first),
                 input.path(id)),
-           "End it with a string key, or with the part of keys before a dot, and no wildcard.");
+           "End it with a string key, or with the part of keys before a dot.");
     }
     // The keys of `_metadata` are renamed with their state dict.
     if (input[entry.parent].segment.is_name("_metadata")) continue;
-    Renaming& renaming = renamings.try_emplace(entry.container, Renaming{entry.parent}).first->second;
-    if (renaming.stems.try_emplace(std::string(*old), stem).first->second != stem) {
+    if (selector.ends_with_wildcard()) {
+      if (!entry.is_state_dict_metadata())
+        renaming_of(entry, renamings).patterns.emplace(selector.last_literals(), literals);
+    } else if (renaming_of(entry, renamings)
+                   .stems.try_emplace(std::string(*old), literals[0])
+                   .first->second != literals[0]) {
       fail(ErrorKind::argument, text("{} is given two new names.", input.path(id)), "Give it one.");
     }
   }
@@ -104,7 +96,7 @@ void add_prefix(const Outline& input, std::string_view prefix, Renamings& renami
            text("stripping '{}' would leave {} starting with a dot.", escaped(prefix), input.path(id)),
            text("Did you mean '{}.'?", escaped(prefix)));
     }
-    renamings.try_emplace(entry.container, Renaming{entry.parent}).first->second.prefix = prefix;
+    renaming_of(entry, renamings).prefix = prefix;
     found = true;
   }
   if (found) return;
@@ -179,7 +171,7 @@ void follow_root(Graph& graph, const Outline& input, const Renamings& renamings,
     const NodeId metadata = graph.mapping(graph.find(graph.object(owner).state, "_metadata"));
     if (metadata != kNoNode) keep_under(graph, metadata, root.prefix, true, transaction);
   }
-  root.prefix = found->second.apply(root.prefix);
+  root.prefix = found->second.apply_to_prefix(root.prefix);
 }
 
 }  // namespace

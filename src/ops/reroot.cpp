@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "graph/selection.h"
+#include "ops/replace_value.h"
 
 namespace ferry::detail {
 namespace {
@@ -84,6 +85,29 @@ NodeId make_root(Document& document, const Outline& outline, const RootChoice& c
     graph.object(root).state = graph.add_container(Kind::dict, state);
   }
   return root;
+}
+
+std::optional<Document> rooted_view(const Document& document, const std::string& path) {
+  const Outline outline(document, {.root = path});
+  const RootChoice choice = choose_root(outline, path, std::vector<bool>(outline.size()));
+  if (choice.entry == 0 && choice.prefix.empty()) return std::nullopt;
+  Document view{.name = document.name,
+                .format = document.format,
+                .graph = document.graph.overlay(),
+                .storages = document.storages,
+                .attachments = {},
+                .metadata = document.metadata,
+                .parts = document.parts,
+                .inputs = document.inputs,
+                .has_checksums = document.has_checksums,
+                .trailing_bytes = document.trailing_bytes,
+                .unexamined = document.unexamined,
+                .nested = document.nested,
+                .origin = document.origin};
+  view.root = make_root(view, outline, choice);
+  if (choice.prefix.empty() && program_at(outline, choice.entry) != nullptr)
+    view.unexamined.push_back(text("the code and constants of {}", outline.path(choice.entry)));
+  return view;
 }
 
 }  // namespace ferry::detail

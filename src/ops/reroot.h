@@ -1,6 +1,7 @@
 // Implements the edit that makes one path the whole checkpoint.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,5 +22,9 @@ struct RootChoice {
 /// Returns the node of the new root, with the edits made so far. For a prefix it is a new dict, whose keys
 /// have the prefix cut off.
 [[nodiscard]] NodeId make_root(Document& document, const Outline& outline, const RootChoice& choice);
+
+/// Returns a document whose root is the value at `path`, or nullopt if that is the root already. It borrows
+/// from `document`, which does not change, and is only for reading.
+[[nodiscard]] std::optional<Document> rooted_view(const Document& document, const std::string& path);
 
 }  // namespace ferry::detail

@@ -26,6 +26,12 @@ class Transaction {
     place = std::move(value);
   }
 
+  /// Replaces one item of a container. A reference to the item would not outlast assign_items().
+  void assign_item(Graph& graph, NodeId container, std::size_t position, NodeId item) {
+    const NodeId old = std::exchange(graph.items(container)[position], item);
+    undo_.emplace_back([&graph, container, position, old] { graph.items(container)[position] = old; });
+  }
+
   /// Replaces a container's items, and keeps its node id.
   void assign_items(Graph& graph, NodeId container, std::span<const NodeId> items) {
     const NodeId old = graph.add_container(graph.kind(container), graph.items(container));

@@ -181,7 +181,7 @@ def test_a_plain_attribute_of_a_pickled_module_is_a_stray():
     assert strays(save(model, "a.pt", "cuda:3", {"_modules/2/mask": "cpu"})) == {"_modules/2/mask": "cuda:3"}
 
 
-def test_stored_devices_follow_the_fix_and_strings_do_not():
+def test_stored_devices_and_strings_follow_the_fix():
     save(
         {"w": torch.zeros(1), "device": torch.device("cuda:3"), "args": {"gpu": "cuda:3", "x": "cudas"}},
         "a.pt",
@@ -191,9 +191,9 @@ def test_stored_devices_follow_the_fix_and_strings_do_not():
     assert found["device_strings"] == [{"path": "args/gpu", "device": "cuda:3"}]
     text = ferry("devices", "a.pt").stdout
     assert "follows --map" in text
-    assert "does not follow --map" in text
+    assert "only with --map-strings" in text
     fixed = load(apply_fixes("a.pt")["For a host with one GPU"])
-    assert (fixed["device"], fixed["args"]["gpu"]) == (torch.device("cuda:0"), "cuda:3")
+    assert (fixed["device"], fixed["args"]["gpu"]) == (torch.device("cuda:0"), "cuda:0")
 
 
 @pytest.mark.parametrize("cut", [lambda t: t[3], lambda t: t[:, 3], lambda t: t[::100, ::2].T])

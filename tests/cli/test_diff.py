@@ -7,7 +7,8 @@ import safetensors.torch
 import torch
 from torch import tensor
 
-from support import edited, ferry, save
+import tensorferry
+from support import FIXTURES, edited, ferry, save
 from support.archives import flip_bit
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -201,3 +202,48 @@ def test_lazy_signs_that_cannot_be_resolved_are_compared_as_stored():
 
     assert changes([negated(1, 2)], [negated(1, 2)], status=0) == []
     assert kinds([negated(1, 2)], [negated(1, 3)]) == [("0", "values")]
+
+
+def test_roots_prove_that_a_conversion_changed_nothing():
+    weights = {"enc.w": EYE, "enc.b": torch.ones(3), "head": torch.ones(1)}
+    save({"epoch": 1, "state": weights, "again": weights}, "a.pt", "cuda:0")
+    safetensors.torch.save_file(weights, "b.safetensors")
+    safetensors.torch.save_file({"w": EYE, "b": torch.ones(3)}, "enc.safetensors")
+    assert "--root-a" in ferry("diff", "a.pt", "b.safetensors", status=1).stdout
+    assert "Compared 3 tensors" in ferry("diff", "a.pt", "b.safetensors", "--root-a", "state").stdout
+    assert "Compared 2 tensors" in ferry("diff", "enc.safetensors", "a.pt", "--root-b", "again/enc").stdout
+    assert "Compared 1 tensor" in ferry("diff", "a.pt", "b.safetensors", "head", "--root-a", "state").stdout
+    assert "state" in ferry("diff", "a.pt", "b.safetensors", "--root-a", "stat", status=2).stderr
+    checkpoint = tensorferry.open("a.pt")
+    assert checkpoint.diff("b.safetensors", root_a="state/enc", root_b="enc").equal
+    assert checkpoint["epoch"].value == 1
+    flip_bit("a.pt", "data/0")
+    assert "damaged" in ferry("diff", "a.pt", "b.safetensors", "--root-a", "state", status=2).stderr
+
+
+def test_two_parts_of_one_file():
+    state = {"model": {"w": EYE}, "ema": {"w": EYE * 2}}
+    assert kinds(state, state, "--root-a", "model", "--root-b", "ema") == [("w", "values")]
+
+
+def test_a_root_that_is_a_program_names_the_code_that_it_leaves_out():
+    save({"program": (FIXTURES / "traced_cuda3.pt").read_bytes()}, "a.pt")
+    said = ferry("diff", "a.pt", "a.pt", "--root-a", "program", "--root-b", "program").stdout
+    assert "Not examined: the code and constants of program" in said
+
+
+def test_a_summary_has_a_line_for_each_kind():
+    save({f"w{i}": torch.zeros(2) for i in range(30)} | {"gone": 1}, "a.pt")
+    save({f"w{i}": torch.full([2], float(i % 20)) for i in range(30)}, "b.pt", "cuda:0")
+    said = ferry("diff", "a.pt", "b.pt", "--summary", status=1).stdout
+    assert [line.split()[:2] for line in said.splitlines()[:-1]] == [
+        ["removed", "1"],
+        ["values", "28"],
+        ["device", "30"],
+    ]
+    assert "furthest at w19" in said
+    assert tensorferry.open("a.pt").diff("b.pt").summary() + "\n" == said
+    whole = json.loads(ferry("diff", "a.pt", "b.pt", "--json", status=1).stdout)
+    del whole["changes"]
+    assert json.loads(ferry("diff", "a.pt", "b.pt", "--summary", "--json", status=1).stdout) == whole
+    assert (whole["counts"], whole["max_abs"]) == ({"removed": 1, "values": 28, "device": 30}, 19)

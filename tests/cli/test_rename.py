@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import tensorferry
 from support import assert_same, edited, ferry, load, paths, refused, save
 
 
@@ -95,6 +96,9 @@ def test_a_collision_after_stripping_is_refused():
         ("--rename state_dict/encodr=x", 1, "state_dict/encoder"),
         ("--rename epoch=a --rename epoch=b", 2, "two new names"),
         ("--rename state_dict/enc*=x", 2, "wildcard"),
+        ("--rename state_dict/encoder=x*", 2, "wildcard"),
+        ("--rename state_dict/*.weight=*.bias", 1, "collide"),
+        ("--rename state_dict/enc*=a* --rename state_dict/encoder=b", 2, "two new names"),
         ("--rename epoch=state_dict/epoch", 2, "within its dict"),
         ("--rename epoch", 2, "each side"),
         ("--strip-prefix module.", 1, "state_dict/encoder.0.weight"),
@@ -104,3 +108,44 @@ def test_a_collision_after_stripping_is_refused():
 )
 def test_refusals(parts, flags, status, says):
     assert says in refused("in.pt", *flags.split(), status=status)
+
+
+def blocks(name, inner):
+    torch.manual_seed(0)
+    layers = [model(**{inner: nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))}) for _ in range(11)]
+    return model(**{name: nn.ModuleList(layers)})
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        ["layers=blocks", "layers.*.attn=layers.*.attention"],
+        ["layers=blocks", "*.attn=*.attention"],
+        ["layers.*=blocks.*", "**/*.attn.*=**/*.attention.*"],
+    ],
+)
+def test_wildcards_carry_their_text(rules):
+    save(blocks("layers", "attn").state_dict(), "in.pt")
+    edited("in.pt", *(f"--rename={rule}" for rule in rules))
+    assert_fits(load("out.pt"), blocks("blocks", "attention"))
+
+
+def test_a_wildcard_adds_a_prefix_and_cuts_the_middle(parts):
+    state = load(edited("in.pt", "--rename", "state_dict/*=net.*", "--root", "state_dict"))
+    model(net=model(encoder=parts[0], encoder2=parts[1])).load_state_dict(state)
+    assert state._metadata["net.encoder.1"] == {"version": 2}
+    save(model(a=model(_orig_mod=parts[0])).state_dict(), "compiled.pt")
+    assert_fits(load(edited("compiled.pt", "--rename", "*._orig_mod=*")), model(a=parts[0]))
+
+
+def test_a_suffix_under_a_dotted_root(parts):
+    edited("in.pt", "--rename", "state_dict/*=*_old", "--root", "state_dict/encoder2")
+    assert paths("out.pt") == ["weight_old", "bias_old"]
+
+
+def test_load_into_takes_wildcards():
+    save(blocks("layers", "attn").state_dict(), "in.pt")
+    target = blocks("blocks", "attention")
+    nn.init.zeros_(target["blocks"][10]["attention"][0].weight)
+    tensorferry.load_into(target, "in.pt", rename={"layers.*.attn": "blocks.*.attention"}, drop="layers.0")
+    assert_same(target.state_dict(), blocks("blocks", "attention").state_dict())

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from support.command import edited, ferry, listing, paths, refused
+from support.command import advised, edited, ferry, listing, paths, refused
 from support.compare import assert_same
 from support.tagged import device_tags, load, load_tags, save
 from support.walk import tensors_in
@@ -11,6 +11,7 @@ FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 
 __all__ = [
     "FIXTURES",
+    "advised",
     "assert_same",
     "device_tags",
     "edited",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 
 
@@ -38,3 +39,9 @@ def refused(file, *args, status=1, out="out.pt", **options):
     done = ferry("edit", file, *args, "-o", out, status=status, **options)
     assert sorted(os.listdir()) == before
     return done.stderr
+
+
+def advised(message, after):
+    """The options that a message offers after the words `after`, as a shell would split them."""
+    line = next(line for line in message.splitlines() if after in line)
+    return shlex.split(line.partition(after)[2].partition(" (")[0])

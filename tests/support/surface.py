@@ -103,6 +103,19 @@ def json_lines():
             "ls --depth": [["ls", example, "--depth", 1]],
             "devices": [["devices", example], ["devices", a]],
             "diff": [["diff", a, b]],
+            "edit": [
+                [
+                    "edit",
+                    example,
+                    "--drop=**/*_image",
+                    "--to=cpu",
+                    "--cast=f16",
+                    "--set=epoch=1",
+                    "-o",
+                    f"{b}2",
+                ],
+                ["edit", a, "--to=cpu", "--map-strings", "--untie", "--root=<root>", "--dry-run"],
+            ],
         }
         for name, commands in runs.items():
             for words in commands:

@@ -151,7 +151,7 @@ void warn_of_ties(const std::vector<Tie>& ties, OutputPlan& plan) {
     names.push_back(text("{} (tied to {})", escaped(tie.name), escaped(tie.target)));
   plan.warnings.push_back(
       text("Safetensors stores a tied tensor once. tensorferry restores the tie, but other readers will not "
-           "see {}.",
+           "see {}. For a reader that needs every key, add --untie (untie in the API).",
            listed(names)));
 }
 
