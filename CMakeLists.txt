@@ -20,9 +20,10 @@ target_link_libraries(ferry_internal INTERFACE fmt::fmt-header-only nlohmann_jso
 target_compile_options(ferry_internal INTERFACE -Wall -Wextra -Wshadow -Wconversion)
 
 include(cmake/Os.cmake)
+include(cmake/HtmlAssets.cmake)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 list(REMOVE_ITEM core_sources "${ferry_unused_os_source}")
-add_library(ferry_core STATIC ${core_sources})
+add_library(ferry_core STATIC ${core_sources} "${ferry_html_assets}")
 add_library(tensorferry::core ALIAS ferry_core)
 ferry_own_target(ferry_core)
 set_target_properties(ferry_core PROPERTIES

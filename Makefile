@@ -6,6 +6,7 @@
 # make test-portable  run the fault and I/O tests on the portable implementation of src/os
 # make lint      clang-format, clang-tidy, ruff and mypy; `make format` fixes what they can
 # make stub      generate the extension's type stub, after a change to python/bindings
+# make picture   take the README's screenshot again, with Chromium
 # make test-installs  install from a wheel, an sdist and a git URL into clean environments
 # make sanitize  run the C++ tests and a short fuzz under ASan and UBSan, and the I/O tests under TSan
 # make fuzz      fuzz each parser for ten minutes; ARGS= goes to fuzz/drive.py
@@ -60,7 +61,7 @@ ON_ONE_GPU = map_location or larger_than
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 .PHONY: demo demo-libtorch install test test-portable test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
-.PHONY: test-gpu gpu-wheels test-conda stub deps-build deps-test deps-lint googletest
+.PHONY: test-gpu gpu-wheels test-conda stub picture deps-build deps-test deps-lint googletest
 .NOTPARALLEL:
 
 demo: install
@@ -88,6 +89,9 @@ stub: install deps-lint
 	"$(PYTHON)" -m ruff check --fix-only python/tensorferry/_core.pyi
 	"$(PYTHON)" -m ruff format python/tensorferry/_core.pyi
 
+picture: install deps-test
+	@$(IN_ENV) PYTHONPATH=tests "$(PYTHON)" -m support.readme_picture
+
 test test-portable test-gpu: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
 test: googletest deps-build deps-test
 	@$(call install_wheel,ON,$(WITH_LIBTORCH))
@@ -99,6 +103,8 @@ else
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m "not gpu"
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m gpu --ferry-gpus 4
 	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices/test_load_save.py -m gpu --ferry-gpus 1 -k '$(ON_ONE_GPU)'
+	@command -v "$${FERRY_CHROMIUM:-chromium}" >/dev/null || \
+	  echo 'The HTML page was not tested in a browser. Install chromium, or name one in FERRY_CHROMIUM.'
 endif
 
 # Run this where there is a network, with a Python of the GPU host's version, and carry the folder there.

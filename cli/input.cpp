@@ -18,7 +18,8 @@ bool is_remote(const std::string& word) { return detail::is_url_text(word) && !w
 bool names_a_url(const Arguments& arguments) {
   return std::ranges::any_of(arguments.operands, is_remote) ||
          std::ranges::any_of(arguments.values("--restore-frozen"), is_remote) ||
-         is_remote(arguments.value("--output").value_or(""));
+         is_remote(arguments.value("--output").value_or("")) ||
+         is_remote(arguments.value("--html").value_or(""));
 }
 
 std::filesystem::path file_path(const std::string& word) {

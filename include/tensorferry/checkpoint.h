@@ -15,6 +15,7 @@
 #include "tensorferry/diff.h"
 #include "tensorferry/edits.h"
 #include "tensorferry/error.h"
+#include "tensorferry/html.h"
 #include "tensorferry/inventory.h"
 #include "tensorferry/item.h"
 #include "tensorferry/progress.h"
@@ -147,6 +148,10 @@ class Checkpoint {
 
   /// Says what is on which device, what is odd, and how to fix it. It reads no tensor data.
   [[nodiscard]] DeviceReport device_report() const;
+
+  /// Writes the page of to_html() atomically, and returns the report that it shows. It never replaces the
+  /// input, nor another file with content unless the name ends in `.html` or `.htm`.
+  DeviceReport save_html(const std::filesystem::path& path) const;
 
   /// Changes the checkpoint in memory. After a failure it is unchanged.
   EditReport edit(const Edits& edits);

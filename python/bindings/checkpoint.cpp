@@ -62,6 +62,13 @@ SaveReport save(const PythonDocument& wrapper, const nb::bytes& name,
   return wrapper.checkpoint.save_to(callback_writer(*write), options);
 }
 
+DeviceReport save_html(const PythonDocument& wrapper, const nb::bytes& name, nb::handle urls) {
+  const UrlScope scope(python_urls(urls));
+  const std::filesystem::path path = as_view(name);
+  const nb::gil_scoped_release released;
+  return wrapper.checkpoint.save_html(path);
+}
+
 Texts restore_frozen_from(PythonDocument& wrapper, const std::vector<const PythonDocument*>& pretrained,
                           const OptionalProgress& progress) {
   std::vector<std::reference_wrapper<const Checkpoint>> sources;
@@ -111,6 +118,7 @@ void bind_checkpoint(nb::class_<PythonDocument>& type) {
       .def("save", save, "name"_a, "write"_a = nb::none(), nb::kw_only(), "format"_a = nb::none(),
            "durable"_a = true, "max_shard_size"_a = nb::none(), "dry_run"_a = false,
            "progress"_a = nb::none(), "urls"_a = nb::none())
+      .def("save_html", save_html, "name"_a, "urls"_a = nb::none())
       .def("restore_frozen", restore_frozen_from, "pretrained"_a, "progress"_a = nb::none(), Released())
       .def("verify", verify, "progress"_a = nb::none(), Released())
       .def("diff", diff, "other"_a, "selectors"_a, "atol"_a, "rtol"_a, "progress"_a = nb::none(),

@@ -21,6 +21,7 @@ void bind_inventory(nb::module_& module) {
       .def_ro("format", &Inventory::format)
       .def_ro("tensors", &Inventory::tensors)
       .def("to_text", [](const Inventory& inventory) { return to_text(inventory); })
+      .def("to_html", [](const Inventory& inventory) { return to_html(inventory); })
       .def("to_json", [](const Inventory& inventory) { return to_json(inventory); });
 }
 

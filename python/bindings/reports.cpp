@@ -40,6 +40,12 @@ void bind_reports(nb::module_& module) {
   module.def(
       "to_summary_text", [](const Diff& diff) { return to_summary_text(diff); }, "diff"_a);
   module.def(
+      "to_html",
+      [](const DeviceReport& report, const Inventory* inventory) {
+        return inventory != nullptr ? to_html(report, *inventory) : to_html(report);
+      },
+      "report"_a, "inventory"_a.none());
+  module.def(
       "is_equal", [](const Diff& diff) { return diff.equal(); }, "diff"_a);
 }
 

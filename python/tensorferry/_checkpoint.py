@@ -8,7 +8,7 @@ from tensorferry._arguments import Selectors, byte_size, check_root, json_text, 
 from tensorferry._errors import ArgumentError, warn
 from tensorferry._inventory import Inventory
 from tensorferry._io import pending
-from tensorferry._io.files import File, check_output, new_warnings, opened, write_document
+from tensorferry._io.files import File, check_output, new_warnings, opened, write_document, write_page
 from tensorferry._item import Item
 from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
 
@@ -78,7 +78,16 @@ class Checkpoint:
     def device_report(self) -> DeviceReport:
         """Says what is on which device, what is odd, and how to fix it, as `ferry devices` does."""
         with new_warnings(self._document):
-            return self._document.device_report()
+            return self._document.device_report()._with_tensors(self._document.inventory())
+
+    def save_html(self, f: File) -> DeviceReport:
+        """Writes the page of `ferry devices --html` to a path or a URL, and returns the report that it shows.
+
+        The write is atomic. It never replaces the input, nor another file with content unless the name ends
+        in `.html` or `.htm`.
+        """
+        with new_warnings(self._document):
+            return write_page(self._document, f)._with_tensors(self._document.inventory())
 
     def edit(
         self,

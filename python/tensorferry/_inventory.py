@@ -1,12 +1,15 @@
 """Lists tensors and their devices. The engine makes the rows and renders them."""
 
-import html
+import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from tensorferry import _core
-from tensorferry._io.files import File, new_warnings, opened
+from tensorferry._errors import Error
+from tensorferry._io.files import File, is_path, new_warnings, opened, resolved
+from tensorferry._notebook import framed
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +39,8 @@ class TensorRow:
 class Inventory:
     """Lists every tensor with its device. Print it for a table, or iterate over its rows."""
 
-    def __init__(self, native: _core.Inventory) -> None:
-        self._native = native
+    def __init__(self, native: _core.Inventory, path: bytes | None = None) -> None:
+        self._native, self._path = native, path
 
     @property
     def format(self) -> str:
@@ -57,6 +60,19 @@ class Inventory:
         """Returns the document that `ferry ls --json` prints."""
         return self._native.to_json()
 
+    def to_html(self) -> str:
+        """Returns a page like that of `ferry devices --html`, which a notebook shows too.
+
+        After `inspect` of a local path, it opens the file again for the other findings and the fixes. If that
+        no longer holds these tensors, the page has only them, and says so.
+        """
+        if self._path is not None:
+            with contextlib.suppress(Error, OSError):
+                document = _core.open_path(self._path)
+                if document.inventory().to_json() == self.to_json():
+                    return _core.to_html(document.device_report(), self._native)
+        return self._native.to_html()
+
     def __iter__(self) -> Iterator[TensorRow]:
         return iter(self.tensors)
 
@@ -67,10 +83,13 @@ class Inventory:
         return self._native.to_text().rstrip("\n")
 
     def _repr_html_(self) -> str:
-        return f'<pre style="white-space: pre; overflow-x: auto">{html.escape(repr(self))}</pre>'
+        return framed(self.to_html(), repr(self))
 
 
 def inspect(f: File) -> Inventory:
     """Lists a checkpoint's tensors. It reads no tensor data, builds no objects and needs no PyTorch."""
+    local = resolved(f)
+    # A pipe cannot be read a second time.
+    path = os.fsencode(local) if is_path(local) and (os.path.isfile(local) or os.path.isdir(local)) else None
     with opened(f) as document, new_warnings(document):
-        return Inventory(document.inventory())
+        return Inventory(document.inventory(), path)

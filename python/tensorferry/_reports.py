@@ -1,9 +1,10 @@
 """What the methods of `Checkpoint` return. The engine fills these classes, and renders them as text."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from tensorferry import _core
+from tensorferry._notebook import framed
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,8 +178,18 @@ class Fix:
     """The same as a shell command. It says FILE and OUT unless the checkpoint is an unedited local file."""
 
 
+class _WithTensors:
+    """Keeps a report's tensors for its page. They are no field, so copies and comparisons leave them out."""
+
+    __slots__ = ("_tensors",)
+
+    def _with_tensors(self, tensors: _core.Inventory) -> Self:
+        object.__setattr__(self, "_tensors", tensors)
+        return self
+
+
 @dataclass(frozen=True, slots=True, repr=False)
-class DeviceReport:
+class DeviceReport(_WithTensors):
     """What is on which device, what is odd, and how to fix it. It prints as `ferry devices` does."""
 
     name: str
@@ -204,6 +215,13 @@ class DeviceReport:
     def to_json(self) -> str:
         """Returns the document that `ferry devices --json` prints."""
         return _core.to_json(self)
+
+    def to_html(self) -> str:
+        """Returns the page that `ferry devices --html` writes. That of a copy has sections, not tensors."""
+        return _core.to_html(self, getattr(self, "_tensors", None))
+
+    def _repr_html_(self) -> str:
+        return framed(self.to_html(), repr(self))
 
     def __repr__(self) -> str:
         return _core.to_text(self).rstrip("\n")

@@ -13,6 +13,7 @@
 #include "ops/cast.h"
 #include "ops/device_report.h"
 #include "ops/diff.h"
+#include "ops/html/page.h"
 #include "ops/restore_frozen.h"
 #include "ops/save.h"
 #include "ops/verify.h"
@@ -103,6 +104,14 @@ std::vector<Device> Checkpoint::devices() const { return detail::devices_in(Read
 DeviceReport Checkpoint::device_report() const {
   const Reading reading(*state_);
   return detail::report_devices(state_->whole(), state_->file());
+}
+
+DeviceReport Checkpoint::save_html(const std::filesystem::path& path) const {
+  const Reading reading(*state_);
+  detail::check_page_target(state_->whole(), path);
+  DeviceReport report = device_report();
+  detail::write_page(to_html(report, inventory()), path);
+  return report;
 }
 
 EditReport Checkpoint::edit(const Edits& edits) { return state_->edit(edits, true); }

@@ -38,6 +38,7 @@ def site():
     [
         "ls @model.ckpt --json",
         "devices @model.ckpt",
+        "devices @model.ckpt --html page.html",
         "ls @run",
         "verify @cut.ckpt @model.ckpt",
         "diff @model.ckpt run/a.ckpt",
@@ -75,6 +76,9 @@ def test_it_writes_files_and_shards_to_s3():
         assert (status, "s3://commands/model/pytorch_model.bin.index.json (3 shards" in out) == (0, True)
         assert ferry("edit", "s3://commands/model", "--drop", "c", "-o", "s3://commands/a.pt")[0] == 0
         assert ferry("edit", "s3://commands/a.pt", "--drop", "b", "--in-place")[0] == 0
+        assert ferry("devices", "in.pt", "--html", "s3://commands/in.html")[0] == 0
+        assert ferry("devices", "s3://commands/a.pt", "--html", "s3://commands/a.pt")[0] == 2
+        assert s3.cat_file("commands/in.html").startswith(b"<!doctype html>")
         s3.get_file("commands/a.pt", "out.pt")
     assert_same(torch.load("out.pt"), {"a": state["a"]})
 

@@ -308,9 +308,25 @@ def test_names_are_escaped(name):
     text, markup = repr(inventory), inventory._repr_html_()
     assert all(line.isprintable() for line in text.split("\n"))
     assert text.count("\n") == repr(ferry.audit({"a": torch.ones(1)})).count("\n")
-    assert markup.count("<") == 2
+    assert markup.count("<") == ferry.audit({"a": torch.ones(1)})._repr_html_().count("<")
     assert text in html.unescape(markup)
     assert len(json.loads(inventory.to_json())["tensors"]) == 1
+
+
+def test_the_page_offers_a_move_only_if_it_moves_just_the_strays(model, device, other_device):
+    def commands(*objects):
+        (data,) = re.findall(r'(?s)"application/json">(.*?)</script>', ferry.audit(*objects).to_html())
+        return [fix["command"] for fix in json.loads(data)["fixes"]]
+
+    objects = [model, stepped(model)]
+    model.to(device)
+    (command,) = commands(*objects)
+    eval(command, {"ferry": ferry, "objects": objects})
+    assert (strays(*objects), commands(*objects), model[0].masks[0].device) == ({}, [], torch.device(device))
+    model[1].to(other_device)
+    model[0].masks[0] = model[0].masks[0].cpu()
+    assert strays(model)
+    assert commands(model) == []
 
 
 def test_the_table_shows_path_device_and_role(model, device):

@@ -45,7 +45,7 @@ def _field_lines(name, cls):
 
 
 def _class_lines(name, cls):
-    bases = [base.__name__ for base in cls.__bases__ if base is not object]
+    bases = [base.__name__ for base in cls.__bases__ if base is not object and base.__name__[0] != "_"]
     yield f"class {name}" + (_signature(cls) if cls.__name__ in BUILT_BY_USERS else "")
     yield from (f"{name} is a {base}" for base in bases)
     if dataclasses.is_dataclass(cls):

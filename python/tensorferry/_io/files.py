@@ -16,7 +16,7 @@ from tensorferry._errors import DamagedFileError, Error, warn
 from tensorferry._io.remote import RemoteFile, url_text
 
 if TYPE_CHECKING:
-    from tensorferry._reports import SaveReport
+    from tensorferry._reports import DeviceReport, SaveReport
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 File: TypeAlias = Path | IO[bytes] | io.IOBase
@@ -142,6 +142,16 @@ def write_document(
             make_durable(stream)
     warn(report.warnings)
     return report
+
+
+def write_page(document: _core.Document, file: File) -> "DeviceReport":
+    """Saves the document's HTML page to a path or a URL."""
+    f = resolved(file)
+    if isinstance(f, RemoteFile):
+        return document.save_html(os.fsencode(f.name), f.session())
+    if not is_path(f):
+        raise TypeError("save_html takes a path or a URL. Write device_report().to_html() to a file object.")
+    return document.save_html(_encoded(f))
 
 
 @contextlib.contextmanager
