@@ -113,7 +113,9 @@ void edit_by_path(Document& document, const Edits& edits, EditReport& report) {
 
 }  // namespace
 
-EditReport apply_edits(Document& document, const Edits& edits) {
+EditReport apply_edits(Document& document, const Edits& given) {
+  const std::optional<Edits> rewritten = with_metadata_drops_as_rules(given);
+  const Edits& edits = rewritten ? *rewritten : given;
   check_edits(edits);
   EditReport report;
   report.root = edits.root;

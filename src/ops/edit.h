@@ -7,6 +7,6 @@
 namespace ferry::detail {
 
 /// After a failure the document is unchanged.
-EditReport apply_edits(Document& document, const Edits& edits);
+EditReport apply_edits(Document& document, const Edits& given);
 
 }  // namespace ferry::detail

@@ -20,7 +20,15 @@
 namespace ferry::detail {
 namespace {
 
+constexpr std::string_view kMetadataPath = "<metadata>";
 constexpr std::size_t kBriefValue = 60;
+constexpr std::string_view kOnlyPlainValues = "Only plain values can be set. To remove tensors, use --drop.";
+
+std::string metadata_path(std::string_view key) {
+  std::string path = text("{}/", kMetadataPath);
+  append_segment(path, Segment::name(key));
+  return path;
+}
 
 std::string set_option(std::string_view path, std::string_view json) {
   return text("--set{}{}", path.starts_with('-') ? '=' : ' ', shell_quoted(text("{}={}", path, json)));
@@ -104,7 +112,7 @@ class Setter {
            text("'{}' does not name a value that can be set.", escaped(selector_.text())),
            "End the path with a key in UTF-8, as in hyper_parameters/lr.");
     }
-    if (selector_.text().starts_with("<metadata>")) return set_metadata(value);
+    if (selector_.text().starts_with(kMetadataPath)) return set_metadata(value);
 
     const Outline outline(document_);
     PathEditor editor(document_, outline, transaction_);
@@ -112,6 +120,8 @@ class Setter {
     editor.run(selector_, selector_.size(), [&](EntryId id) { change(editor, outline[id]); });
     if (done_.size() == before && !selector_.has_wildcards())
       editor.run(selector_, selector_.size() - 1, [&](EntryId id) { add(editor, outline[id].node, value); });
+    // The header of a safetensors file calls it this.
+    if (done_.size() == before && selector_.plain(0) == "__metadata__") fail_metadata_path();
     if (done_.size() == before) fail_no_match(outline, selector_);
     warn_of_sharing(editor.sharings());
   }
@@ -143,8 +153,7 @@ class Setter {
     refuse_program(editor);
     if (leads_to_tensor(graph_, entry.node)) {
       const bool is_tensor = graph_.is(entry.node, Kind::tensor) || graph_.is(entry.node, Kind::storage);
-      refuse(path, is_tensor ? "it is a tensor" : "it holds tensors",
-             "Only plain values can be set. To remove tensors, use --drop.");
+      refuse(path, is_tensor ? "it is a tensor" : "it holds tensors", kOnlyPlainValues);
     }
     if (entry.slot == Entry::Slot::key || entry.slot == Entry::Slot::member)
       refuse(path, "it is a key or a member of a set", "Set the whole dict or set.");
@@ -184,6 +193,39 @@ class Setter {
     return homes;
   }
 
+  [[nodiscard]] bool ends_in_quotes() const { return selector_.text().ends_with('"'); }
+
+  /// A mistyped path would add a key, so this looks at the `pairs` that it is about to join.
+  void review_new_key(const std::string& path, std::string_view name, std::span<const NodeId> pairs) {
+    std::vector<std::string_view> names;
+    bool has_only_tensors = !pairs.empty();
+    for (std::size_t i = 0; i < pairs.size(); i += 2) {
+      const bool is_tensor = graph_.is(pairs[i + 1], Kind::tensor);
+      has_only_tensors = has_only_tensors && is_tensor;
+      if (!graph_.is(pairs[i], Kind::string)) continue;
+      const std::string_view key = names.emplace_back(graph_.bytes(pairs[i]));
+      if (is_tensor && key.starts_with(name) && key.substr(name.size()).starts_with('.'))
+        refuse(path, "it is the start of the keys of tensors", kOnlyPlainValues);
+      if (!is_tensor && has_contents(graph_, pairs[i + 1]) && name.starts_with(key) &&
+          name.substr(key.size()).starts_with('.') && !ends_in_quotes()) {
+        std::string meant = selector_.text();
+        std::ranges::replace(meant.end() - std::ssize(name.substr(key.size())), meant.end(), '.', '/');
+        refuse(path, "there is no such key",
+               text("Keys are joined with /, and a new key with such a dot needs \"quotes\". Try {}",
+                    set_option(meant, json_)));
+      }
+    }
+    if (has_only_tensors) {
+      report_.warnings.push_back(
+          text("{} is a new key among tensors, which a strict load_state_dict refuses. For safetensors "
+               "metadata, write {}",
+               path, set_option(metadata_path(name), json_)));
+    } else if (const auto similar = name.size() > 2 ? closest(name, names) : std::nullopt) {
+      report_.warnings.push_back(
+          text("{} is a new key. Did you mean {}, which is beside it?", path, escaped(*similar)));
+    }
+  }
+
   void add(PathEditor& editor, NodeId old_owner, NodeId value) {
     const std::optional<std::string_view> name = selector_.dotted_prefix();
     const bool is_empty_mapping =
@@ -196,15 +238,13 @@ class Setter {
     append_segment(path, Segment::name(*name));
 
     const std::vector<NodeId> homes = homes_in(owner);
-    std::vector<std::string_view> names;
-    bool has_integer_keys = false;
     const std::span<const NodeId> old = graph_.items(homes.front());
-    for (std::size_t i = 0; i < old.size(); i += 2) {
+    bool has_integer_keys = false;
+    for (std::size_t i = 0; i < old.size(); i += 2)
       has_integer_keys = has_integer_keys || graph_.is(old[i], Kind::integer);
-      if (graph_.is(old[i], Kind::string)) names.push_back(graph_.bytes(old[i]));
-    }
     // Among integer keys, a number without quotes is one more of them.
-    const bool is_number = has_integer_keys && is_integer_text(*name) && !selector_.text().ends_with('"');
+    const bool is_number = has_integer_keys && is_integer_text(*name) && !ends_in_quotes();
+    if (!is_number) review_new_key(path, *name, old);
     const NodeId key =
         is_number ? add_json_value(graph_, *name, kNoNode).value_or(Graph::kNone) : graph_.add_string(*name);
     for (const NodeId home : homes) {
@@ -212,9 +252,6 @@ class Setter {
       pairs.insert(pairs.end(), {key, value});
       transaction_.assign_items(graph_, home, pairs);
     }
-    if (const std::optional<std::string_view> similar = is_number ? std::nullopt : closest(*name, names))
-      report_.warnings.push_back(
-          text("{} is a new key. Did you mean {}, which is beside it?", path, escaped(*similar)));
     record(path, "", value, owner);
   }
 
@@ -240,14 +277,17 @@ class Setter {
     }
   }
 
+  [[noreturn]] void fail_metadata_path() const {
+    fail(ErrorKind::argument, text("'{}' does not name an entry of the metadata.", escaped(selector_.text())),
+         "Write <metadata>/KEY, with \"quotes\" around a key that holds / or *.");
+  }
+
   /// The metadata holds only text, so any JSON but a string is stored as it was typed, and null removes a
   /// key.
   void set_metadata(NodeId value) {
     const std::optional<std::string_view> name = selector_.dotted_prefix();
     if (selector_.size() != 2 || !name || !selector_.names(0, Segment::special("metadata"))) {
-      fail(ErrorKind::argument,
-           text("'{}' does not name an entry of the metadata.", escaped(selector_.text())),
-           "Write <metadata>/KEY, with \"quotes\" around a key that holds / or *.");
+      fail_metadata_path();
     }
     const bool removes = value == Graph::kNone;
     const bool is_exact = !selector_.has_wildcards();
@@ -260,16 +300,11 @@ class Setter {
     const auto brief = [](std::string_view raw) {
       return text("\"{}\"", shortened(escaped(raw), kBriefValue));
     };
-    const auto path_of = [](std::string_view key) {
-      std::string path = "<metadata>/";
-      append_segment(path, Segment::name(key));
-      return path;
-    };
     const std::size_t before = report_.values.size();
     decltype(document_.metadata) metadata;
     std::vector<std::string> paths;
     for (const auto& [key, old] : document_.metadata) {
-      paths.push_back(path_of(key));
+      paths.push_back(metadata_path(key));
       const bool is_named = selector_.names(1, Segment::name(key)) && (is_exact || key != "format");
       if (is_named) report_.values.push_back({paths.back(), brief(old), removes ? "" : brief(content)});
       if (!is_named || !removes) metadata.emplace_back(key, is_named ? content : old);
@@ -277,7 +312,7 @@ class Setter {
     if (report_.values.size() == before) {
       if (removes || !is_exact) fail_no_match(text("the metadata of {}", document_.name), selector_, paths);
       metadata.emplace_back(*name, content);
-      report_.values.push_back({path_of(*name), "", brief(content)});
+      report_.values.push_back({metadata_path(*name), "", brief(content)});
     }
     transaction_.assign(document_.metadata, std::move(metadata));
   }
@@ -303,6 +338,19 @@ std::vector<SetValue> set_values(Document& document, const Edits& edits, Transac
   const std::vector<bool> remains = done.empty() ? std::vector<bool>() : reachable_flags(document);
   std::erase_if(done, [&](const SetValue& value) { return !remains[value.witness]; });
   return done;
+}
+
+std::optional<Edits> with_metadata_drops_as_rules(const Edits& edits) {
+  const auto names_metadata = [](const std::string& selector) { return selector.starts_with(kMetadataPath); };
+  if (std::ranges::none_of(edits.drop, names_metadata)) return std::nullopt;
+  Edits changed = edits;
+  for (const std::string& selector : edits.drop) {
+    if (names_metadata(selector))
+      changed.set.emplace_back(selector == kMetadataPath ? selector + "/*" : selector, "null");
+  }
+  std::rotate(changed.set.begin(), changed.set.begin() + std::ssize(edits.set), changed.set.end());
+  std::erase_if(changed.drop, names_metadata);
+  return changed;
 }
 
 void warn_of_lost_values(const Document& document, const std::vector<SetValue>& values, EditReport& report) {

@@ -1,6 +1,7 @@
 // Implements the edit that changes plain values and safetensors metadata.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,10 @@ struct SetValue {
 /// Applies the rules of `edits.set` in turn.
 [[nodiscard]] std::vector<SetValue> set_values(Document& document, const Edits& edits,
                                                Transaction& transaction, EditReport& report);
+
+/// The metadata is no part of the graph, so dropping an entry means setting it to null, before the other
+/// rules. Returns nullopt if the edits drop none.
+[[nodiscard]] std::optional<Edits> with_metadata_drops_as_rules(const Edits& edits);
 
 /// Warns of those of the values that later edits have left out.
 void warn_of_lost_values(const Document& document, const std::vector<SetValue>& values, EditReport& report);

@@ -175,6 +175,8 @@ def test_likely_slips_are_warned_of():
     [
         ("state/w=1", 1, "it is a tensor"),
         ("state=null", 1, "it holds tensors"),
+        ("state/fc=1", 1, "start of the keys of tensors"),
+        ('__metadata__/a="x"', 2, "<metadata>/KEY"),
         ("state/w/x=1", 1, "matches nothing"),
         ("stat/x=1", 1, "matches nothing"),
         ("**/absent=1", 1, "matches nothing"),
@@ -192,9 +194,24 @@ def test_likely_slips_are_warned_of():
     ],
 )
 def test_refusals(rule, status, says):
-    state = {"state": {"w": torch.ones(1)}, "list": [1], "set": {1}, "point": Point(1, 2)}
+    state = {
+        "state": {"w": torch.ones(1), "fc.bias": torch.ones(1)},
+        "list": [1],
+        "set": {1},
+        "point": Point(1, 2),
+    }
     save(state | {"device": torch.device("cpu")}, "in.pt")
     assert says in refused("in.pt", "--set", rule, status=status)
+
+
+def test_the_advice_for_a_misplaced_key_works():
+    save({"a.b": {"optim": {"lr": 1}}}, "in.pt")
+    options = advised(refused("in.pt", "--set", "a.b.optim.lr=2"), "Try")
+    assert load(edited("in.pt", *options)) == {"a.b": {"optim": {"lr": 2}}}
+    safetensors.torch.save_file({"w": torch.ones(1)}, "in.safetensors", {"old": "1"})
+    options = advised(refused("in.safetensors", "--set", 'by="me"', out="out.safetensors"), "metadata, write")
+    ferry("convert", "in.safetensors", "out.safetensors", *options, "--drop", "<metadata>")
+    assert safetensors.safe_open("out.safetensors", "pt").metadata() == {"format": "pt", "by": "me"}
 
 
 def test_a_program_is_refused():
