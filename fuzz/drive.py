@@ -96,7 +96,8 @@ def fuzz(target: str, options: argparse.Namespace) -> bool:
     length = [f"-max_total_time={options.seconds}"] if options.seconds else ["-runs=300", "-seed=1"]
     # An input here covers so much code that weighing inputs by entropy would cost more than running them.
     search = [*length, "-entropic=0", f"-dict={HERE / 'words.dict'}", f"-artifact_prefix={folder}/{target}-"]
-    search.append("../corpus")
+    # Naming each newly covered function starts a symbolizer, which takes longer than a short run.
+    search += ["-print_funcs=0", "../corpus"]
     # The short run's program is not optimised, and shares the cores with the tests.
     timeout = f"-timeout={10 if options.seconds else 120}"
     for arguments in ([findings] if findings else []) + [search]:

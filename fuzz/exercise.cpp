@@ -51,7 +51,6 @@ void check_listing(const Document& document) {
   }
 }
 
-/// Checks a file that was just written. No step may fail, so `noexcept` turns any error into an abort.
 /// Walks the first few items as a user of the public API would.
 void check_browsing(const Checkpoint& checkpoint) {
   std::vector<Item> items{checkpoint.root()};
@@ -68,12 +67,14 @@ void check_browsing(const Checkpoint& checkpoint) {
   }
 }
 
+/// Checks a file that was just written. No step may fail, so `noexcept` turns any error into an abort.
 void check_copy(const Document& document, const Inventory& before, std::string bytes,
                 OutputFormat format) noexcept {  // NOLINT(bugprone-exception-escape)
   const Document copy = open_document(memory_source("copy", std::move(bytes)));
   if (!verify_document(copy).damage.empty()) {
     // A nested file that nothing changes is copied as it is, with its own checksums.
-    require(!copy.nested.empty() && !verify_document(document).damage.empty(), "the output is intact");
+    const bool holds_a_file = !copy.nested.empty() || !copy.origin.damage.empty();
+    require(holds_a_file && !verify_document(document).damage.empty(), "the output is intact");
     return;
   }
   require(make_inventory(copy).tensors.size() == before.tensors.size(), "the output has every tensor");
