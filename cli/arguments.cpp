@@ -1,5 +1,6 @@
 // Parses command lines. Unlike getopt_long it takes no abbreviations, which a new flag would break.
 #include <algorithm>
+#include <charconv>
 
 #include "base/fail.h"
 #include "command.h"
@@ -83,6 +84,16 @@ std::vector<std::string> Arguments::values(std::string_view name) const {
     if (given == name) found.push_back(content);
   }
   return found;
+}
+
+std::optional<std::size_t> Arguments::depth(std::string_view command) const {
+  const std::optional<std::string> typed = value("--depth");
+  if (!typed) return std::nullopt;
+  std::size_t levels = 0;
+  const char* end = typed->data() + typed->size();
+  if (std::from_chars(typed->data(), end, levels).ptr != end || levels == 0)
+    fail_usage(command, text("--depth needs a whole number from 1 up, not '{}'.", escaped(*typed)));
+  return levels;
 }
 
 Arguments parse_arguments(const Command& command, std::span<const std::string_view> words) {

@@ -39,6 +39,8 @@ struct Arguments {
   [[nodiscard]] bool has(std::string_view name) const { return value(name).has_value(); }
   [[nodiscard]] std::optional<std::string> value(std::string_view name) const;
   [[nodiscard]] std::vector<std::string> values(std::string_view name) const;
+  /// Returns the value of `--depth`. Throws ErrorKind::argument unless it is a whole number from 1 up.
+  [[nodiscard]] std::optional<std::size_t> depth(std::string_view command) const;
 };
 
 inline constexpr std::size_t kAnyNumber = std::numeric_limits<std::size_t>::max();
@@ -61,6 +63,8 @@ struct Command {
 
 // Each command is defined in a file of its own.
 [[nodiscard]] Command ls_command();
+[[nodiscard]] Command show_command();
+[[nodiscard]] Command check_command();
 [[nodiscard]] Command devices_command();
 [[nodiscard]] Command edit_command();
 [[nodiscard]] Command convert_command();

@@ -3,6 +3,7 @@
 #include <new>
 
 #include "base/fail.h"
+#include "base/table.h"
 #include "base/urls.h"
 #include "command.h"
 #include "input.h"
@@ -13,8 +14,8 @@
 namespace ferry::cli {
 
 std::vector<Command> all_commands() {
-  return {devices_command(), ls_command(),     edit_command(), convert_command(),
-          diff_command(),    verify_command(), run_command(),  completion_command()};
+  return {devices_command(), ls_command(),    show_command(),   edit_command(), convert_command(),
+          diff_command(),    check_command(), verify_command(), run_command(),  completion_command()};
 }
 
 namespace {
@@ -74,6 +75,9 @@ Exit dispatch(Words words, Exit& on_error) {
 
 Exit run_ferry(Words words) {
   detail::os::survive_file_size_limit();
+  constexpr auto kOutput = detail::os::Stream::output;
+  const detail::TextWidthScope fitted(detail::os::is_terminal(kOutput) ? detail::os::terminal_columns(kOutput)
+                                                                       : 0);
   Exit on_error = Exit::failed;
   try {
     return dispatch(words, on_error);

@@ -45,11 +45,20 @@ std::string verdict(const std::string& name, const VerifyReport& report) {
   return text("{}: {}\n{}", name, styled("damaged", Style::bad, use_colour()), table.render(use_colour(), 2));
 }
 
-/// Prints the verdict or the error, and returns true if no damage was found.
-bool verify_file(const std::string& file) {
+/// Prints the verdict or the error, or else adds it to `json`. Returns true if no damage was found.
+bool verify_file(const std::string& file, detail::JsonWriter* json) {
   std::string name;
   bool is_program = false;
   VerifyReport report;
+  const auto fail_with = [&](const std::exception& error) {
+    print_error(error.what());
+    if (json != nullptr)
+      json->begin_object()
+          .field("name", detail::escaped(input_path(file).string()))
+          .field("error", error.what())
+          .end_object();
+    return false;
+  };
   try {
     const Checkpoint checkpoint = open_for_reading(file);
     const std::filesystem::path path = input_path(file);
@@ -59,11 +68,13 @@ bool verify_file(const std::string& file) {
     run_long_work("Verifying", [&](const Progress& progress) { report = checkpoint.verify(progress); });
     print_new_warnings(checkpoint);
   } catch (const Error& error) {
-    print_error(error.what());
-    return false;
+    return fail_with(error);
   } catch (const detail::UrlFailure& error) {
-    print_error(error.what());
-    return false;
+    return fail_with(error);
+  }
+  if (json != nullptr) {
+    json->embed(to_json(report, name));
+    return report.damage.empty();
   }
   print_result(verdict(name, report) + detail::unexamined_line(report.unexamined));
   if (!report.partial.empty()) print_result(detail::rank_part_clause(name, report.partial) + ".\n");
@@ -81,7 +92,12 @@ bool verify_file(const std::string& file) {
 
 Exit run_verify(const Arguments& arguments) {
   bool all_intact = true;
-  for (const std::string& file : arguments.operands) all_intact = verify_file(file) && all_intact;
+  const bool as_json = arguments.has(kJsonOption.name);
+  detail::JsonWriter json;
+  json.begin_object().key("files").begin_array();
+  for (const std::string& file : arguments.operands)
+    all_intact = verify_file(file, as_json ? &json : nullptr) && all_intact;
+  if (as_json) print_result(json.end_array().key("passed").boolean(all_intact).end_object().finish());
   return all_intact ? Exit::done : Exit::failed;
 }
 
@@ -91,14 +107,14 @@ Command verify_command() {
   return {
       .name = "verify",
       .summary = "Check files against their checksums, and name each damaged tensor.",
-      .usage = "FILE...",
+      .usage = "FILE... [--json]",
       .details =
           "Reads all tensor data, and in a folder that of every checkpoint. Only zip and\n"
           "gzip files have checksums: of any other file, only the structure and the sizes\n"
           "can be checked. The exit status is 1 if any file is damaged.",
       .required = {"FILE"},
       .max_operands = kAnyNumber,
-      .options = {},
+      .options = {kJsonOption},
       .examples = {{"Check a run's checkpoints after copying them", "ferry verify checkpoints/*.ckpt"}},
       .run = run_verify,
   };

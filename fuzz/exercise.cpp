@@ -6,15 +6,19 @@
 #include <nlohmann/json.hpp>
 
 #include "api/checkpoint_state.h"
+#include "base/table.h"
 #include "formats/nested/archive_output.h"
 #include "formats/sharded/shard_plan.h"
 #include "graph/selection.h"
 #include "inventory/inventory.h"
 #include "io/transfer/write_layout.h"
 #include "load/sanitized_pickle.h"
+#include "ops/check.h"
 #include "ops/device_report.h"
 #include "ops/diff.h"
 #include "ops/edit.h"
+#include "ops/tree.h"
+#include "ops/value_scan.h"
 #include "ops/verify.h"
 #include "ops/write_output.h"
 #include "string_sink.h"
@@ -49,6 +53,19 @@ void check_listing(const Document& document) {
     attempt([&] { found = select_tops(outline, Selector(path)); });
     require(std::ranges::count(found, id) == 1, "a printed path selects its own value: " + path);
   }
+}
+
+void check_views(const Document& document) {
+  const TextWidthScope narrow(40);
+  const Tree tree = make_tree(document, {});
+  require(is_safe_to_print(to_text(tree)), "the tree has no control characters");
+  require(nlohmann::json::accept(to_json(tree)), "the tree is JSON");
+  if (!is_small(make_inventory(document))) return;
+  const CheckOptions rules{.only = {Device()}, .no_strays = true, .finite = true, .weights_only = true};
+  require(is_safe_to_print(to_text(CheckReport{{check_document(document, rules)}})),
+          "the check has no control characters");
+  require(is_safe_to_print(to_text(make_statistics(document, {}, {}), ListOptions{.fold = true})),
+          "the statistics have no control characters");
 }
 
 /// Walks the first few items as a user of the public API would.
@@ -144,6 +161,7 @@ void exercise(Document opened) {
   attempt([&] { check_listing(document); });
   attempt([&] { static_cast<void>(report_devices(document)); });
   attempt([&] { static_cast<void>(verify_document(document)); });
+  attempt([&] { check_views(document); });
   for (const auto unknown : {SanitizeOptions::Unknown::error, SanitizeOptions::Unknown::placeholder})
     attempt([&] { static_cast<void>(sanitize_pickle(document, {.unknown = unknown})); });
   attempt([&] { static_cast<void>(plan_shards(document, OutputFormat::torch, 64)); });

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "tensorferry/check.h"
 #include "tensorferry/device_report.h"
 #include "tensorferry/diff.h"
 #include "tensorferry/edits.h"
@@ -20,6 +21,7 @@
 #include "tensorferry/item.h"
 #include "tensorferry/progress.h"
 #include "tensorferry/reader.h"
+#include "tensorferry/tree.h"
 
 namespace ferry {
 
@@ -82,6 +84,9 @@ struct VerifyReport {
   std::vector<std::string> partial{};
 };
 
+/// Returns the object that `ferry verify --json` prints for a file called `name`.
+[[nodiscard]] std::string to_json(const VerifyReport& report, std::string_view name);
+
 /// A checkpoint is opened lazily: its structure is in memory, and its tensor data is read only when it is
 /// needed. Nothing that the file names is ever run. Every failure of its own is a ferry::Error.
 ///
@@ -143,6 +148,13 @@ class Checkpoint {
   /// Lists the tensors that `selectors` select, or all of them. It reads no tensor data.
   [[nodiscard]] Inventory inventory(const std::vector<std::string>& selectors = {}) const;
 
+  /// Lists the same tensors, each with the Statistics of its values. Checksums are verified on the way.
+  [[nodiscard]] Inventory statistics(const std::vector<std::string>& selectors = {},
+                                     const Progress& progress = {}) const;
+
+  /// Lists what it holds, tensors or not, with the size of each subtree. It reads no tensor data.
+  [[nodiscard]] Tree tree(const TreeOptions& options = {}) const;
+
   /// Returns the devices that its tensors and stored `torch.device` values name, sorted.
   [[nodiscard]] std::vector<Device> devices() const;
 
@@ -173,6 +185,10 @@ class Checkpoint {
 
   /// Reads all tensor data of the input, and reports every damaged piece.
   [[nodiscard]] VerifyReport verify(const Progress& progress = {}) const;
+
+  /// Applies the rules of `options`, as ferry::check() does to a path. For a checkpoint that was edited or
+  /// built, `weights_only` judges the torch file that save() would write.
+  [[nodiscard]] CheckReport check(const CheckOptions& options = {}) const;
 
   /// Compares this checkpoint, as `a`, with another of any format. Checksums are verified on the way.
   [[nodiscard]] Diff diff(const Checkpoint& b, const DiffOptions& options = {}) const;

@@ -7,6 +7,7 @@
 
 #include "tensorferry/device.h"
 #include "tensorferry/edits.h"
+#include "tensorferry/inventory.h"
 
 namespace ferry {
 
@@ -67,6 +68,8 @@ struct DeviceReport {
   std::vector<std::string> unexamined;
   /// These are the paths of the tensors of which the file holds only one rank's shard.
   std::vector<std::string> partial{};
+  std::uint64_t other_nbytes = 0;       ///< This is the size of all that is not a tensor.
+  std::vector<OtherData> other_data{};  ///< These values hold most of that. The largest comes first.
 };
 
 /// Returns what `ferry devices` prints, which fits one screen.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -31,6 +32,24 @@ enum class Role : std::uint8_t {
 /// Returns the enumerator's name, such as "parameter".
 [[nodiscard]] std::string_view to_string(Role role);
 
+/// Sums up the values of a tensor. Those of a sparse tensor are the ones that it stores. Each part of a
+/// complex number counts on its own.
+struct Statistics {
+  /// These three cover the finite values. They are not set if there is none, or if the dtype holds no plain
+  /// real numbers, as a complex or a quantized one does not.
+  std::optional<double> min{};
+  std::optional<double> max{};
+  std::optional<double> mean{};
+  std::uint64_t nans = 0;
+  std::uint64_t infinities = 0;
+};
+
+/// Describes a value that holds much data outside tensors, such as a numpy array, a string or a long list.
+struct OtherData {
+  std::string path;
+  std::uint64_t nbytes = 0;  ///< This leaves out what the other items of the same list count.
+};
+
 /// Describes one tensor at one path. A tensor that several keys hold has a row for each.
 struct TensorRow {
   std::string path;
@@ -47,18 +66,35 @@ struct TensorRow {
   /// This is set only for a stray, to the device of the weights that it belongs with.
   std::optional<Device> belongs_on;
   bool saved = true;  ///< This is false for a live tensor that no `state_dict()` includes.
+  /// Checkpoint::statistics() sets this for each tensor that has values of its own.
+  std::optional<Statistics> statistics{};
 };
 
 /// Lists every tensor of a checkpoint or a live object, depth first.
 struct Inventory {
   std::string format;  ///< This is the format as `ferry ls --json` prints it. It is empty for live objects.
   std::vector<TensorRow> tensors;
+  std::vector<OtherData> other_data{};  ///< These are the large values of a file that are not tensors.
+};
+
+/// Chooses how an inventory is laid out, as the options of `ferry ls` do.
+struct ListOptions {
+  bool fold = false;     ///< If true, tensors that differ only in the numbers of their layers share a line.
+  bool by_size = false;  ///< If true, the largest comes first.
+  std::optional<std::size_t> depth{};  ///< If this is set, the lines are subtrees down to this level.
+  bool by_dtype = false;  ///< If true, the lines are the totals of each dtype, whatever the options above.
+  std::size_t width = 0;  ///< The text fits this many columns. 0 sets no limit.
+  bool colour = false;
 };
 
 /// Returns an aligned table with a line of totals, as `ferry ls` prints it.
 [[nodiscard]] std::string to_text(const Inventory& inventory, bool colour = false);
+/// Does the same in another layout.
+[[nodiscard]] std::string to_text(const Inventory& inventory, const ListOptions& options);
 
 /// Returns the JSON document that `ferry ls --json` prints.
 [[nodiscard]] std::string to_json(const Inventory& inventory);
+/// Does the same in another layout.
+[[nodiscard]] std::string to_json(const Inventory& inventory, const ListOptions& options);
 
 }  // namespace ferry

@@ -26,6 +26,8 @@ using namespace detail;  // NOLINT(google-build-using-namespace)
 
 using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 
+using Texts = std::vector<std::string>;
+
 /// Runs a binding without the GIL.
 using Released = nb::call_guard<nb::gil_scoped_release>;
 
@@ -71,6 +73,7 @@ void bind_capture(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_checkpoint(nb::class_<PythonDocument>& type);
 void bind_document(nb::module_& module, nb::class_<PythonDocument>& type);
+void bind_views(nb::module_& module, nb::class_<PythonDocument>& type);
 void bind_item(nb::module_& module);
 void bind_open(nb::module_& module);
 void bind_reports(nb::module_& module);

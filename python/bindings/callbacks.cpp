@@ -55,4 +55,13 @@ WriteFunction callback_writer(nb::handle write) {
   return [write](std::span<const std::byte> block) { call_with_view(write, block, PyBUF_READ); };
 }
 
+Progress interruptible(const OptionalProgress& progress) {
+  return [&progress](std::uint64_t done, std::uint64_t total) {
+    check_signals(done, total);
+    if (!progress) return;
+    const nb::gil_scoped_acquire acquired;
+    (*progress)(done, total);
+  };
+}
+
 }  // namespace ferry::python

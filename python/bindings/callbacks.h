@@ -23,4 +23,9 @@ using WriteCallback = nb::typed<nb::callable, void(MemoryView)>;
 /// The caller keeps `write` alive.
 [[nodiscard]] WriteFunction callback_writer(nb::handle write);
 
+using OptionalProgress = std::optional<nb::typed<nb::callable, nb::object(std::uint64_t, std::uint64_t)>>;
+
+/// Returns a Progress that lets Ctrl-C through, and also calls the caller's own.
+[[nodiscard]] Progress interruptible(const OptionalProgress& progress);
+
 }  // namespace ferry::python

@@ -7,19 +7,6 @@
 namespace ferry::python {
 namespace {
 
-using Texts = std::vector<std::string>;
-using OptionalProgress = std::optional<nb::typed<nb::callable, nb::object(std::uint64_t, std::uint64_t)>>;
-
-/// Returns a Progress that lets Ctrl-C through, and also calls the caller's own.
-Progress interruptible(const OptionalProgress& progress) {
-  return [&progress](std::uint64_t done, std::uint64_t total) {
-    check_signals(done, total);
-    if (!progress) return;
-    const nb::gil_scoped_acquire acquired;
-    (*progress)(done, total);
-  };
-}
-
 EditReport edit(PythonDocument& wrapper, Texts keep, Texts drop,
                 std::vector<std::pair<std::string, Device>> place, const DeviceMap* map,
                 std::optional<DType> cast, bool compact,

@@ -96,6 +96,7 @@ NB_MODULE(_core, module) {
   bind_reports(module);
   nb::class_<PythonDocument> document(module, "Document");
   bind_checkpoint(document);
+  bind_views(module, document);
   bind_document(module, document);
   bind_open(module);
   bind_loading(module);

@@ -46,6 +46,13 @@ nb::tuple shape_tuple(const Row& row) {
   return nb::tuple(shape);
 }
 
+template <>
+struct Record<OtherData> {
+  using T = OtherData;
+  static constexpr auto kClass = python_class("tensorferry._inventory.OtherData");
+  static constexpr std::tuple kFields{Field{"path", &T::path}, Field{"nbytes", &T::nbytes}};
+};
+
 /// Converts an enumeration whose values run from 0 to `Last` to and from what to_string() gives.
 template <auto Last>
 struct EnumAsName {
@@ -107,6 +114,8 @@ template <>
 struct type_caster<ferry::ItemKind> : ferry::python::EnumAsName<ferry::ItemKind::object> {};
 template <>
 struct type_caster<ferry::ChangeKind> : ferry::python::EnumAsName<ferry::ChangeKind::code> {};
+template <>
+struct type_caster<ferry::CheckRule> : ferry::python::EnumAsName<ferry::CheckRule::weights_only> {};
 template <>
 struct type_caster<ferry::OutputFormat> : ferry::python::EnumAsName<ferry::OutputFormat::joblib> {};
 

@@ -155,7 +155,9 @@ struct Record<DeviceReport> {
                                       Field{"fixes", &T::fixes},
                                       Field{"obstacle", &T::obstacle},
                                       Field{"unexamined", &T::unexamined},
-                                      Field{"partial", &T::partial}};
+                                      Field{"partial", &T::partial},
+                                      Field{"other_nbytes", &T::other_nbytes},
+                                      Field{"other_data", &T::other_data}};
 };
 
 template <>

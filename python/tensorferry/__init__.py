@@ -29,9 +29,10 @@ if TYPE_CHECKING:
     from tensorferry._loading.load import load
     from tensorferry._loading.load_into import KeyReport, load_into
     from tensorferry._patch import patch
-    from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
+    from tensorferry._reports import CheckReport, DeviceReport, Diff, EditReport, SaveReport, VerifyReport
     from tensorferry._saving.background import save_async
     from tensorferry._saving.save import save
+    from tensorferry._tree import Tree, TreeRow
 else:
     # These are imported at first use, because they need PyTorch or define many classes.
     _LAZY = {
@@ -39,6 +40,9 @@ else:
         "open": "_checkpoint",
         "Item": "_item",
         "TensorInfo": "_item",
+        "Tree": "_tree",
+        "TreeRow": "_tree",
+        "CheckReport": "_reports",
         "DeviceReport": "_reports",
         "Diff": "_reports",
         "EditReport": "_reports",
@@ -88,6 +92,7 @@ def load_ipython_extension(shell: object) -> None:
 # `open` is public too. It is left out so that `from tensorferry import *` does not hide the built-in one.
 __all__ = [
     "ArgumentError",
+    "CheckReport",
     "Checkpoint",
     "DamagedFileError",
     "DeviceError",
@@ -106,6 +111,8 @@ __all__ = [
     "SaveReport",
     "TensorInfo",
     "TensorRow",
+    "Tree",
+    "TreeRow",
     "UnsafeFileError",
     "VerifyReport",
     "__version__",

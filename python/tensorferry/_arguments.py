@@ -74,3 +74,9 @@ def byte_size(name: str, size: int | str | None) -> int | None:
             f"{name}={size!r} is not a size.", remedy="Give a whole number of bytes, or text such as '2GiB'."
         )
     return nbytes
+
+
+def optional_count(name: str, value: int | None) -> int | None:
+    if value is not None and (not isinstance(value, int) or not 0 < value < 2**63):
+        raise ArgumentError(f"{name}={value!r} is not a count.", remedy="Pass a whole number from 1 up.")
+    return value

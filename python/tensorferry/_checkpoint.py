@@ -1,16 +1,25 @@
 """`ferry.open`: the engine's checkpoint, with the verbs of the command. Nothing here imports PyTorch."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal, NoReturn, Self, TypeAlias
 
 from tensorferry import _core
-from tensorferry._arguments import Selectors, byte_size, check_root, json_text, selector_list, selector_pairs
+from tensorferry._arguments import (
+    Selectors,
+    byte_size,
+    check_root,
+    json_text,
+    optional_count,
+    selector_list,
+    selector_pairs,
+)
 from tensorferry._errors import ArgumentError, warn
 from tensorferry._inventory import Inventory
 from tensorferry._io import pending
 from tensorferry._io.files import File, check_output, new_warnings, opened, write_document, write_page
 from tensorferry._item import Item
-from tensorferry._reports import DeviceReport, Diff, EditReport, SaveReport, VerifyReport
+from tensorferry._reports import CheckReport, DeviceReport, Diff, EditReport, SaveReport, VerifyReport
+from tensorferry._tree import Tree
 
 Progress: TypeAlias = Callable[[int, int], object] | None
 
@@ -70,6 +79,24 @@ class Checkpoint:
         """Lists the tensors that the selectors select, or all of them, as `ferry ls` does."""
         with new_warnings(self._document):
             return Inventory(self._document.inventory(selector_list(selectors)))
+
+    def statistics(self, selectors: Selectors = (), *, progress: Progress = None) -> Inventory:
+        """Lists the same tensors, each with the `statistics` of its values, as `ferry ls --stats` does."""
+        with new_warnings(self._document):
+            return Inventory(self._document.statistics(selector_list(selectors), progress))
+
+    def tree(self, selectors: Selectors = (), *, depth: int | None = None, all: bool = False) -> Tree:
+        """Lists what it holds, tensors or not, with the size of each subtree, as `ferry show` does.
+
+        Args:
+            selectors: If any are given, the tree starts at what they select.
+            depth: The number of levels. By default it goes as deep as about a hundred rows allow.
+            all: Cut no container short, and set no default depth.
+        """
+        with new_warnings(self._document):
+            return Tree(
+                self._document.tree(selector_list(selectors), optional_count("depth", depth), bool(all))
+            )
 
     def devices(self) -> list[str]:
         """Returns the devices that its tensors and stored `torch.device` values name, sorted."""
@@ -223,6 +250,32 @@ class Checkpoint:
     def verify(self, progress: Progress = None) -> VerifyReport:
         """Reads all tensor data of the input and reports every damaged piece, as `ferry verify` does."""
         return self._document.verify(progress)
+
+    def check(
+        self,
+        *,
+        only: object = (),
+        no_strays: bool = False,
+        finite: bool = False,
+        weights_only: bool = False,
+        ignore: Selectors = (),
+        progress: Progress = None,
+    ) -> CheckReport:
+        """Verifies the checksums and applies the rules that are asked for, as `ferry check` does.
+
+        Args:
+            only: A device, or a list of them. No tensor or stored `torch.device` may name another.
+            no_strays: No tensor may be away from the weights that it belongs with.
+            finite: No tensor or numpy array may hold a NaN or an infinity.
+            weights_only: Stock `torch.load(weights_only=True)` has to accept the file. After an edit, that is
+                the torch file that `save` would write.
+            ignore: Selectors of what is exempt from the first three rules.
+            progress: See the class.
+        """
+        devices = only if isinstance(only, Iterable) and not isinstance(only, str) else [only]
+        tags = [_core.parse_device(str(device), self.devices()) for device in devices]
+        rules = bool(no_strays), bool(finite), bool(weights_only)
+        return self._document.check(tags, *rules, selector_list(ignore), progress)
 
     def diff(
         self,

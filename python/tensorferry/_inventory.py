@@ -5,11 +5,35 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, TypeAlias
 
 from tensorferry import _core
-from tensorferry._errors import Error
+from tensorferry._arguments import optional_count
+from tensorferry._errors import ArgumentError, Error
 from tensorferry._io.files import File, is_path, new_warnings, opened, resolved
 from tensorferry._notebook import framed
+
+Order: TypeAlias = Literal["size"] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    """Sums up the values of a tensor. Those of a sparse tensor are the ones that it stores."""
+
+    min: float | None
+    """This, `max` and `mean` cover the finite values. A complex or a quantized tensor has none of them."""
+    max: float | None
+    mean: float | None
+    nans: int
+    infinities: int
+
+
+@dataclass(frozen=True, slots=True)
+class OtherData:
+    """A value that holds much data outside tensors, such as a numpy array, a string or a long list."""
+
+    path: str
+    nbytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +58,8 @@ class TensorRow:
     """This is set only for a stray, to the device of the weights that it belongs with."""
     saved: bool
     """This is False for a live tensor that no `state_dict()` includes."""
+    statistics: Statistics | None = None
+    """`Checkpoint.statistics` sets this for each tensor that has values of its own."""
 
 
 class Inventory:
@@ -56,9 +82,36 @@ class Inventory:
         """Returns the tensors that are on another device than the weights that they belong with."""
         return [row for row in self.tensors if row.belongs_on is not None]
 
-    def to_json(self) -> str:
-        """Returns the document that `ferry ls --json` prints."""
-        return self._native.to_json()
+    @property
+    def other_data(self) -> list[OtherData]:
+        """Returns the large values of a file that are not tensors."""
+        return self._native.other_data
+
+    def to_text(
+        self,
+        *,
+        fold: bool = False,
+        sort: Order = None,
+        depth: int | None = None,
+        by_dtype: bool = False,
+        width: int | None = None,
+    ) -> str:
+        """Returns the table that `ferry ls` prints with these options, fitted to `width` columns."""
+        return self._render(False, fold, sort, depth, by_dtype, width)
+
+    def to_json(
+        self, *, fold: bool = False, sort: Order = None, depth: int | None = None, by_dtype: bool = False
+    ) -> str:
+        """Returns the document that `ferry ls --json` prints with these options."""
+        return self._render(True, fold, sort, depth, by_dtype, None)
+
+    def _render(
+        self, as_json: bool, fold: bool, sort: Order, depth: int | None, by_dtype: bool, width: int | None
+    ) -> str:
+        if sort not in (None, "size"):
+            raise ArgumentError(f"An inventory cannot be sorted by {sort!r}.", remedy="Pass sort='size'.")
+        levels, columns = optional_count("depth", depth), optional_count("width", width) or 0
+        return self._native.render(as_json, bool(fold), sort is not None, levels, bool(by_dtype), columns)
 
     def to_html(self) -> str:
         """Returns a page like that of `ferry devices --html`, which a notebook shows too.
@@ -69,7 +122,7 @@ class Inventory:
         if self._path is not None:
             with contextlib.suppress(Error, OSError):
                 document = _core.open_path(self._path)
-                if document.inventory().to_json() == self.to_json():
+                if Inventory(document.inventory()).to_json() == self.to_json():
                     return _core.to_html(document.device_report(), self._native)
         return self._native.to_html()
 
@@ -80,7 +133,7 @@ class Inventory:
         return len(self.tensors)
 
     def __repr__(self) -> str:
-        return self._native.to_text().rstrip("\n")
+        return self.to_text().rstrip("\n")
 
     def _repr_html_(self) -> str:
         return framed(self.to_html(), repr(self))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 from tensorferry import _core
+from tensorferry._inventory import OtherData
 from tensorferry._notebook import framed
 
 
@@ -123,6 +124,59 @@ class VerifyReport:
 
 
 @dataclass(frozen=True, slots=True)
+class Violation:
+    """One place where a file breaks a rule."""
+
+    rule: str
+    """This is readable, checksums, only, no_strays, finite or weights_only."""
+    path: str
+    """This is empty if it concerns the file as a whole."""
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedFile:
+    """One checkpoint of a `CheckReport`, with all its shards."""
+
+    name: str
+    format: str
+    """This is empty if the file cannot be read."""
+    tensors: int
+    nbytes: int
+    devices: list[str]
+    has_checksums: bool
+    violations: list[Violation]
+    classes: list[str]
+    """These classes and functions break the rule `weights_only`."""
+    unexamined: list[str]
+    """Each names a part of the file that the rules were not applied to, and says why."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class CheckReport:
+    """Which files break which rules. It prints as `ferry check` does."""
+
+    files: list[CheckedFile]
+    unexamined: list[str]
+    """Each names something in a folder that was not checked."""
+
+    @property
+    def passed(self) -> bool:
+        """This is True if no file has a violation."""
+        return _core.has_passed(self)
+
+    def to_json(self) -> str:
+        """Returns the document that `ferry check --json` prints."""
+        return _core.to_json(self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A CheckReport is neither true nor false. Test its `passed`.")
+
+    def __repr__(self) -> str:
+        return _core.to_text(self).rstrip("\n")
+
+
+@dataclass(frozen=True, slots=True)
 class Section:
     """The tensors of one device within one top-level container."""
 
@@ -211,6 +265,10 @@ class DeviceReport(_WithTensors):
     """Each names a part of the input that was not searched for devices, and says why."""
     partial: list[str]
     """These are the paths of the tensors of which the file holds only one rank's shard."""
+    other_nbytes: int
+    """This is the size of all that is not a tensor."""
+    other_data: list[OtherData]
+    """These values hold most of that."""
 
     def to_json(self) -> str:
         """Returns the document that `ferry devices --json` prints."""

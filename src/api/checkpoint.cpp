@@ -10,12 +10,16 @@
 #include "graph/values.h"
 #include "inventory/inventory.h"
 #include "io/damage.h"
+#include "io/sources/url_source.h"
 #include "ops/cast.h"
+#include "ops/check.h"
 #include "ops/device_report.h"
 #include "ops/diff.h"
 #include "ops/html/page.h"
 #include "ops/restore_frozen.h"
 #include "ops/save.h"
+#include "ops/tree.h"
+#include "ops/value_scan.h"
 #include "ops/verify.h"
 
 namespace ferry {
@@ -99,6 +103,16 @@ Inventory Checkpoint::inventory(const std::vector<std::string>& selectors) const
   return detail::make_inventory(state_->whole(), selectors);
 }
 
+Inventory Checkpoint::statistics(const std::vector<std::string>& selectors, const Progress& progress) const {
+  const Reading reading(*state_);
+  return detail::make_statistics(state_->whole(), selectors, progress);
+}
+
+Tree Checkpoint::tree(const TreeOptions& options) const {
+  const Reading reading(*state_);
+  return detail::make_tree(state_->whole(), options);
+}
+
 std::vector<Device> Checkpoint::devices() const { return detail::devices_in(Reading(*state_).document()); }
 
 DeviceReport Checkpoint::device_report() const {
@@ -140,6 +154,21 @@ SaveReport Checkpoint::save_to(const WriteFunction& writer, const SaveOptions& o
 VerifyReport Checkpoint::verify(const Progress& progress) const {
   const Reading reading(*state_);
   return detail::verify_document(state_->whole(), progress);
+}
+
+CheckReport Checkpoint::check(const CheckOptions& options) const {
+  const Reading reading(*state_);
+  const detail::Document& document = reading.document();
+  if (const std::optional<std::filesystem::path> folder = state_->folder()) {
+    const detail::UrlScope urls(detail::url_system_of(document.inputs));
+    return detail::check_path(*folder, options);
+  }
+  const bool is_changed = state_->revision() > 0 || document.format == detail::Format::in_memory;
+  return {.files = {detail::check_document(document, options, is_changed)}};
+}
+
+CheckReport check(const std::filesystem::path& path, const CheckOptions& options) {
+  return detail::check_path(path, options);
 }
 
 Diff Checkpoint::diff(const Checkpoint& b, const DiffOptions& options) const {

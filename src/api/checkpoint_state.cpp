@@ -63,10 +63,16 @@ const Document& CheckpointState::whole() const {
   if (!file_ || document_.origin.companions.empty()) return document_;
   const std::scoped_lock lock(mutex_);
   if (whole_) return *whole_;
+  const UrlScope urls(url_system_of(document_.inputs));
+  return whole_.emplace(open_whole_folder(folder().value_or(document_.origin.folder)));
+}
+
+std::optional<std::filesystem::path> CheckpointState::folder() const {
+  const std::filesystem::path& opened = document_.origin.folder;
+  if (!file_ || opened.empty()) return std::nullopt;
   // Messages spell the folder as the caller did, unless the working directory has changed since.
   const UrlScope urls(url_system_of(document_.inputs));
-  const std::filesystem::path& folder = document_.origin.folder;
-  return whole_.emplace(open_whole_folder(same_file(*file_, folder) ? *file_ : folder));
+  return same_file(*file_, opened) ? *file_ : opened;
 }
 
 std::vector<std::string> CheckpointState::warnings() const {

@@ -51,6 +51,9 @@ class CheckpointState {
   /// Returns the file that still holds what the document does, if there is one.
   [[nodiscard]] const std::optional<std::filesystem::path>& file() const { return file_; }
 
+  /// Returns the folder that was opened, if there is one and nothing has been edited.
+  [[nodiscard]] std::optional<std::filesystem::path> folder() const;
+
   /// Returns the number of edits so far.
   [[nodiscard]] std::uint64_t revision() const { return revision_; }
 

@@ -57,30 +57,7 @@ class Item::Access {
     return {current, position};
   }
 
-  [[nodiscard]] ItemKind kind() const {
-    switch (graph().kind(node())) {
-      case Kind::none: return ItemKind::none;
-      case Kind::boolean: return ItemKind::boolean;
-      case Kind::integer:
-      case Kind::big_integer: return ItemKind::integer;
-      case Kind::real: return ItemKind::real;
-      case Kind::string:
-      case Kind::old_string: return ItemKind::string;
-      case Kind::bytes:
-      case Kind::file:
-      case Kind::bytearray: return ItemKind::bytes;
-      case Kind::tuple:
-      case Kind::list:
-      case Kind::set:
-      case Kind::frozenset: return ItemKind::list;
-      case Kind::dict: return ItemKind::dict;
-      case Kind::storage:
-      case Kind::tensor: return ItemKind::tensor;
-      default: break;
-    }
-    if (graph().is_call(node(), "collections", "OrderedDict")) return ItemKind::dict;
-    return detail::as_device(graph(), node()) ? ItemKind::device : ItemKind::object;
-  }
+  [[nodiscard]] ItemKind kind() const { return detail::item_kind(graph(), node()); }
 
   /// Fails unless the item is of one of the `kinds`, the first of which the caller asked for.
   void expect(std::initializer_list<ItemKind> kinds) const {

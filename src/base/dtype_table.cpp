@@ -75,11 +75,31 @@ std::span<const DTypeFacts> all_dtypes() { return kTable; }
 
 const DTypeFacts& facts(DType dtype) { return kTable.at(static_cast<std::size_t>(dtype)); }
 
+DType component_dtype(DType dtype) {
+  switch (dtype) {
+    case DType::complex128: return DType::float64;
+    case DType::complex64: return DType::float32;
+    case DType::complex32: return DType::float16;
+    case DType::bcomplex32: return DType::bfloat16;
+    default: return dtype;
+  }
+}
+
 std::optional<DType> find_dtype(std::string_view DTypeFacts::*column, std::string_view value) {
   for (const DTypeFacts& row : kTable) {
     if (!value.empty() && row.*column == value) return row.dtype;
   }
   return std::nullopt;
+}
+
+bool is_legacy_tensor_type(std::string_view module, std::string_view name) {
+  const bool is_sparse = module == "torch.sparse" || module == "torch.cuda.sparse";
+  if ((!is_sparse && module != "torch" && module != "torch.cuda") || !name.ends_with("Tensor")) return false;
+  const auto dtype =
+      find_dtype(&DTypeFacts::storage_class, text("{}Storage", name.substr(0, name.size() - 6)));
+  if (!dtype) return false;
+  const Family family = facts(*dtype).family;
+  return family == Family::floating || family == Family::integer || (family == Family::boolean && !is_sparse);
 }
 
 DType parse_dtype(std::string_view typed) {

@@ -29,8 +29,14 @@ struct DTypeFacts {
 [[nodiscard]] std::span<const DTypeFacts> all_dtypes();
 [[nodiscard]] const DTypeFacts& facts(DType dtype);
 
+/// Returns the dtype of a complex number's parts. Any other dtype is returned as it is.
+[[nodiscard]] DType component_dtype(DType dtype);
+
 /// Returns the dtype whose `column`, such as &DTypeFacts::storage_class, is `value`.
 [[nodiscard]] std::optional<DType> find_dtype(std::string_view DTypeFacts::*column, std::string_view value);
+
+/// Returns true for the name of a legacy tensor type, such as torch.cuda.FloatTensor.
+[[nodiscard]] bool is_legacy_tensor_type(std::string_view module, std::string_view name);
 
 /// Parses user input such as "bfloat16", "bf16" or "torch.half". Throws ErrorKind::argument.
 [[nodiscard]] DType parse_dtype(std::string_view typed);

@@ -28,8 +28,7 @@ class JsonWriter {
   /// JSON has no infinities or NaN, so they are written as null.
   JsonWriter& real(double number);
   JsonWriter& null() { return literal("null"); }
-
-  /// Writes a whole document that another writer has finished.
+  /// Writes a finished document as one value.
   JsonWriter& embed(std::string_view document) { return literal(document.substr(0, document.size() - 1)); }
 
   JsonWriter& field(std::string_view name, const auto& content) { return key(name).value(content); }

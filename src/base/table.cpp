@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <span>
 
 #include "base/text.h"
@@ -13,6 +14,14 @@ constexpr std::size_t kGap = 2;
 
 /// A wider cell overflows its column, so that one 200-character key does not push every row off the screen.
 constexpr std::size_t kWidestColumn = 100;
+
+/// Fitting a table makes no column narrower than this.
+constexpr std::size_t kNarrowestColumn = 12;
+/// A last column with less room than this goes on the next line, under this indent.
+constexpr std::size_t kNarrowestProse = 28;
+constexpr std::size_t kProseIndent = 4;
+
+thread_local std::size_t current_text_width = 0;
 
 struct Range {
   char32_t first;
@@ -69,7 +78,70 @@ void append_styled(std::string& out, std::string_view content, Style style, bool
   out.append(content).append("\x1b[0m");
 }
 
+/// Cuts `content` into lines of at most `columns`, between words where it can.
+std::vector<std::string_view> break_lines(std::string_view content, std::size_t columns) {
+  std::vector<std::string_view> lines;
+  while (!content.empty()) {
+    std::size_t end = 0;
+    for (std::size_t width = 0; end < content.size();) {
+      std::string_view rest = content.substr(end);
+      static_cast<void>(take_code_point(rest));
+      const std::size_t size = content.size() - end - rest.size();
+      if ((width += display_width(content.substr(end, size))) > columns && end > 0) break;
+      end += size;
+    }
+    const std::size_t space = end < content.size() ? content.rfind(' ', end) : std::string_view::npos;
+    if (space != std::string_view::npos && space > content.find_first_not_of(' ')) end = space;
+    lines.push_back(content.substr(0, end));
+    content.remove_prefix(std::min(content.find_first_not_of(' ', end), content.size()));
+  }
+  return lines;
+}
+
+/// Writes a table's cells, and keeps track of the column that the line has reached.
+struct LineWriter {
+  /// Writes `content`, which is `width` columns wide, from the column `start` on.
+  void write(std::string_view content, std::size_t width, std::size_t start, Style style) {
+    if (limit != 0 && at > 0 && at + kGap > start) end_line();
+    const std::size_t blanks = at == 0 ? start : std::max(start, at + kGap) - at;
+    out.append(blanks, ' ');
+    append_styled(out, content, style, colour);
+    at += blanks + width;
+  }
+
+  void write_wrapped(std::string_view content, std::size_t start, Style style) {
+    for (const std::string_view line : break_lines(content, limit - std::min(start, limit - 1)))
+      write(line, display_width(line), start, style);
+  }
+
+  void end_line() {
+    out += '\n';
+    at = 0;
+  }
+
+  std::size_t limit;
+  bool colour;
+  std::string out{};
+  std::size_t at = 0;
+};
+
 }  // namespace
+
+std::size_t text_width() { return current_text_width; }
+
+TextWidthScope::TextWidthScope(std::size_t columns) : outer_(current_text_width) {
+  if (columns != 0) current_text_width = columns;
+}
+
+TextWidthScope::~TextWidthScope() { current_text_width = outer_; }
+
+std::string wrapped(std::string_view content, std::size_t indent) {
+  if (text_width() <= indent || display_width(content) <= text_width()) return std::string(content);
+  std::string out;
+  for (const std::string_view line : break_lines(content, text_width() - indent))
+    (out.empty() ? out : out.append("\n").append(indent, ' ')).append(line);
+  return out;
+}
 
 std::string styled(std::string_view content, Style style, bool colour) {
   std::string out;
@@ -100,7 +172,7 @@ std::string shortened(std::string_view content, std::size_t most) {
 }
 
 Table& Table::add(std::string_view content, Style style) {
-  const std::size_t width = std::min(display_width(content), kWidestColumn + 1);
+  const std::size_t width = std::min<std::size_t>(display_width(content), UINT32_MAX);
   std::size_t& column_width = widths_[cells_.size() % widths_.size()];
   if (width <= kWidestColumn) column_width = std::max(column_width, width);
   contents_ += content;
@@ -108,30 +180,51 @@ Table& Table::add(std::string_view content, Style style) {
   return *this;
 }
 
-std::string Table::render(bool colour, std::size_t indent) const {
-  std::string out;
-  out.reserve(contents_.size() + cells_.size() * 2 * kGap);
-  std::size_t start = 0;
-  std::size_t column = 0;
-  std::size_t blanks = indent;  // These spaces are written before the next cell that has content.
-  for (const Cell& cell : cells_) {
-    const std::size_t padding = widths_[column] - std::min<std::size_t>(cell.width, widths_[column]);
-    const bool right = aligns_[column] == Align::right;
-    if (right) blanks += padding;
-    if (cell.end > start) {
-      out.append(blanks, ' ');
-      append_styled(out, std::string_view(contents_).substr(start, cell.end - start), cell.style, colour);
-      blanks = 0;
+/// Narrows the widest columns of text until the table fits. A last column of text is wrapped instead.
+std::vector<std::size_t> Table::fitted_widths(std::size_t indent) const {
+  std::vector<std::size_t> widths = widths_;
+  if (text_width() == 0) return widths;
+  if (aligns_.back() == Align::left) widths.back() = 0;
+  const std::size_t gaps = kGap * (widths.size() - (widths.back() == 0 && widths.size() > 1 ? 2 : 1));
+  while (std::accumulate(widths.begin(), widths.end(), indent + gaps) > text_width()) {
+    std::size_t* widest = nullptr;
+    for (std::size_t i = 0; i < widths.size(); ++i) {
+      if (aligns_[i] == Align::left && widths[i] > (widest != nullptr ? *widest : kNarrowestColumn))
+        widest = &widths[i];
     }
-    blanks += kGap + (right ? 0 : padding);
-    start = cell.end;
-    if (++column == widths_.size()) {
-      out += '\n';
+    if (widest == nullptr) break;
+    --*widest;
+  }
+  return widths;
+}
+
+std::string Table::render(bool colour, std::size_t indent) const {
+  const std::vector<std::size_t> widths = fitted_widths(indent);
+  LineWriter lines{text_width(), colour};
+  lines.out.reserve(contents_.size() + cells_.size() * 2 * kGap);
+  std::size_t begin = 0;
+  std::size_t column = 0;
+  std::size_t start = indent;
+  for (const Cell& cell : cells_) {
+    const std::string_view content = std::string_view(contents_).substr(begin, cell.end - begin);
+    const std::size_t padding = widths[column] - std::min<std::size_t>(cell.width, widths[column]);
+    const std::size_t from = start + (aligns_[column] == Align::right ? padding : 0);
+    if (lines.limit == 0 || from + cell.width <= lines.limit) {
+      if (!content.empty()) lines.write(content, cell.width, from, cell.style);
+    } else {
+      const bool has_room = column == 0 || from + kNarrowestProse <= lines.limit;
+      lines.write_wrapped(content, has_room ? from : indent + kProseIndent, cell.style);
+    }
+    // Without a limit, an overlong cell pushes the rest of its row along.
+    start += kGap + (lines.limit == 0 ? padding + cell.width : widths[column]);
+    begin = cell.end;
+    if (++column == widths.size()) {
+      lines.end_line();
       column = 0;
-      blanks = indent;
+      start = indent;
     }
   }
-  return out;
+  return std::move(lines.out);
 }
 
 }  // namespace ferry::detail

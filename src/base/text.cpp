@@ -57,10 +57,14 @@ std::uint64_t parse_size(std::string_view typed) {
        "Give a number and perhaps a unit, such as 2GiB or 500MB.");
 }
 
-std::string counted(std::uint64_t count, std::string_view noun) {
-  std::string digits = std::to_string(count);
+std::string grouped(std::uint64_t number) {
+  std::string digits = std::to_string(number);
   for (std::size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, 1, ',');
-  return text("{} {}{}", digits, noun, count == 1 ? "" : "s");
+  return digits;
+}
+
+std::string counted(std::uint64_t count, std::string_view noun) {
+  return text("{} {}{}", grouped(count), noun, count == 1 ? "" : "s");
 }
 
 std::string shape_text(std::span<const std::int64_t> shape) {

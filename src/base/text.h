@@ -30,6 +30,9 @@ template <typename... Args>
 /// Parses a size such as "2GiB", "1.5 GB" or "4096" into bytes. Throws ErrorKind::argument.
 [[nodiscard]] std::uint64_t parse_size(std::string_view typed);
 
+/// Formats a number with its thousands separated, as in "50,000".
+[[nodiscard]] std::string grouped(std::uint64_t number);
+
 /// Formats a count with its noun, as in "1 tensor" or "50,000 tensors".
 [[nodiscard]] std::string counted(std::uint64_t count, std::string_view noun);
 

@@ -5,13 +5,14 @@
 #include <string>
 
 #include "base/json_writer.h"
+#include "base/table.h"
 #include "base/text.h"
 
 namespace ferry::detail {
 
 /// Returns a line that names the first few `parts`, or nothing if there are none.
 [[nodiscard]] inline std::string unexamined_line(std::span<const std::string> parts) {
-  return parts.empty() ? std::string() : text("Not examined: {}.\n", listed(parts));
+  return parts.empty() ? std::string() : wrapped(text("Not examined: {}.", listed(parts))) + '\n';
 }
 
 /// Says, without a full stop, that a file holds only one rank's shards of the tensors at `paths`.
@@ -21,9 +22,7 @@ namespace ferry::detail {
 }
 
 inline void write_unexamined(JsonWriter& json, std::span<const std::string> parts) {
-  json.key("unexamined").begin_array();
-  for (const std::string& part : parts) json.value(part);
-  json.end_array();
+  json.strings("unexamined", parts);
 }
 
 }  // namespace ferry::detail

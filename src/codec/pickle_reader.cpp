@@ -44,9 +44,11 @@ class PickleMachine {
     for (Op op = next_op(); op != Op::stop; op = next_op()) {
       const std::uint64_t start = cursor_.position() - 1;
       execute(op);
+      used_.opcodes[static_cast<std::uint8_t>(op)] = true;
       if (options_.spans != nullptr) note_span(op, {start, cursor_.position() - start});
     }
     restore_text();
+    if (options_.vocabulary != nullptr) options_.vocabulary->merge(used_);
     const NodeId root = pop();
     for (auto node = static_cast<NodeId>(first_node_); node < graph_.size(); ++node) {
       if (graph_.kind(node) == Kind::dict) merge_repeated_keys(graph_, node);
@@ -323,7 +325,9 @@ class PickleMachine {
       fail_limit(cursor_.file(), text("it names a class within more than {} others", kMaxClassNesting));
     std::tie(module, name) = python3_name(module, name);
     budget_.copy(module.size() + name.size());
-    return graph_.add_global(module, name);
+    const NodeId node = graph_.add_global(module, name);
+    if (!used_.globals.contains(graph_.bytes(node))) used_.globals.emplace(graph_.bytes(node));
+    return node;
   }
 
   NodeId global_from_lines() {
@@ -512,6 +516,7 @@ class PickleMachine {
   std::vector<NodeId> memo_;
   std::unordered_map<std::uint64_t, NodeId> sparse_memo_;
   std::uint64_t memo_count_ = 0;
+  PickleVocabulary used_;
   std::array<NodeId, 256> small_integers_{};
   NodeId decoded_text_ = kNoNode;  ///< This text was made bytes, and its call has not come yet.
 };

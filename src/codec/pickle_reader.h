@@ -6,7 +6,7 @@
 
 #include "codec/cursor.h"
 #include "codec/pickle_limits.h"
-#include "graph/graph.h"
+#include "graph/document.h"
 
 namespace ferry::detail {
 
@@ -36,6 +36,7 @@ struct PickleOptions {
   bool joblib_arrays = false;
   PickleSpans* spans = nullptr;  ///< If this is set, it is filled in.
   PickleLimits limits{};
+  PickleVocabulary* vocabulary = nullptr;  ///< If this is set, what the pickle uses is added to it.
 };
 
 /// Reads one pickle and leaves the cursor after it. Returns its root. A call's node is always newer than

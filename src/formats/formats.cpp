@@ -182,6 +182,7 @@ NodeId read_part(const SourcePtr& source, Document& document) {
          "Open that file on its own.");
   }
   document.has_checksums = document.has_checksums && part.has_checksums;
+  document.vocabulary.merge(part.vocabulary);
   std::ranges::move(part.metadata, std::back_inserter(document.metadata));
   std::ranges::move(part.attachments, std::back_inserter(document.attachments));
   return part.root;

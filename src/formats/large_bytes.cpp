@@ -10,6 +10,7 @@ NodeId read_streamed_pickle(const SourcePtr& source, Cursor& cursor, Document& d
   Graph& graph = document.graph;
   const auto first = static_cast<NodeId>(graph.size());
   options.leaves_large_bytes = true;
+  options.vocabulary = &document.vocabulary;
   if (const PickleLimits outer = PickleLimits::if_compressed_to(document.nesting.compressed_size);
       outer.held_bytes < options.limits.held_bytes) {
     options.limits = outer;

@@ -21,6 +21,12 @@ std::string_view to_string(Format format) {
   return {};
 }
 
+void PickleVocabulary::merge(const PickleVocabulary& other) {
+  for (std::size_t op = 0; op < opcodes.size(); ++op) opcodes.at(op) = opcodes.at(op) || other.opcodes.at(op);
+  globals.insert(other.globals.begin(), other.globals.end());
+  is_legacy = is_legacy || other.is_legacy;
+}
+
 std::vector<StorageId> gathered_inputs(const Document& document, StorageId storage) {
   std::vector<StorageId> inputs;
   while (storage != kNoStorage && (storage = document.storages[storage].gathered_from) != kNoStorage)

@@ -2,11 +2,13 @@
 // live objects from it.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -91,7 +93,7 @@ struct UnopenedFile {
 struct Nesting {
   std::uint64_t depth = 0;
   std::uint64_t files = 0;
-  std::uint64_t held_bytes = 0;  ///< The strings and bytes of those files take this much memory.
+  std::uint64_t held_bytes = 0;       ///< The strings and bytes of those files take this much memory.
   std::uint64_t compressed_size = 0;  ///< This is set while the content of a compressed file is read.
   std::vector<UnopenedFile> unopened{};
 };
@@ -119,6 +121,15 @@ struct RootSection {
   NodeId node;            ///< It is a container.
 };
 
+/// Lists what a file's pickles use, which decides whether a restricted unpickler takes them.
+struct PickleVocabulary {
+  std::array<bool, 256> opcodes{};
+  std::set<std::string, std::less<>> globals{};  ///< Each is "module\nname".
+  bool is_legacy = false;  ///< If true, one of them is in the format of PyTorch 1.5 and earlier.
+
+  void merge(const PickleVocabulary& other);
+};
+
 struct Program;
 
 struct Document {
@@ -144,6 +155,7 @@ struct Document {
   std::vector<std::string> unexamined{};
   std::vector<NestedFile> nested{};
   Nesting nesting{};
+  PickleVocabulary vocabulary{};  ///< This describes the input, without the files that it holds as bytes.
   Origin origin{};
   bool sent_to_accelerator = false;     ///< If true, the user has moved tensors to one since it was opened.
   std::vector<std::string> warnings{};  ///< These sentences are for whoever opens it.

@@ -62,6 +62,27 @@ std::vector<std::string> nearest(std::string_view typed, std::span<const std::st
   return best;
 }
 
+/// Returns the first few of `paths` that contain the pieces of `typed` between its wildcards, in any case. A
+/// path below one that is returned is left out.
+std::vector<std::string> containing(std::string_view typed, std::span<const std::string> paths) {
+  constexpr std::size_t kMostContaining = 5;
+  const std::string wanted = lowercase(typed);
+  std::vector<std::string> found;
+  if (wanted.find_first_not_of("*/") == std::string::npos) return found;
+  for (const std::string& path : paths) {
+    if (found.size() == kMostContaining) break;
+    if (!found.empty() && path.starts_with(found.back() + '/')) continue;
+    const std::string lower = lowercase(path);
+    std::size_t at = 0;
+    for (std::size_t start = 0, end = 0; start < wanted.size() && at != std::string::npos; start = end + 1) {
+      end = std::min(wanted.find_first_of("*/", start), wanted.size());
+      if ((at = lower.find(wanted.substr(start, end - start), at)) != std::string::npos) at += end - start;
+    }
+    if (at != std::string::npos) found.push_back(path);
+  }
+  return found;
+}
+
 [[noreturn]] void fail_with_remedy(std::string_view subject, const Selector& selector,
                                    std::string_view remedy) {
   fail(ErrorKind::no_match, text("'{}' matches nothing in {}.", escaped(selector.text()), subject), remedy);
@@ -160,7 +181,11 @@ void fail_no_match(const Outline& outline, const Selector& selector) {
 
 void fail_no_match(std::string_view subject, const Selector& selector, std::span<const std::string> paths) {
   std::string remedy = paths.empty() ? "It holds no keys or attributes." : "The nearest paths are:";
-  for (const std::string& path : nearest(selector.text(), paths)) remedy += "\n  " + path;
+  std::vector<std::string> offers = containing(selector.text(), paths);
+  for (std::string& path : offers.size() < 3 ? nearest(selector.text(), paths) : std::vector<std::string>()) {
+    if (offers.size() < 3 && std::ranges::count(offers, path) == 0) offers.push_back(std::move(path));
+  }
+  for (const std::string& path : offers) remedy += "\n  " + path;
   fail_with_remedy(subject, selector, remedy);
 }
 

@@ -1,5 +1,6 @@
 #include "graph/tensor_values.h"
 
+#include "base/dtype_table.h"
 #include "graph/values.h"
 #include "io/filters.h"
 #include "io/sources/gather.h"
@@ -42,6 +43,13 @@ TensorValues row_major_values(const Document& document, const Tensor& tensor) {
   }
   values.blob.filter = chain(values.blob.filter, sign_filter(tensor));
   return values;
+}
+
+Blob numpy_blob(const Document& document, const NumpyValue& value) {
+  Blob blob = whole_blob(bytes_source(document, value.data));
+  const std::size_t word = facts(value.type.dtype.value_or(DType::uint8)).word_size();
+  if (value.type.big_endian && word > 1) blob.filter = byte_swap_filter(word);
+  return blob;
 }
 
 }  // namespace ferry::detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/document.h"
+#include "graph/numpy.h"
 
 namespace ferry::detail {
 
@@ -14,5 +15,9 @@ struct TensorValues {
 [[nodiscard]] bool has_plain_values(const Tensor& tensor);
 
 [[nodiscard]] TensorValues row_major_values(const Document& document, const Tensor& tensor);
+
+/// Returns the elements of a numpy value in their stored order, little-endian. The result borrows from
+/// `document`.
+[[nodiscard]] Blob numpy_blob(const Document& document, const NumpyValue& value);
 
 }  // namespace ferry::detail

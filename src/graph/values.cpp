@@ -141,6 +141,47 @@ std::string class_name(const Graph& graph, NodeId node) {
   return escaped(text("{}.{}", graph.global_module(global), graph.global_name(global)));
 }
 
+std::optional<GlobalName> global_named_by(const Graph& graph, NodeId node) {
+  constexpr std::size_t kLongestMembers = 1024;
+  std::string members;
+  while (graph.is_call(node, "builtins", "getattr")) {
+    const Object& call = graph.object(node);
+    const std::span<const NodeId> args = graph.items(call.args);
+    if (call.call != Object::Call::reduce || args.size() != 2 || !graph.is(args[1], Kind::string) ||
+        members.size() + graph.bytes(args[1]).size() >= kLongestMembers)
+      return std::nullopt;
+    members = text(".{}{}", graph.bytes(args[1]), members);
+    node = args[0];
+  }
+  if (!graph.is(node, Kind::global)) return std::nullopt;
+  return GlobalName{std::string(graph.global_module(node)), text("{}{}", graph.global_name(node), members)};
+}
+
+ItemKind item_kind(const Graph& graph, NodeId node) {
+  switch (graph.kind(node)) {
+    case Kind::none: return ItemKind::none;
+    case Kind::boolean: return ItemKind::boolean;
+    case Kind::integer:
+    case Kind::big_integer: return ItemKind::integer;
+    case Kind::real: return ItemKind::real;
+    case Kind::string:
+    case Kind::old_string: return ItemKind::string;
+    case Kind::bytes:
+    case Kind::file:
+    case Kind::bytearray: return ItemKind::bytes;
+    case Kind::tuple:
+    case Kind::list:
+    case Kind::set:
+    case Kind::frozenset: return ItemKind::list;
+    case Kind::dict: return ItemKind::dict;
+    case Kind::storage:
+    case Kind::tensor: return ItemKind::tensor;
+    default: break;
+  }
+  if (graph.is_call(node, "collections", "OrderedDict")) return ItemKind::dict;
+  return as_device(graph, node) ? ItemKind::device : ItemKind::object;
+}
+
 std::string type_name(const Graph& graph, NodeId node) {
   switch (graph.kind(node)) {
     case Kind::none: return "None";

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "graph/document.h"
+#include "tensorferry/item.h"
 
 namespace ferry::detail {
 
@@ -50,6 +51,17 @@ inline constexpr std::size_t kWrapperDevice = 6;
 
 /// Returns the "module.name" of a global or of an object's callable, escaped for use in a message.
 [[nodiscard]] std::string class_name(const Graph& graph, NodeId node);
+
+struct GlobalName {
+  std::string module;
+  std::string name;  ///< It has dots for a member of a class.
+};
+
+/// Returns the name of a global. Before protocol 4, a nested class or a class method is pickled as
+/// `getattr(Outer, "member")`, and this names that too.
+[[nodiscard]] std::optional<GlobalName> global_named_by(const Graph& graph, NodeId node);
+
+[[nodiscard]] ItemKind item_kind(const Graph& graph, NodeId node);
 
 /// Returns the name of a value's type for a message, such as "int", "dict" or "argparse.Namespace".
 [[nodiscard]] std::string type_name(const Graph& graph, NodeId node);

@@ -4,6 +4,7 @@
 
 #include "graph/selection.h"
 #include "graph/values.h"
+#include "inventory/other_data.h"
 #include "inventory/roles.h"
 #include "inventory/strays.h"
 
@@ -49,19 +50,20 @@ Listing list_tensors(const Outline& outline) {
   return listing;
 }
 
-Inventory make_inventory(const Document& document, std::span<const std::string> selectors) {
+Inventory make_inventory(const Document& document, std::span<const std::string> selectors,
+                         std::vector<NodeId>* nodes) {
   const Outline outline(document, {.selectors = {selectors.begin(), selectors.end()}});
   Listing listing = list_tensors(outline);
-  Inventory inventory{std::string(to_string(document.format)), {}};
-  if (selectors.empty()) {
-    inventory.tensors = std::move(listing.rows);
-    return inventory;
-  }
   const std::vector<bool> selected = select_subtrees(outline, selectors);
+  std::size_t kept = 0;
   for (std::size_t row = 0; row < listing.rows.size(); ++row) {
-    if (selected[listing.entries[row]]) inventory.tensors.push_back(std::move(listing.rows[row]));
+    if (!selectors.empty() && !selected[listing.entries[row]]) continue;
+    if (nodes != nullptr) nodes->push_back(outline[listing.entries[row]].node);
+    if (kept++ != row) listing.rows[kept - 1] = std::move(listing.rows[row]);
   }
-  return inventory;
+  listing.rows.resize(kept);
+  return {std::string(to_string(document.format)), std::move(listing.rows),
+          survey_other_data(document, selectors).holders};
 }
 
 }  // namespace ferry::detail

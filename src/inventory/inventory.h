@@ -19,7 +19,8 @@ struct Listing {
 [[nodiscard]] Listing list_tensors(const Outline& outline);
 
 /// Lists the tensors that `selectors` select, or all if there are none. Strays are judged against the whole
-/// document.
-[[nodiscard]] Inventory make_inventory(const Document& document, std::span<const std::string> selectors = {});
+/// document. If `nodes` is set, it receives the node of each row.
+[[nodiscard]] Inventory make_inventory(const Document& document, std::span<const std::string> selectors = {},
+                                       std::vector<NodeId>* nodes = nullptr);
 
 }  // namespace ferry::detail

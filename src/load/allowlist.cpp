@@ -130,14 +130,6 @@ Allowed check_numpy_allowlist(const Graph& graph, NodeId node) {
   return buffer ? Allowed::numpy_buffer : Allowed::no;
 }
 
-/// Returns true for the name of a legacy tensor type, such as FloatTensor.
-bool is_legacy_tensor_type(std::string_view name) {
-  if (!name.ends_with("Tensor")) return false;
-  const std::string storage_class = text("{}Storage", name.substr(0, name.size() - 6));
-  const std::optional<DType> dtype = find_dtype(&DTypeFacts::storage_class, storage_class);
-  return dtype && facts(*dtype).family != Family::quantized && facts(*dtype).family != Family::complex;
-}
-
 }  // namespace
 
 Allowed check_allowlist(const Graph& graph, NodeId object) {
@@ -159,10 +151,9 @@ Allowed check_allowlist(const Graph& graph, NodeId object) {
 bool is_allowed_value(const Graph& graph, NodeId global) {
   const std::string_view module = graph.global_module(global);
   const std::string_view name = graph.global_name(global);
-  if (is_one_of(module, {"torch.cuda", "torch.sparse", "torch.cuda.sparse"}))
-    return is_legacy_tensor_type(name);
+  if (is_legacy_tensor_type(module, name)) return true;
   if (module == "torch") {
-    return find_dtype(&DTypeFacts::name, name) || is_legacy_tensor_type(name) ||
+    return find_dtype(&DTypeFacts::name, name) ||
            is_one_of(name,
                      {"Tensor", "Size", "device", "per_tensor_affine", "per_tensor_symmetric",
                       "per_channel_affine", "per_channel_symmetric", "per_channel_affine_float_qparams"});
@@ -172,22 +163,6 @@ bool is_allowed_value(const Graph& graph, NodeId global) {
                             "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"});
   }
   return is_builtin_type(graph, global) || graph.is_global(global, "torch.nn.parameter", "Parameter");
-}
-
-std::optional<GlobalName> global_named_by(const Graph& graph, NodeId node) {
-  constexpr std::size_t kLongestMembers = 1024;
-  std::string members;
-  while (graph.is_call(node, "builtins", "getattr")) {
-    const Object& call = graph.object(node);
-    const Args args = graph.items(call.args);
-    if (call.call != Object::Call::reduce || args.size() != 2 || !graph.is(args[1], Kind::string) ||
-        members.size() + graph.bytes(args[1]).size() >= kLongestMembers)
-      return std::nullopt;
-    members = text(".{}{}", graph.bytes(args[1]), members);
-    node = args[0];
-  }
-  if (!graph.is(node, Kind::global)) return std::nullopt;
-  return GlobalName{std::string(graph.global_module(node)), text("{}{}", graph.global_name(node), members)};
 }
 
 bool writes_values(const Graph& graph, NodeId state) {

@@ -29,15 +29,6 @@ enum class Allowed : std::uint8_t {
 /// is called.
 [[nodiscard]] bool is_allowed_value(const Graph& graph, NodeId global);
 
-struct GlobalName {
-  std::string module;
-  std::string name;  ///< It has dots for a member of a class.
-};
-
-/// Returns the name of a global. Before protocol 4, a nested class or a class method is pickled as
-/// `getattr(Outer, "member")`, and this names that too.
-[[nodiscard]] std::optional<GlobalName> global_named_by(const Graph& graph, NodeId node);
-
 /// Returns true if `state` is absent, or only sets attributes that have no dunder names.
 [[nodiscard]] bool is_plain_state(const Graph& graph, NodeId state);
 

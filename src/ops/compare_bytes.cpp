@@ -5,9 +5,9 @@
 #include "base/dtype_table.h"
 #include "base/table.h"
 #include "base/text.h"
+#include "graph/tensor_values.h"
 #include "graph/values.h"
 #include "io/buffer.h"
-#include "io/filters.h"
 
 namespace ferry::detail {
 namespace {
@@ -60,14 +60,11 @@ struct NumpyAsTensor {
       strides.push_back(1);
     }
     const DType dtype = value.type.dtype.value_or(DType::uint8);
-    Blob blob = whole_blob(bytes_source(outer, value.data));
-    if (value.type.big_endian && facts(dtype).word_size() > 1)
-      blob.filter = byte_swap_filter(facts(dtype).word_size());
     document.name = outer.name;
     tensor = {.dtype = dtype,
               .shape = document.graph.keep(shape),
               .strides = document.graph.keep(strides),
-              .storage = document.add_storage({.blob = std::move(blob)})};
+              .storage = document.add_storage({.blob = numpy_blob(outer, value)})};
   }
 
   Document document;

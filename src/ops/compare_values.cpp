@@ -16,13 +16,7 @@ constexpr std::uint64_t kBlockElements = 1U << 18U;
 
 /// Returns the dtype of a number's real part, or nothing if this dtype cannot be read as numbers.
 std::optional<DType> component(DType dtype) {
-  switch (dtype) {
-    case DType::complex128: return DType::float64;
-    case DType::complex64: return DType::float32;
-    case DType::complex32: return DType::float16;
-    case DType::bcomplex32: return DType::bfloat16;
-    default: break;
-  }
+  dtype = component_dtype(dtype);
   const Family family = facts(dtype).family;
   return is_castable(dtype) || family == Family::integer || family == Family::boolean ? std::optional(dtype)
                                                                                       : std::nullopt;

@@ -1,12 +1,12 @@
 #include "ops/describe_value.h"
 
-#include "base/big_integer.h"
 #include "base/limits.h"
 #include "base/table.h"
 #include "base/text.h"
 #include "formats/program/script_code.h"
 #include "graph/values.h"
 #include "ops/compare_values.h"
+#include "ops/value_summary.h"
 
 namespace ferry::detail {
 
@@ -38,13 +38,10 @@ std::string describe_value(const Document& document, NodeId node) {
   if (const std::optional<NumpyValue> array = as_numpy_value(graph, node))
     return describe_numpy_value(graph, *array);
   switch (graph.kind(node)) {
-    case Kind::boolean: return node == Graph::kTrue ? "True" : "False";
-    case Kind::integer: return std::to_string(graph.integer(node));
-    case Kind::real: {
-      const std::string digits = text("{}", graph.real(node));
-      return digits.find_first_of(".en") == std::string::npos ? digits + ".0" : digits;
-    }
-    case Kind::big_integer: return shortened(big_integer_to_decimal(graph.bytes(node)).value_or("int"), 60);
+    case Kind::boolean:
+    case Kind::integer:
+    case Kind::real:
+    case Kind::big_integer: return value_summary(document, node);
     case Kind::string:
     case Kind::old_string: return text("\"{}\"", shortened(escaped(graph.bytes(node).substr(0, 1000)), 60));
     case Kind::bytes:

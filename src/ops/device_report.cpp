@@ -11,6 +11,7 @@
 #include "graph/rank_parts.h"
 #include "graph/values.h"
 #include "inventory/inventory.h"
+#include "inventory/other_data.h"
 #include "io/sources/url_source.h"
 #include "ops/compact.h"
 #include "ops/device_fixes.h"
@@ -161,6 +162,9 @@ DeviceReport report_devices(const Document& document, const std::optional<std::f
   report.format = to_string(document.format);
   report.unexamined = unexamined_parts(document);
   report.partial = partial_tensors(document);
+  OtherDataSurvey other = survey_other_data(document);
+  report.other_nbytes = other.nbytes;
+  report.other_data = std::move(other.holders);
   tally_devices(outline, listing, report);
   for (const TensorRow& row : listing.rows) {
     if (row.belongs_on) report.strays.push_back({row.path, row.device, *row.belongs_on});

@@ -26,26 +26,24 @@ constexpr std::size_t kMaxPathLength = 80;
 std::string device_name(const Device& device) { return shortened(escaped(device.str()), 24); }
 std::string short_path(std::string_view path) { return shortened(path, kMaxPathLength); }
 
-/// Returns a number with its thousands separated, such as "1,234".
-std::string grouped(std::size_t number) {
-  const std::string words = counted(number, "x");
-  return words.substr(0, words.find(' '));
-}
-
 /// Renders the findings with at most `max_lines` lines in each list.
 class ReportRenderer {
  public:
   ReportRenderer(std::size_t max_lines, bool colour) : max_lines_(max_lines), colour_(colour) {}
 
   std::string render(const DeviceReport& report) {
-    out_ = text("{}: {}, {}, {}\n", styled(report.name, Style::bold, colour_), report.format,
-                counted(report.tensors, "tensor"), human_size(report.nbytes));
+    out_ = text(
+        "{}: {}, {}, {}{}\n", styled(report.name, Style::bold, colour_), report.format,
+        counted(report.tensors, "tensor"), human_size(report.nbytes),
+        report.other_data.empty() ? "" : text(", and {} outside tensors", human_size(report.other_nbytes)));
     add_usage(report.devices);
     add_strays(report.strays);
     add_mentions(report.device_values, "stored torch.device value",
                  "an accelerator here follows --map and --to");
     add_mentions(report.device_strings, "device string", "text follows a move only with --map-strings");
     add_small_views(report.small_views);
+    add_list(report.other_data, "large value", "outside tensors; `ferry show` describes it",
+             [](const OtherData& data) { return human_size(data.nbytes); });
     add_advice(report);
     return std::move(out_);
   }
@@ -138,6 +136,8 @@ class ReportRenderer {
           "No strays, and no tensor is on a GPU. Code that reads its device strings may still ask for one.\n";
     } else if (!report.unexamined.empty() || !report.partial.empty()) {
       out_ += "In what was examined there are no strays, and no tensor is on a GPU.\n";
+    } else if (!report.other_data.empty()) {
+      out_ += "No strays, and its tensors need no GPU. `ferry edit --drop PATH` leaves a large value out.\n";
     } else {
       out_ += styled("Nothing to fix", Style::good, colour_) + ": no strays, and its tensors need no GPU.\n";
     }
@@ -213,9 +213,10 @@ std::string to_json(const DeviceReport& report) {
     json.field("purpose", fix.purpose).field("command", fix.command);
   });
   detail::write_unexamined(json, report.unexamined);
-  json.key("partial").begin_array();
-  for (const std::string& path : report.partial) json.value(path);
-  json.end_array();
+  json.strings("partial", report.partial).field("other_nbytes", report.other_nbytes);
+  detail::write_list(json, "other_data", report.other_data, [&](const OtherData& data) {
+    json.field("path", data.path).field("nbytes", data.nbytes);
+  });
   return json.end_object().finish();
 }
 

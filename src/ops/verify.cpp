@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/json_writer.h"
 #include "formats/nested/archive.h"
 #include "graph/outline.h"
 #include "graph/rank_parts.h"
@@ -22,7 +23,8 @@ bool has_checksum(const Blob& blob) { return blob.crc || (blob.source && blob.so
 
 }  // namespace
 
-VerifyReport verify_document(const Document& document, const Progress& progress) {
+VerifyReport verify_document(const Document& document, const Progress& progress,
+                             const BlobObserver& observe) {
   // Building the outline checks the limits, so a file that passes is within them for every operation.
   const Outline outline(document, {});
   VerifyReport report{.has_checksums = document.has_checksums,
@@ -48,7 +50,7 @@ VerifyReport verify_document(const Document& document, const Progress& progress)
   for (const Attachment& record : records) blobs.push_back(record.blob);
 
   std::vector<StorageId> damaged;
-  for (const BlobDamage& damage : read_blobs(blobs, {}, {.progress = progress})) {
+  for (const BlobDamage& damage : read_blobs(blobs, {}, {.progress = progress, .observe = observe})) {
     if (damage.blob < document.storages.size()) {
       damaged.push_back(static_cast<StorageId>(damage.blob));
       const std::string file = file_holding(document, damaged.back());
@@ -92,3 +94,16 @@ void fail_damaged_storage(const Document& document, StorageId storage, std::stri
 }
 
 }  // namespace ferry::detail
+
+std::string ferry::to_json(const VerifyReport& report, std::string_view name) {
+  detail::JsonWriter json;
+  json.begin_object().field("name", name).key("damage").begin_array();
+  for (const VerifyReport::Damage& damage : report.damage)
+    json.begin_object().strings("paths", damage.paths).field("cause", damage.cause).end_object();
+  json.end_array().key("has_checksums").boolean(report.has_checksums);
+  json.field("nbytes", report.nbytes).field("checked_nbytes", report.checked_nbytes);
+  return json.strings("unexamined", report.unexamined)
+      .strings("partial", report.partial)
+      .end_object()
+      .finish();
+}

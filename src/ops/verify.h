@@ -10,7 +10,9 @@
 
 namespace ferry::detail {
 
-[[nodiscard]] VerifyReport verify_document(const Document& document, const Progress& progress = {});
+/// Blob `i` of the observer is storage `i`, and those beyond the storages are other records.
+[[nodiscard]] VerifyReport verify_document(const Document& document, const Progress& progress = {},
+                                           const BlobObserver& observe = {});
 
 /// Reads `blobs[i]`, which holds bytes of `storages[i]`, as read_blobs() does. Throws as
 /// fail_damaged_storage() does.

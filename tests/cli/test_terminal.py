@@ -5,6 +5,7 @@ import re
 import resource
 import signal
 import subprocess
+import termios
 import time
 from pathlib import Path
 
@@ -31,8 +32,9 @@ def read_to_end(terminal):
     return output.decode().replace("\r\n", "\n")
 
 
-def start_on_terminal(*args, stdout=None, **variables):
+def start_on_terminal(*args, stdout=None, columns=0, **variables):
     ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, columns))
     environment = {"PATH": os.environ["PATH"], "TERM": "xterm", **variables}
     process = subprocess.Popen(["ferry", *args], stdout=stdout or theirs, stderr=theirs, env=environment)
     os.close(theirs)
@@ -51,6 +53,16 @@ def test_colour_is_all_that_a_terminal_adds(checkpoint, command):
     assert "\x1b" not in plain
     assert coloured != plain
     assert COLOUR.sub("", coloured) == plain
+
+
+@pytest.mark.parametrize("line", ["ls", "ls --stats", "ls --depth 9", "show", "check --finite", "diff b.pt"])
+def test_tables_fit_the_terminal_and_keep_paths_whole(line):
+    key = "model.language_model.layers.10.self_attn.query_projection.weight"
+    save({key: torch.full((20, 20, 3, 3), torch.nan)}, "a.pt", "cuda:3")
+    save({key: torch.zeros(20, 20, 3, 3)}, "b.pt")
+    fitted = on_terminal(*line.split(), "a.pt", columns=80, NO_COLOR="1")
+    assert max(map(len, fitted.splitlines())) <= 80
+    assert key in fitted or line == "show"
 
 
 @pytest.mark.parametrize("variables", [{"NO_COLOR": "1"}, {"TERM": "dumb"}])

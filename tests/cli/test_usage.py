@@ -27,7 +27,7 @@ def test_help_lists_every_command_and_is_a_usage_error_only_unasked():
     assert ferry("help").stdout == ferry("-h").stdout == ferry(status=2).stderr == text
 
 
-@pytest.mark.parametrize("command", [*COMMANDS, "convert", "diff", "completion"])
+@pytest.mark.parametrize("command", [*COMMANDS, "show", "check", "convert", "diff", "completion"])
 def test_help_wins_over_other_words_and_its_options_are_in_the_manual(command):
     text = ferry("help", command).stdout
     assert f"Usage: ferry {command} " in text

@@ -95,13 +95,15 @@ def json_lines():
     """From files that have every kind of finding."""
     example = ROOT / "examples/model.ckpt"
     with tempfile.TemporaryDirectory() as folder:
-        a, b = Path(folder, "a.pt"), Path(folder, "b.pt")
+        a, b, c = (Path(folder, f"{name}.pt") for name in "abc")
+        shared = [torch.ones(1), "x" * 100_000]
+        torch.save({"first": shared, "again": shared, "epoch": 3, "name": "x", "path": Path("x")}, c)
         torch.save({"view": torch.zeros(1000)[:1], "device": "cuda:3"}, a)
         torch.save({"view": torch.ones(1)}, b)
         runs = {
             "ls": [["ls", example]],
-            "ls --depth": [["ls", example, "--depth", 1]],
-            "devices": [["devices", example], ["devices", a]],
+            "ls --depth": [["ls", example, "--depth", 1], ["ls", c, "--depth", 1, "--fold"]],
+            "devices": [["devices", example], ["devices", a], ["devices", c]],
             "diff": [["diff", a, b]],
             "edit": [
                 [
@@ -116,6 +118,11 @@ def json_lines():
                 ],
                 ["edit", a, "--to=cpu", "--map-strings", "--untie", "--root=<root>", "--dry-run"],
             ],
+            "ls --stats": [["ls", example, "--stats", "--fold"]],
+            "ls --by-dtype": [["ls", example, "--by-dtype"]],
+            "show": [["show", c, "--depth", 1]],
+            "check": [["check", c, "--only", "cuda", "--weights-only"]],
+            "verify": [["verify", example, Path(folder, "absent.pt")]],
         }
         for name, commands in runs.items():
             for words in commands:

@@ -75,6 +75,38 @@ bool may_hold_checkpoints(const fs::path& folder, std::uint64_t depth) {
   }
 }
 
+/// Visits a folder and those below it, each once. Names lead from the top, and a prefix ends in a slash.
+struct FolderWalk {
+  // NOLINTNEXTLINE(misc-no-recursion): the depth is limited.
+  void run(const fs::path& folder, const Survey& survey, const std::string& prefix = {},
+           std::uint64_t depth = 0) {
+    if (depth == 0) visited.insert(canonical_path(folder));
+    visit(folder, survey, prefix);
+    for (const std::string& name : survey.folders) {
+      if (!visited.insert(canonical_path(folder / name)).second) continue;
+      std::optional<Survey> inner;
+      if (depth < kMaxFolderDepth) {
+        attempt(prefix + name, [&] { inner = survey_folder(folder / name); });
+      } else {
+        unexamined.push_back(text("{} (more than {} folders deep)", escaped(prefix + name), kMaxFolderDepth));
+      }
+      if (inner) run(folder / name, *inner, prefix + name + '/', depth + 1);
+    }
+  }
+
+  std::function<void(const fs::path& folder, const Survey& survey, const std::string& prefix)> visit;
+  /// This runs a step that may fail for one entry alone.
+  std::function<void(const std::string& name, const std::function<void()>& step)> attempt;
+  std::vector<std::string>& unexamined;
+  std::set<fs::path> visited{};
+};
+
+/// Opening a pipe that a folder happens to hold could wait for ever.
+void refuse_streams(const fs::path& path) {
+  if (file_kind(path) == FileKind::other)
+    fail(ErrorKind::format, text("{} is a pipe or a device.", escaped(path.string())), "Name it to read it.");
+}
+
 /// Reads every checkpoint in and below a folder. One that cannot be read is noted, and stops nothing.
 class FolderReader {
  public:
@@ -85,17 +117,16 @@ class FolderReader {
   }
 
   void read(const Survey& survey) {
-    visited_.insert(canonical_path(top_));
-    add_folder("", survey, 0);
+    FolderWalk{std::bind_front(&FolderReader::add_folder, this),
+               std::bind_front(&FolderReader::attempt, this), document_.unexamined}
+        .run(top_, survey);
     if (!document_.origin.members.empty()) return;
     if (first_error_) std::rethrow_exception(first_error_);
     fail_folder(top_, document_.unexamined);
   }
 
  private:
-  // NOLINTNEXTLINE(misc-no-recursion): the depth is limited.
-  void add_folder(const std::string& prefix, const Survey& survey, std::uint64_t depth) {
-    const fs::path folder = prefix.empty() ? top_ : top_ / prefix.substr(0, prefix.size() - 1);
+  void add_folder(const fs::path& folder, const Survey& survey, const std::string& prefix) {
     note_unread(survey, prefix, document_);
     if (!survey.weights.empty()) {
       warn_of_rivals(folder, survey, survey.rivals, document_);
@@ -115,25 +146,12 @@ class FolderReader {
     }
     for (const std::string& name : survey.files) {
       attempt(prefix + name, [&] {
-        if (file_kind(folder / name) == FileKind::other)
-          fail(ErrorKind::format, text("{} is a pipe or a device.", escaped((folder / name).string())),
-               "Name it to read it.");
+        refuse_streams(folder / name);
         Document member =
             read_within(document_, [&](Document& part) { read_path(folder / name, part, &pool_); });
         note_member(folder / name, member);
         collection_.add(prefix + name, std::move(member));
       });
-    }
-    for (const std::string& name : survey.folders) {
-      if (!visited_.insert(canonical_path(folder / name)).second) continue;
-      std::optional<Survey> inner;
-      if (depth < kMaxFolderDepth) {
-        attempt(prefix + name, [&] { inner = survey_folder(folder / name); });
-      } else {
-        document_.unexamined.push_back(
-            text("{} (more than {} folders deep)", escaped(prefix + name), kMaxFolderDepth));
-      }
-      if (inner) add_folder(prefix + name + '/', *inner, depth + 1);
     }
   }
 
@@ -174,7 +192,6 @@ class FolderReader {
   Document& document_;
   Collection collection_;
   FilePool pool_;
-  std::set<fs::path> visited_;
   std::uint64_t entries_ = 0;
   std::exception_ptr first_error_;
 };
@@ -206,6 +223,39 @@ void read_folder(const fs::path& folder, Document& document) {
   warn_of_rivals(folder, survey, std::move(rivals), document);
   document.origin.companions = std::move(survey.files);
   std::ranges::move(survey.folders, std::back_inserter(document.origin.companions));
+}
+
+std::vector<std::string> for_each_checkpoint(const fs::path& top, const CheckpointVisitor& visitor) {
+  std::vector<std::string> unexamined;
+  bool has_any = false;
+  const auto attempt = [&](const std::string& name, const std::function<void()>& step) {
+    try {
+      step();
+    } catch (const Error& error) {
+      has_any = true;
+      visitor.unreadable(escaped((top / name).string()), error);
+    }
+  };
+  const auto visit = [&](const fs::path& folder, const Survey& survey, const std::string& prefix) {
+    for (const std::string& part : survey.unexamined)
+      unexamined.push_back(escaped((folder / "").string()) + part);
+    std::set<std::string> names(survey.files.begin(), survey.files.end());
+    names.insert(survey.rivals.begin(), survey.rivals.end());
+    if (!survey.weights.empty()) names.insert(survey.weights);
+    for (const std::string& name : names) {
+      attempt(prefix + name, [&] {
+        refuse_streams(folder / name);
+        Document document;
+        name == survey.weights ? read_weights(folder, name, document) : read_path(folder / name, document);
+        report_unopened_files(document);
+        has_any = true;
+        visitor.opened(document);
+      });
+    }
+  };
+  FolderWalk{visit, attempt, unexamined}.run(top, survey_folder(top));
+  if (!has_any) fail_folder(top, unexamined);
+  return unexamined;
 }
 
 Document open_whole_folder(const fs::path& folder) {

@@ -92,6 +92,7 @@ bool looks_like_legacy(std::string_view head) {
 void read_torch_legacy(const SourcePtr& source, Document& document) {
   Cursor cursor(*source, document.name);
   document.format = Format::torch_legacy;
+  document.vocabulary.is_legacy = true;
   document.root = read_legacy(source, cursor, document, false);
   document.trailing_bytes = cursor.remaining();
 }

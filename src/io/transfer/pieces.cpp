@@ -37,6 +37,18 @@ void process_bytes(Piece& piece, std::span<const std::byte> stored, std::span<st
   }
 }
 
+/// Shows an observer the stored bytes that follow the first `done` of a piece.
+void show(const Piece& piece, std::uint64_t done, std::span<const std::byte> bytes, const PieceHooks& hooks) {
+  if (!hooks.observe || piece.out != nullptr) return;
+  Buffer buffer;
+  if (piece.filter != nullptr) {
+    const std::span<std::byte> converted = buffer.get(piece.converted(bytes.size()));
+    piece.filter->apply(bytes.data(), converted.data(), bytes.size() / piece.filter->in_unit());
+    bytes = converted;
+  }
+  hooks.observe(piece.blob, piece.converted(piece.stored_offset + done), bytes);
+}
+
 void read_separately(const WantedRange& range, Piece& piece, Buffer& buffer, const PieceHooks& hooks) {
   const std::size_t request = read_costs(*range.source).request;
   try {
@@ -47,7 +59,9 @@ void read_separately(const WantedRange& range, Piece& piece, Buffer& buffer, con
         range.source->read(range.offset + done, out);
         checksum_unfiltered(piece, out);
       } else {
-        process_bytes(piece, fetch(*range.source, range.offset + done, size, buffer), out);
+        const std::span<const std::byte> stored = fetch(*range.source, range.offset + done, size, buffer);
+        process_bytes(piece, stored, out);
+        show(piece, done, stored, hooks);
       }
       hooks.advance(size);
     }
@@ -78,6 +92,7 @@ bool read_together(const Run& run, std::span<Piece> pieces, Buffer& buffer, cons
 
 void process_piece(Piece& piece, std::span<const std::byte> stored, const PieceHooks& hooks) {
   process_bytes(piece, stored, destination(piece, 0, stored.size(), hooks));
+  show(piece, 0, stored, hooks);
 }
 
 void read_pieces(const Run& run, std::span<Piece> pieces, Buffer& buffer, const PieceHooks& hooks) {

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "io/blob.h"
+#include "io/transfer/read_blobs.h"
 #include "io/transfer/read_plan.h"
 
 namespace ferry::detail {
@@ -22,6 +23,7 @@ struct Piece {
   std::byte* out = nullptr;  ///< If this is null, the bytes are only checksummed.
   bool checksum_stored = false;
   bool checksum_out = false;
+  std::uint64_t stored_offset = 0;  ///< This is where it starts in its blob. Only an observer needs it.
 
   // Processing the piece sets these.
   std::uint32_t stored_crc = 0;
@@ -37,6 +39,7 @@ struct Piece {
 struct PieceHooks {
   std::function<void(std::span<std::byte>)> prepare{};  ///< See ReadOptions::prepare.
   std::function<void(std::uint64_t)> advance{};         ///< It gets the count of stored bytes just done.
+  BlobObserver observe{};
 };
 
 /// Processes a piece whose stored bytes are all in memory.

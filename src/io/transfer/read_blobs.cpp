@@ -12,6 +12,7 @@ namespace {
 
 /// Larger blobs are shared among threads in pieces of this size.
 constexpr std::uint64_t kPieceSize = 8 * kMiB;
+static_assert(kPieceSize / 4 % kObservedInOrder == 0, "A cast shrinks a piece to a quarter at most.");
 
 /// In a typical checkpoint, a record's header with its name and padding fits in this many bytes.
 constexpr std::uint64_t kTypicalHeaderSize = 512;
@@ -25,6 +26,7 @@ struct Work {
     const bool sequential = blob.source && blob.source->access() == Source::Access::sequential;
     for (std::uint64_t done = 0; done < blob.stored_size; done += piece.stored_size) {
       piece.stored_size = sequential ? blob.stored_size : std::min(kPieceSize, blob.stored_size - done);
+      piece.stored_offset = done;
       ranges.push_back({blob.source.get(), offset + done, piece.stored_size, pieces.size()});
       pieces.push_back(piece);
       if (piece.out != nullptr) piece.out += piece.converted(piece.stored_size);
@@ -72,7 +74,8 @@ std::vector<Piece> read_small_records(std::span<const Blob> blobs, std::span<std
       const auto distance = blob.framing->data_offset(record.first(blob.framing->header_size));
       if (!distance || *distance + blob.stored_size > record.size()) continue;
       Piece& piece = pieces[range.index].emplace(first_piece(blobs, range.index, destinations, options));
-      process_piece(piece, record.subspan(*distance, blob.stored_size), {.prepare = options.prepare});
+      process_piece(piece, record.subspan(*distance, blob.stored_size),
+                    {.prepare = options.prepare, .observe = options.observe});
     }
   });
   std::vector<Piece> done;
@@ -128,7 +131,8 @@ std::vector<BlobDamage> read_blobs(std::span<const Blob> blobs, std::span<std::b
   }
 
   WorkerGroup workers(options.progress, total);
-  const PieceHooks hooks{options.prepare, [&](std::uint64_t bytes) { workers.advance(bytes); }};
+  const PieceHooks hooks{options.prepare, [&](std::uint64_t bytes) { workers.advance(bytes); },
+                         options.observe};
   for_each_run(merge_ranges(work.ranges), workers,
                [&](const Run& run, Buffer& buffer) { read_pieces(run, work.pieces, buffer, hooks); });
   return find_damage(blobs, work.pieces, std::move(causes), options);
