@@ -118,9 +118,10 @@ class Tree {
     const path = element("span", "path", element("span", "twisty"), element("span", "name", node.name));
     if (node.isFlagged) path.append(mark(node.strays > 0));
     const devices = Array.from(node.shares, ([device]) => device);
-    const swatches = element("span", "devices", ...devices.slice(0, 4).map((device) => painted("swatch", device)));
+    const swatches = element("span", "devices");
+    if (devices.length > 4) swatches.append(counted(devices.filter((device) => device.name).length, "device"));
+    else swatches.append(...devices.map((device) => painted("swatch", device)));
     if (devices.length === 1) swatches.append(element("span", "name", devices[0].name ?? "none"));
-    if (devices.length > 4) swatches.append(`+${devices.length - 4}`);
     const type = node.children ? (node.tensors ? counted(node.tensors, "tensor") : "") : node.type;
     const isShared = node.bytes === 0 && node.note;
     const size = isShared ? "shared" : node.bytes || node.tensors ? humanSize(node.bytes) : "";
