@@ -109,6 +109,21 @@ def test_sizes_are_rounded_as_the_command_rounds_them(show):
     assert page.each(".row .size") == printed
 
 
+def test_data_outside_tensors_takes_its_share(show):
+    state = {
+        "state_dict": {"weight": torch.ones(6)},
+        "hyper_parameters": {"set": np.zeros(100_000), "lr": 0.1},
+    }
+    page = show(save(state, "a.pt"))
+    size = ferry("devices", "a.pt").stdout.splitlines()[0].split(", and ")[1]
+    assert page.each("#facts") == [f"torch-zip · 1 tensor · 24 B · {size}"]
+    assert "1 large value" in headings(page)
+    assert page.each(".cell") == ["hyper_parameters/set781.2 KiBnot tensors"]
+    assert leaf_paths(page) == ["state_dict/weight", "hyper_parameters/set", "<small values>"]
+    page = show(markup=tensorferry.open("a.pt").inventory("hyper_parameters").to_html())
+    assert leaf_paths(page) == ["hyper_parameters/set"]
+
+
 def test_a_stray_of_four_bytes_is_marked_and_can_be_clicked(show):
     state = {"net.weight": torch.zeros(500_000), "net.scale": torch.ones(1)}
     page = show(save(state, "a.pt", "cuda:0", {"net.scale": "cpu"}))

@@ -120,6 +120,21 @@ void add_sections(const DeviceReport& report, Page& page) {
   }
 }
 
+/// `total` is the size of all data outside tensors, if that is known. As in the text, the small values count
+/// only beside large ones.
+void add_other_data(const std::vector<OtherData>& holders, std::uint64_t total, Page& page) {
+  Page::Findings large{"large value", "This is data outside tensors, which ferry show describes."};
+  for (const OtherData& holder : holders) {
+    large.entries.push_back({page.leaves.size(), human_size(holder.nbytes)});
+    page.leaves.push_back(
+        {.path = escaped(holder.path), .nbytes = holder.nbytes, .type = "data outside tensors"});
+    total -= std::min(total, holder.nbytes);
+  }
+  page.other_findings.push_back(std::move(large));
+  if (!holders.empty() && total > 0)
+    page.leaves.push_back({.path = "<small values>", .nbytes = total, .type = "data outside tensors"});
+}
+
 void add_report_findings(const DeviceReport& report, Page& page) {
   LeafFinder finder(page.leaves);
   for (const DeviceReport::Stray& stray : report.strays) {
@@ -135,8 +150,7 @@ void add_report_findings(const DeviceReport& report, Page& page) {
   add_mentions(report.device_values,
                {"stored torch.device value", "An accelerator here follows --map and --to."}, "torch.device");
   add_mentions(report.device_strings,
-               {"device string", "Text does not follow --map alone, so check the code that reads it."},
-               "device string");
+               {"device string", "Text follows --map and --to only with --map-strings."}, "device string");
   Page::Findings views{"small view", "A view is saved with its whole storage."};
   for (const DeviceReport::SmallView& view : report.small_views) {
     views.entries.push_back(
@@ -178,6 +192,7 @@ std::string to_html(const DeviceReport& report, const Inventory& inventory) {
                     .plain_text = to_text(report)};
   if (page.leaves.empty()) detail::add_sections(report, page);
   detail::add_report_findings(report, page);
+  detail::add_other_data(report.other_data, report.other_nbytes, page);
   if (!report.partial.empty()) page.gaps.push_back(detail::rank_part_clause("This", report.partial));
   return detail::render_page(page);
 }
@@ -193,11 +208,12 @@ std::string to_html(const Inventory& inventory) {
     if (const TensorRow& row = inventory.tensors[i]; row.belongs_on)
       page.strays.entries.push_back({i, detail::stray_text(row.device, *row.belongs_on)});
   }
+  detail::add_other_data(inventory.other_data, 0, page);
   if (is_live) {
     detail::add_live_advice(inventory.tensors, page);
   } else {
     page.gaps.emplace_back(
-        "Anything but these tensors. The checkpoint's device_report() covers the rest, and offers fixes");
+        "Anything not listed here. The checkpoint's device_report() covers the rest, and offers fixes");
   }
   return detail::render_page(page);
 }
