@@ -15,8 +15,10 @@ constexpr std::size_t kGap = 2;
 /// A wider cell overflows its column, so that one 200-character key does not push every row off the screen.
 constexpr std::size_t kWidestColumn = 100;
 
-/// Fitting a table makes no column narrower than this.
-constexpr std::size_t kNarrowestColumn = 12;
+/// Fitting a table makes no column narrower than this, which leaves most shapes whole.
+constexpr std::size_t kNarrowestColumn = 20;
+/// Only the first, whose cells can have a line to themselves, then goes down to this.
+constexpr std::size_t kNarrowestFirstColumn = 6;
 /// A last column with less room than this goes on the next line, under this indent.
 constexpr std::size_t kNarrowestProse = 28;
 constexpr std::size_t kProseIndent = 4;
@@ -192,6 +194,8 @@ std::vector<std::size_t> Table::fitted_widths(std::size_t indent) const {
       if (aligns_[i] == Align::left && widths[i] > (widest != nullptr ? *widest : kNarrowestColumn))
         widest = &widths[i];
     }
+    if (widest == nullptr && aligns_.front() == Align::left && widths.front() > kNarrowestFirstColumn)
+      widest = widths.data();
     if (widest == nullptr) break;
     --*widest;
   }
@@ -208,6 +212,9 @@ std::string Table::render(bool colour, std::size_t indent) const {
   for (const Cell& cell : cells_) {
     const std::string_view content = std::string_view(contents_).substr(begin, cell.end - begin);
     const std::size_t padding = widths[column] - std::min<std::size_t>(cell.width, widths[column]);
+    // The columns that still do not fit share a further line, where they stay under their headings.
+    if (lines.limit != 0 && column > 0 && widths[column] > 0 && start + widths[column] > lines.limit)
+      start = indent + widths.front() + kGap;
     const std::size_t from = start + (aligns_[column] == Align::right ? padding : 0);
     if (lines.limit == 0 || from + cell.width <= lines.limit) {
       if (!content.empty()) lines.write(content, cell.width, from, cell.style);

@@ -65,6 +65,14 @@ def test_tables_fit_the_terminal_and_keep_paths_whole(line):
     assert key in fitted or line == "show"
 
 
+@pytest.mark.parametrize(("option", "count"), [("--fold", 4), ("--stats", 6)])
+def test_columns_that_do_not_fit_share_a_line(option, count):
+    save({"encoder.embeddings.word.weight": torch.full((200, 100, 3, 3), -0.001234)}, "a.pt", "cuda:3")
+    lines = on_terminal("ls", option, "a.pt", columns=60, NO_COLOR="1").splitlines()
+    assert max(map(len, lines)) <= 60
+    assert len(lines) == count
+
+
 @pytest.mark.parametrize("variables", [{"NO_COLOR": "1"}, {"TERM": "dumb"}])
 @pytest.mark.parametrize("line", ["devices a.pt", "ls absent.pt", "--help"])
 def test_colour_can_be_switched_off(checkpoint, line, variables):
