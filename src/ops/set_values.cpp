@@ -15,6 +15,7 @@
 #include "ops/describe_value.h"
 #include "ops/device_report.h"
 #include "ops/json_value.h"
+#include "ops/omegaconf.h"
 #include "ops/path_editor.h"
 
 namespace ferry::detail {
@@ -159,9 +160,52 @@ class Setter {
       refuse(path, "it is a key or a member of a set", "Set the whole dict or set.");
     if (entry.slot == Entry::Slot::field)
       refuse(path, "it is part of how an object is rebuilt", "Set a value within it, or the whole object.");
-    const NodeId value = parse(entry.node);
-    warn_of_new_type(path, entry.node, value);
-    record(path, brief_value(document_, entry.node), value, editor.replace(value));
+    const NodeId wrapped = omegaconf_attribute(graph_, entry.node, "_val");
+    if (wrapped == kNoNode && is_config_entry(entry.node)) {
+      refuse(path, "it is a list or a dict within an OmegaConf config",
+             text("Set the values under {}/_content one by one.", path));
+    }
+    const NodeId old = wrapped == kNoNode ? entry.node : wrapped;
+    const NodeId value = parse(old);
+    if (wrapped != kNoNode && has_contents(graph_, value))
+      refuse(path, "it is a single value of an OmegaConf config",
+             "Give a number, text, true, false or null.");
+    warn_of_new_type(path, old, value);
+    record(path, brief_value(document_, old), value,
+           wrapped == kNoNode ? editor.replace(value) : rewrap(editor.writable(), value));
+  }
+
+  [[nodiscard]] bool is_config_entry(NodeId node) const {
+    const NodeId parent = omegaconf_attribute(graph_, node, "_parent");
+    return parent != kNoNode && parent != Graph::kNone;
+  }
+
+  /// Puts `value` into a node of an OmegaConf config, which would break if the node itself were replaced.
+  NodeId rewrap(NodeId node, NodeId value) {
+    const NodeId home = homes_in(node).back();
+    std::vector<NodeId> pairs(graph_.items(home).begin(), graph_.items(home).end());
+    for (std::size_t i = 0; i < pairs.size(); i += 2) {
+      if (graph_.is_string(pairs[i], "_val")) pairs[i + 1] = value;
+    }
+    transaction_.assign_items(graph_, home, pairs);
+    return node;
+  }
+
+  /// A config would not see a new attribute as an entry, and its `_content` may hold only its own nodes.
+  void refuse_new_config_key(const PathEditor& editor, NodeId owner, std::string_view name) const {
+    const NodeId content = omegaconf_attribute(graph_, owner, "_content");
+    if (graph_.is(content, Kind::dict) && graph_.find(content, name) != kNoNode) {
+      std::string meant = selector_.size() == 1 ? "_content/" : editor.path() + "/_content/";
+      append_segment(meant, Segment::name(name));
+      refuse(escaped(selector_.text()), "an OmegaConf config keeps its entries under _content",
+             "Try " + set_option(meant, json_));
+    }
+    const auto is_entry = [&](NodeId item) { return is_config_entry(item); };
+    if (content != kNoNode ||
+        (graph_.is(owner, Kind::dict) && std::ranges::any_of(graph_.items(owner), is_entry))) {
+      refuse(escaped(selector_.text()), "it would be a new key of an OmegaConf config",
+             "`ferry show` lists the keys that it has. To add one, use OmegaConf itself.");
+    }
   }
 
   void warn_of_new_type(const std::string& path, NodeId old, NodeId value) {
@@ -232,6 +276,7 @@ class Setter {
         graph_.is_call(old_owner, "collections", "OrderedDict") && graph_.mapping(old_owner) == kNoNode;
     if (!name || (!is_empty_mapping && homes_in(old_owner).empty())) return;
     refuse_program(editor);
+    refuse_new_config_key(editor, old_owner, *name);
     const NodeId owner = editor.writable();
     if (is_empty_mapping) transaction_.assign(graph_.object(owner).pairs, graph_.add_container(Kind::dict));
     std::string path = selector_.size() == 1 ? "" : editor.path() + '/';

@@ -7,6 +7,7 @@
 #include "graph/values.h"
 #include "inventory/size_walk.h"
 #include "io/buffer.h"
+#include "ops/omegaconf.h"
 #include "ops/value_summary.h"
 
 namespace ferry::detail {
@@ -41,6 +42,9 @@ struct Branch {
 bool is_clutter(const Graph& graph, const Entry& entry) {
   if (entry.is_state_dict_metadata()) return true;
   if (entry.slot != Entry::Slot::attribute || !entry.segment.text.starts_with('_')) return false;
+  if (entry.same_as != kNoEntry && entry.segment.is_name("_parent") &&
+      omegaconf_attribute(graph, entry.node, "_content") != kNoNode)
+    return true;
   if (!graph.is_call(entry.node, "collections", "OrderedDict"))
     return entry.node == Graph::kNone ||
            (graph.kind(entry.node) > Kind::global && graph.kind(entry.node) <= Kind::dict &&

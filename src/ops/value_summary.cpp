@@ -14,6 +14,7 @@
 #include "graph/values.h"
 #include "kernels/summary.h"
 #include "ops/compare_bytes.h"
+#include "ops/omegaconf.h"
 
 namespace ferry::detail {
 namespace {
@@ -116,6 +117,8 @@ bool spell(const Document& document, NodeId node, std::size_t depth, std::string
   const Graph& graph = document.graph;
   if (const std::optional<std::string> leaf = spell_leaf(document, node))
     return (out += *leaf).size() <= kLongestValue;
+  if (const NodeId wrapped = omegaconf_attribute(graph, node, "_val"); wrapped != kNoNode)
+    return depth < kDeepestValue && spell(document, wrapped, depth + 1, out);
   if (const auto scalar = comparable_numpy_value(document, node)) {
     const std::string number =
         scalar->is_scalar ? number_text(plain_value(document, node), scalar->type.size < 8) : "";
