@@ -25,6 +25,7 @@ void PickleVocabulary::merge(const PickleVocabulary& other) {
   for (std::size_t op = 0; op < opcodes.size(); ++op) opcodes.at(op) = opcodes.at(op) || other.opcodes.at(op);
   globals.insert(other.globals.begin(), other.globals.end());
   is_legacy = is_legacy || other.is_legacy;
+  is_misplaced = is_misplaced || other.is_misplaced;
 }
 
 std::vector<StorageId> gathered_inputs(const Document& document, StorageId storage) {

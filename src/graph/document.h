@@ -125,7 +125,8 @@ struct RootSection {
 struct PickleVocabulary {
   std::array<bool, 256> opcodes{};
   std::set<std::string, std::less<>> globals{};  ///< Each is "module\nname".
-  bool is_legacy = false;  ///< If true, one of them is in the format of PyTorch 1.5 and earlier.
+  bool is_legacy = false;     ///< If true, one of them is in the format of PyTorch 1.5 and earlier.
+  bool is_misplaced = false;  ///< If true, one of them is in a zip file that PyTorch's reader refuses.
 
   void merge(const PickleVocabulary& other);
 };

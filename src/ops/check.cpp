@@ -34,6 +34,20 @@ std::string non_finite_clause(std::uint64_t nans, std::uint64_t infinities) {
   return counts.empty() ? "" : "holds " + listed(counts);
 }
 
+bool may_hold_floats(const NumpyType& type) { return type.code.find_first_of("fcV") == 0; }
+
+/// Returns true if the state of `node` has raw bytes beside a dtype, as that of any subclass of ndarray does.
+bool is_unread_array(const Graph& graph, NodeId node) {
+  if (!graph.is(node, Kind::object) || !graph.is(graph.object(node).state, Kind::tuple)) return false;
+  const std::span<const NodeId> state = graph.items(graph.object(node).state);
+  const auto is_data = [&](NodeId item) { return is_bytes(graph, item) || graph.is(item, Kind::old_string); };
+  const auto is_float_type = [&](NodeId item) {
+    const std::optional<NumpyType> type = as_numpy_type(graph, item);
+    return type ? may_hold_floats(*type) : graph.is_call(item, "numpy", "dtype");
+  };
+  return std::ranges::any_of(state, is_float_type) && std::ranges::any_of(state, is_data);
+}
+
 /// An outline whose entries know whether the caller has exempted them.
 struct Scope {
   Scope(const Document& document, Focus focus, const CheckOptions& options)
@@ -185,7 +199,10 @@ class Checker {
     if (graph_.is(node, Kind::real))
       return std::isfinite(graph_.real(node)) ? Finding() : single(std::isnan(graph_.real(node)));
     const std::optional<NumpyValue> array = comparable_numpy_value(document_, node);
-    if (!array || array->type.code.find_first_of("fcV") != 0) return {};
+    if (!array)
+      return is_unread_array(graph_, node) ? Finding{"a masked array or another kind that is not read"}
+                                           : Finding();
+    if (!may_hold_floats(array->type)) return {};
     if (!array->type.dtype) return {"a numpy dtype that PyTorch lacks"};
     const Summary found = summarize_array(document_, *array);
     if (found.nans + found.infinities == 0) return {};
@@ -225,6 +242,7 @@ CheckReport::File check_document(const Document& document, const CheckOptions& o
   CheckReport::File file = Checker(document, options).run();
   if (!options.weights_only) return file;
   if (!as_it_would_be_saved) {
+    check_file_name(document, file);
     check_weights_only(document, file);
     return file;
   }

@@ -24,7 +24,8 @@ constexpr auto kRuleWords = std::to_array<RuleWords>({
     {"no_strays", "stray", "`ferry devices FILE` gives the command that puts the strays with their weights."},
     {"finite", "not finite", "`--ignore SELECTOR` exempts values that are meant to be so, such as a mask."},
     {"weights_only", "weights_only",
-     "`ferry edit FILE -o OUT` writes today's torch format, and `--drop PATH` leaves a value out."},
+     "`ferry edit FILE -o OUT` writes today's torch format. With it, `--drop PATH` leaves a value out, and "
+     "`--state-dict` takes only the weights of a whole module or a program."},
 });
 
 const RuleWords& words_for(CheckRule rule) { return kRuleWords.at(static_cast<std::size_t>(rule)); }

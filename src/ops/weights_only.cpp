@@ -77,6 +77,8 @@ std::string format_obstacle(const Document& document) {
   if (document.program) return text("torch.load does not open {} under weights_only", program_noun(document));
   if (document.origin.archive) return "torch.load does not open an archive";
   if (document.origin.compression != Compression::none) return "torch.load does not open a compressed file";
+  if (document.vocabulary.is_misplaced)
+    return "torch.load opens only a zip file with a version and all records in one folder";
   switch (document.format) {
     case Format::pickle: return "torch.load does not open a plain pickle";
     case Format::joblib: return "torch.load does not open a joblib file";
@@ -135,6 +137,20 @@ void place_globals(const Document& document, std::set<std::string> refused, Chec
 }
 
 }  // namespace
+
+void check_file_name(const Document& document, CheckReport::File& file) {
+  const std::string_view name = std::string_view(document.name).substr(document.name.rfind('/') + 1);
+  // A pipe or a blob of a cache has no extension, and will be loaded under another name.
+  if (name.find('.') == std::string_view::npos) return;
+  const bool is_named_so = name.substr(0, name.find('?')).ends_with(".safetensors");
+  if (document.format == (is_named_so ? Format::torch_zip : Format::safetensors)) {
+    file.violations.push_back(
+        {CheckRule::weights_only,
+         {},
+         text("it is {}, and torch.load goes by whether the name ends in .safetensors, so rename it",
+              to_string(document.format))});
+  }
+}
 
 void check_weights_only(const Document& document, CheckReport::File& file) {
   const auto refuse = [&](std::string cause) {

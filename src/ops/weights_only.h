@@ -10,4 +10,7 @@ namespace ferry::detail {
 /// Adds to `file` a violation for each obstacle, and the classes among them.
 void check_weights_only(const Document& document, CheckReport::File& file);
 
+/// Adds a violation if the file's name makes `torch.load` take it for another format.
+void check_file_name(const Document& document, CheckReport::File& file);
+
 }  // namespace ferry::detail

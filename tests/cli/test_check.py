@@ -6,6 +6,7 @@ import math
 import pickle
 import shutil
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -199,6 +200,47 @@ def test_files_that_torch_load_does_not_open():
     for file in ("a.pt.gz", "a.pkl", "script.pt"):
         assert not stock_loads(file)
         assert violations(file, "--weights-only") == [("weights_only", None)]
+
+
+@pytest.mark.parametrize(
+    ("folder", "extra", "lacks"),
+    [("a/", "a/note", ""), ("", "", ""), ("a/b/", "", ""), ("a/", "__MACOSX/._a", ""), ("a/", "", "version")],
+)
+def test_weights_only_agrees_with_pytorch_on_files_that_were_zipped_again(folder, extra, lacks):
+    torch.save({"w": torch.ones(1)}, "a.pt")
+    with zipfile.ZipFile("b.pt", "w") as archive:
+        for name, content in records("a.pt").items():
+            if name != lacks:
+                archive.writestr(folder + name, content)
+        if extra:
+            archive.writestr(extra, b"x")
+    checked("b.pt", "--weights-only", status=0 if stock_loads("b.pt") else 1)
+    ferry("edit", "b.pt", "-o", "c.pt")
+    assert stock_loads("c.pt")
+
+
+def test_weights_only_minds_the_name_as_torch_load_does():
+    safetensors.torch.save_file({"w": torch.ones(1)}, "a.bin")
+    torch.save({"w": torch.ones(1)}, "b.safetensors")
+    assert not stock_loads("a.bin")
+    for wrong, right in (("a.bin", "a.safetensors"), ("b.safetensors", "b.bin")):
+        assert "rename it" in checked(wrong, "--weights-only")[0]["violations"][0]["cause"]
+        checked(shutil.move(wrong, right), "--weights-only", status=0)
+
+
+def test_the_advice_for_a_whole_module_or_a_program_works():
+    torch.save(nn.Linear(1, 1), "module.pt")
+    for file in ("module.pt", FIXTURES / "torchscript.pt"):
+        assert "--state-dict" in ferry("check", file, "--weights-only", status=1).stdout
+        ferry("edit", file, "--state-dict", "-o", "weights.pt")
+        assert stock_loads("weights.pt")
+
+
+@pytest.mark.parametrize("array", [np.ma.array([math.nan]), np.rec.array([(math.nan,)], dtype=[("x", "f4")])])
+def test_an_array_that_is_not_read_gets_no_all_clear(array):
+    torch.save({"scores": array, "counts": np.ma.array([1])}, "a.pt")
+    (part,) = checked("a.pt", "--finite", status=0)[0]["unexamined"]
+    assert part.startswith("scores (")
 
 
 def test_verify_as_json():

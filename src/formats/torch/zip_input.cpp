@@ -64,6 +64,13 @@ std::string_view find_root_folder(const ZipReader& zip, const std::string& file)
   return root;
 }
 
+/// PyTorch's reader wants every record in one top-level folder, and a version among them.
+bool has_stock_layout(const ZipReader& zip, std::string_view folder, const ArchiveReader& archive) {
+  const auto is_inside = [&](const ZipEntry& entry) { return entry.name.starts_with(folder); };
+  return std::ranges::count(folder, '/') == 1 && std::ranges::all_of(zip.entries(), is_inside) &&
+         (archive.find("version") != nullptr || archive.find(".data/version") != nullptr);
+}
+
 /// Keeps the records that someone added to the archive.
 void read_attachments(const ZipReader& zip, std::string_view folder, Document& document) {
   for (const ZipEntry& entry : zip.entries()) {
@@ -105,6 +112,7 @@ void read_torch_zip(const SourcePtr& source, Document& document) {
   ArchiveReader archive(zip, folder, document);
   if (archive.find("constants.pkl") != nullptr) return read_torchscript(zip, folder, document);
   document.format = Format::torch_zip;
+  document.vocabulary.is_misplaced = !has_stock_layout(zip, folder, archive);
   read_attachments(zip, folder, document);
   const auto first = static_cast<NodeId>(document.graph.size());
   document.root = read_root(archive, document);
