@@ -151,7 +151,8 @@ void warn_of_ties(const std::vector<Tie>& ties, OutputPlan& plan) {
     names.push_back(text("{} (tied to {})", escaped(tie.name), escaped(tie.target)));
   plan.warnings.push_back(
       text("Safetensors stores a tied tensor once. tensorferry restores the tie, but other readers will not "
-           "see {}. For a reader that needs every key, add --untie (untie in the API).",
+           "see {}. For a reader that needs every key, add --untie (after a save from Python, run ferry edit "
+           "with it, or pass untie to Checkpoint's edit).",
            listed(names)));
 }
 
