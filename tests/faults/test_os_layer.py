@@ -21,6 +21,8 @@ def test_each_writer_takes_the_steps_of_the_expected_implementation(run, writer)
     outcome = run(Job(writer, "in.pt", "out", {"FAULT": "none"}))
     assert outcome.status == 0, outcome.log
     particular = {"renameat"} if PORTABLE_OS else {"fallocate", "linkat"}
+    if writer == "PyTorch's writer":  # Its size is not known beforehand.
+        particular -= {"fallocate"}
     assert set(outcome.steps) == {"pwrite", "fsync", *particular}
 
 

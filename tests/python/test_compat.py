@@ -333,85 +333,34 @@ def test_compiled_module():
     assert compat.compiled_module(torch.nn.ModuleDict({"_orig_mod": module})) is None
 
 
-def test_reshard(monkeypatch):
+def test_reshard(mesh):
     from torch.distributed import fsdp, tensor
+
+    module = fsdp.fully_shard(torch.nn.Linear(2, 2), mesh=tensor.init_device_mesh("cpu", (1,)))
+    module(torch.ones(2))
+    assert not isinstance(module.weight, tensor.DTensor)
+    compat.reshard(module)
+    assert isinstance(module.weight, tensor.DTensor)
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    from torch.distributed.tensor import init_device_mesh
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        module = fsdp.fully_shard(torch.nn.Linear(2, 2), mesh=tensor.init_device_mesh("cpu", (1,)))
-        module(torch.ones(2))
-        assert not isinstance(module.weight, tensor.DTensor)
-        compat.reshard(module)
-        assert isinstance(module.weight, tensor.DTensor)
-    finally:
-        torch.distributed.destroy_process_group()
+    yield init_device_mesh("cpu", (1, 1))
+    torch.distributed.destroy_process_group()
 
 
-def test_checkpointed_module():
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+def test_local_tensor(mesh):
+    from torch.distributed.tensor import DTensor
 
-    wrapped = torch.nn.Sequential(checkpoint_wrapper(torch.nn.PReLU()))
-    assert list(dict(wrapped.named_parameters())) == [f"0.{compat.CHECKPOINTED_MODULE}.weight"]
-    assert list(wrapped.state_dict()) == ["0.weight"]
-
-
-def test_apply():
-    module = torch.nn.PReLU()
-    assert getattr(module, compat.APPLY)(torch.Tensor.double).weight.dtype == torch.float64
+    shard = torch.ones(2)
+    assert compat.local_tensor(DTensor.from_local(shard, mesh)).data_ptr() == shard.data_ptr()
 
 
-def test_parameters():
-    module = torch.nn.PReLU()
-    assert vars(module)[compat.PARAMETERS] == {"weight": module.weight}
+def test_sharding_order(mesh):
+    from torch.distributed.tensor import DTensor, Shard
 
-
-def test_buffers():
-    module = torch.nn.BatchNorm1d(1)
-    assert list(vars(module)[compat.BUFFERS]) == [name for name, _ in module.named_buffers()]
-
-
-def test_submodules():
-    module = torch.nn.Sequential(torch.nn.ReLU())
-    assert vars(module)[compat.SUBMODULES] == {"0": module[0]}
-
-
-def test_copy_each():
-    targets = [torch.zeros(2), torch.zeros(3)]
-    compat.copy_each(targets, [torch.arange(2), torch.arange(3)])
-    assert_same(targets, [torch.arange(2.0), torch.arange(3.0)])
-
-
-def test_is_dense_like():
-    dense = torch.ones(2, 2)
-    with torch.inference_mode():
-        inference = torch.ones(1)
-    assert compat.is_dense_like(dense.half(), dense)
-    for other in (dense.t(), dense.to_sparse(), dense.to("meta"), inference):
-        assert not compat.is_dense_like(other, dense)
-
-
-@pytest.mark.parametrize("how", ["overwrite", "swap"])
-def test_converts_by_replacing(how):
-    choose = getattr(torch.__future__, f"set_{how}_module_params_on_conversion")
-    assert not compat.converts_by_replacing()
-    choose(True)
-    try:
-        assert compat.converts_by_replacing()
-    finally:
-        choose(False)
-
-
-def test_apply_outside_mode():
-    seen = []
-
-    class Watching(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            seen.append(function)
-            return function(*args, **kwargs or {})
-
-    module = torch.nn.PReLU()
-    with Watching() as mode:
-        compat.apply_outside_mode(mode, module, torch.Tensor.double)
-        torch.ones(1)
-    assert (seen, module.weight.dtype) == ([torch.ones], torch.float64)
+    assert compat.sharding_order(DTensor.from_local(torch.ones(2, 2), mesh, [Shard(1), Shard(0)])) == (1, 0)

@@ -141,7 +141,7 @@ BEYOND_LIMITS: dict[str, Writer] = {
     "index": _with_holes(b"{" + b" " * 600, 100_000_000),
     "code": _program("code/m.py", *[(b" ", MIB)] * 513),
     "nesting of code": _program("code/m.py", (b"(", 1001)),
-    "devices in code": _program("code/m.py", (b'"cpu"', 1_000_001)),
+    "devices in code": _program("code/m.py", (b'torch.device("cpu")\n', 1_000_001)),
     "nesting of a graph": _program("models/m.json", (b"[", 1001)),
     "nesting of an index": _plain((b'{"a":', 1), (b"[", 10_001)),
 }

@@ -24,19 +24,21 @@ _PLACED_BY_LIGHTNING = ("state_dict", "optimizer_states", "loops", "current_mode
 
 
 def load_for_resuming(path: File, weights_only: bool | None) -> Any:
+    # Lightning tells a plugin nothing about who is loading, so its callers are asked.
+    connectors = [
+        call["self"] for call in calls_of("resume_start") if hasattr(call.get("self"), "resume_end")
+    ]
+    strategies = [call for call in calls_of("load_checkpoint") if hasattr(call.get("self"), "root_device")]
+    if not connectors and not strategies:
+        return load(path, "auto", weights_only=weights_only)
     saved = _SavedDevices()
     checkpoint = load(path, saved.keep_on_host, weights_only=weights_only)
     if not isinstance(checkpoint, dict):
         return checkpoint
-    # Lightning tells a plugin nothing about who is loading, so its callers are asked.
-    for call in calls_of("resume_start"):
-        if hasattr(connector := call.get("self"), "resume_end"):
-            _prepare_for_trainer(checkpoint, saved, connector)
-            return checkpoint
-    for call in calls_of("load_checkpoint"):
-        if isinstance(state := call.get("state"), dict) and hasattr(call.get("self"), "root_device"):
-            _prepare_for_fabric(checkpoint, saved, state, call["self"].root_device)
-            break
+    if connectors:
+        _prepare_for_trainer(checkpoint, saved, connectors[0])
+    elif call := next((call for call in strategies if isinstance(call.get("state"), dict)), None):
+        _prepare_for_fabric(checkpoint, saved, call["state"], call["self"].root_device)
     return checkpoint
 
 
