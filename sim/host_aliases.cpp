@@ -81,12 +81,32 @@ at::Tensor sparse_alias(const at::Tensor& tensor, c10::Device device, const Conv
   return alias;
 }
 
+const void* identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
+const void* identity_of(const c10::Storage& storage) { return storage.unsafeGetStorageImpl(); }
+
 }  // namespace
 
-c10::Storage HostAliases::host_storage(const c10::Storage& storage) {
-  for (const auto& pair : storages_) {
-    if (pair.original.is_alias_of(storage)) return pair.host;
+template <typename T>
+void HostAliases::AliasPairs<T>::add(T original, T host) {
+  if (pairs_.size() >= kFew) {
+    for (const void* identity : {identity_of(original), identity_of(host)})
+      later_.emplace(identity, pairs_.size());
   }
+  pairs_.push_back({std::move(original), std::move(host)});
+}
+
+template <typename T>
+auto HostAliases::AliasPairs<T>::find(const T& value, T Pair::*side) const -> const Pair* {
+  const auto matches = [&](const Pair& pair) { return identity_of(pair.*side) == identity_of(value); };
+  for (std::size_t i = 0; i < std::min(pairs_.size(), kFew); ++i) {
+    if (matches(pairs_[i])) return &pairs_[i];
+  }
+  const auto found = later_.find(identity_of(value));
+  return found != later_.end() && matches(pairs_[found->second]) ? &pairs_[found->second] : nullptr;
+}
+
+c10::Storage HostAliases::host_storage(const c10::Storage& storage) {
+  if (const StoragePair* pair = storages_.find(storage, &StoragePair::original)) return pair->host;
   // The storage borrows the device's memory. It allocates its own only if a kernel resizes it.
   c10::DataPtr data(storage.mutable_data(), c10::DeviceType::CPU);
   if (lifetime_ == Lifetime::keeps_originals) {
@@ -95,30 +115,27 @@ c10::Storage HostAliases::host_storage(const c10::Storage& storage) {
   }
   c10::Storage host(c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(data),
                     c10::GetCPUAllocator(), storage.resizable());
-  storages_.push_back({storage, host});
+  storages_.add(storage, host);
   return host;
 }
 
 c10::Storage HostAliases::device_storage(const c10::Storage& host, c10::Device device) {
-  for (const auto& pair : storages_) {
-    if (!pair.host.is_alias_of(host)) continue;
-    if (pair.original.data() != host.data()) {
-      pair.original.set_data_ptr_noswap(adopt(host, pair.original.device()));
-      pair.original.set_nbytes(host.nbytes());
+  if (const StoragePair* pair = storages_.find(host, &StoragePair::host)) {
+    if (pair->original.data() != host.data()) {
+      pair->original.set_data_ptr_noswap(adopt(host, pair->original.device()));
+      pair->original.set_nbytes(host.nbytes());
     }
-    return pair.original;
+    return pair->original;
   }
   c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, device),
                        device_allocator(), true);
-  storages_.push_back({storage, host});
+  storages_.add(storage, host);
   return storage;
 }
 
 at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
   if (!tensor.defined()) return tensor;
-  for (const auto& pair : tensors_) {
-    if (pair.original.is_same(tensor)) return pair.host;
-  }
+  if (const TensorPair* pair = tensors_.find(tensor, &TensorPair::original)) return pair->host;
   at::Tensor host = tensor;
   if (is_simulated(tensor.device())) {
     host = tensor.layout() == c10::kStrided
@@ -128,15 +145,13 @@ at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
     // Some kernels save what their backward pass needs only if an input requires grad.
     if (tensor.requires_grad()) host.unsafeGetTensorImpl()->set_requires_grad(true);
   }
-  tensors_.push_back({tensor, host});
+  tensors_.add(tensor, host);
   return host;
 }
 
 at::Tensor HostAliases::to_device(const at::Tensor& result, c10::Device device) {
   if (!result.defined() || !result.is_cpu() || !is_simulated(device)) return result;
-  for (const auto& pair : tensors_) {
-    if (pair.host.is_same(result)) return pair.original;
-  }
+  if (const TensorPair* pair = tensors_.find(result, &TensorPair::host)) return pair->original;
   if (result.is_quantized() || result.is_mkldnn())
     cannot_simulate("A quantized or MKL-DNN tensor on a device");
   if (result.layout() == c10::kStrided)

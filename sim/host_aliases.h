@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
+#include <c10/util/flat_hash_map.h>
 
 namespace ferry::sim {
 
@@ -25,18 +26,34 @@ class HostAliases {
   void write_back(const at::Tensor& tensor);
 
  private:
+  /// Pairs tensors or storages with their aliases. Most calls have a few, but `cat` may have thousands.
   template <typename T>
-  struct AliasPair {
-    T original;
-    T host;
+  class AliasPairs {
+   public:
+    struct Pair {
+      T original;
+      T host;
+    };
+
+    void add(T original, T host);
+    /// Returns the pair that has `value` on that side, or null.
+    [[nodiscard]] const Pair* find(const T& value, T Pair::*side) const;
+
+   private:
+    static constexpr std::size_t kFew = 8;
+
+    c10::SmallVector<Pair, kFew> pairs_;
+    ska::flat_hash_map<const void*, std::size_t> later_;  ///< This finds the pairs beyond the first few.
   };
+  using TensorPair = AliasPairs<at::Tensor>::Pair;
+  using StoragePair = AliasPairs<c10::Storage>::Pair;
 
   c10::Storage host_storage(const c10::Storage& storage);
   c10::Storage device_storage(const c10::Storage& host, c10::Device device);
 
   Lifetime lifetime_;
-  c10::SmallVector<AliasPair<at::Tensor>, 8> tensors_;
-  c10::SmallVector<AliasPair<c10::Storage>, 8> storages_;
+  AliasPairs<at::Tensor> tensors_;
+  AliasPairs<c10::Storage> storages_;
 };
 
 }  // namespace ferry::sim
