@@ -111,12 +111,45 @@ __m128i seed(std::uint32_t crc) { return _mm_cvtsi32_si128(static_cast<int>(~crc
   return finish(lane, bytes);
 }
 
+#define FERRY_AVX512 [[gnu::target("avx512f,avx2,pclmul,vpclmulqdq")]]
+
+FERRY_AVX512 __m512i load64(Bytes bytes, std::size_t at) { return _mm512_loadu_si512(bytes.data() + at); }
+
+FERRY_AVX512 __m512i fold(__m512i lanes, __m512i by, __m512i onto) {
+  return _mm512_clmulepi64_epi128(lanes, by, 0x00) ^ _mm512_clmulepi64_epi128(lanes, by, 0x11) ^ onto;
+}
+
+/// The masked form is used because GCC 12 warns about the plain one's own code.
+FERRY_AVX512 __m512i repeated(__m128i lane) { return _mm512_maskz_broadcast_i32x4(0xFFFF, lane); }
+
+FERRY_AVX512 std::uint32_t update_avx512(std::uint32_t crc, Bytes bytes) {
+  if (bytes.size() < 1024) return update_vpclmul(crc, bytes);
+  __m512i a = load64(bytes, 0) ^ _mm512_maskz_broadcast_i32x4(0xF, seed(crc));
+  __m512i b = load64(bytes, 64);
+  __m512i c = load64(bytes, 128);
+  __m512i d = load64(bytes, 192);
+  const __m512i round = repeated(factors<256>());
+  for (bytes = bytes.subspan(256); bytes.size() >= 256; bytes = bytes.subspan(256)) {
+    a = fold(a, round, load64(bytes, 0));
+    b = fold(b, round, load64(bytes, 64));
+    c = fold(c, round, load64(bytes, 128));
+    d = fold(d, round, load64(bytes, 192));
+  }
+  const __m512i next = repeated(factors<64>());
+  std::array<std::byte, 64> last{};
+  _mm512_storeu_si512(last.data(), fold(fold(fold(a, next, b), next, c), next, d));
+  _mm256_zeroupper();
+  // As in finish(), the seed is in those bytes already.
+  return update_pclmul(update_pclmul(~std::uint32_t{0}, last), bytes);
+}
+
 }  // namespace
 
 std::vector<CrcKernel> x86_crc_kernels() {
   std::vector<CrcKernel> kernels;
   if (!__builtin_cpu_supports("pclmul")) return kernels;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
+    if (__builtin_cpu_supports("avx512f")) kernels.push_back({"avx512", update_avx512});
     kernels.push_back({"vpclmulqdq", update_vpclmul});
   }
   kernels.push_back({"pclmulqdq", update_pclmul});
