@@ -3,10 +3,15 @@
 // lock is needed, tiny allocations share a system call, and a live allocation keeps at most two granules
 // more than it needs. Addresses go back in the same way, but in blocks of a huge page, because every hole
 // costs a mapping and a process may have only some 65,000 of those.
+//
+// The system clears every page that it hands out, which is half the cost of a load. So a program that loads
+// and drops checkpoints of one size, again and again, gets the same pages back. From its second such load on,
+// freed blocks are only marked as reclaimable: the system takes them whenever it wants, without swapping.
 #include "io/memory/host_memory.h"
 
 #include <algorithm>
 #include <atomic>
+#include <memory>
 #include <new>
 #include <utility>
 
@@ -21,6 +26,9 @@ constexpr std::size_t kAlignment = 64;
 /// This is a multiple of the page size on every system.
 constexpr std::size_t kGranule = 64 * kKiB;
 
+/// Clearing less memory than this takes too little time to matter.
+constexpr std::size_t kSmallestSpare = 64 * kMiB;
+
 std::size_t padded(std::uint64_t size) { return round_up(std::max<std::uint64_t>(size, 1), kAlignment); }
 
 std::size_t total_size(std::span<const std::uint64_t> sizes) {
@@ -31,6 +39,18 @@ std::size_t total_size(std::span<const std::uint64_t> sizes) {
     total += padded(size);
   }
   return total;
+}
+
+/// This is the size of the last region whose allocations were all freed, or 0.
+std::atomic<std::size_t> last_freed_size = 0;
+/// These are the pages of that region, if it was one of a series. A lock here could be held during a fork.
+std::atomic<Pages*> spare_pages = nullptr;
+
+std::unique_ptr<Pages> spare_or_new_pages(std::size_t size) {
+  std::unique_ptr<Pages> spare(spare_pages.exchange(nullptr));
+  if (spare && spare->size() == size) return spare;
+  spare.reset();
+  return std::make_unique<Pages>(size);
 }
 
 }  // namespace
@@ -68,7 +88,9 @@ class HostArena::Region {
   };
 
   explicit Region(std::span<const std::uint64_t> sizes)
-      : pages_(round_up(total_size(sizes), kGranule)),
+      : owner_(spare_or_new_pages(round_up(total_size(sizes), kGranule))),
+        pages_(*owner_),
+        is_in_series_(pages_.size() >= kSmallestSpare && last_freed_size.exchange(0) == pages_.size()),
         prefaulter_(pages_),
         granules_(pages_.size(), kGranule),
         blocks_(pages_.size(), kHugePage),
@@ -81,7 +103,13 @@ class HostArena::Region {
       blocks_.add(offset, padded(size));
       offset += padded(size);
     }
-    if (!sizes.empty()) pages_.disown();
+    if (!sizes.empty() && !is_in_series_) pages_.disown();
+  }
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+  ~Region() {
+    last_freed_size = pages_.size();
+    if (is_in_series_) delete spare_pages.exchange(owner_.release());
   }
 
   [[nodiscard]] Allocation& allocation(std::size_t index) { return allocations_[index]; }
@@ -96,6 +124,11 @@ class HostArena::Region {
   }
 
   void release(const Allocation& allocation) noexcept {
+    if (is_in_series_) {
+      if (const auto [offset, size] = blocks_.remove(allocation.offset, allocation.size); size != 0)
+        pages_.advise(offset, size, os::Advice::reclaimable);
+      return drop_reference();
+    }
     // The allocation still counts in its blocks here, so no other thread can have unmapped them.
     if (const auto [offset, size] = granules_.remove(allocation.offset, allocation.size); size != 0)
       discard(offset, size);
@@ -115,7 +148,9 @@ class HostArena::Region {
     pages_.advise(offset, size, os::Advice::discard);
   }
 
-  Pages pages_;
+  std::unique_ptr<Pages> owner_;
+  Pages& pages_;
+  bool is_in_series_;
   Prefaulter prefaulter_;
   std::vector<Allocation> allocations_;
   LiveCounts granules_;
