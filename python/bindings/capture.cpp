@@ -1,5 +1,6 @@
 // Turns a live object into a document. Python's pickler walks the object, and asks Capture about each thing
 // that it meets. Tensors and storages become nodes at once, and the pickle only refers to those by number.
+#include <deque>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -60,6 +61,7 @@ class Capture {
         strided_(torch.attr("strided")),
         split_(torch.attr("split")),
         locate_(torch.attr("locate")),
+        admit_(torch.attr("admit")),
         cpu_is_cpu_(is_true(torch.attr("cpu_is_cpu"))),
         cdata_(nb::cast<const char*>(torch.attr("storage_identity"))),
         hooks_(nb::cast<const char*>(torch.attr("backward_hooks"))) {
@@ -161,25 +163,47 @@ class Capture {
     return graph().keep(scratch_);
   }
 
-  /// Captures a dense CPU tensor without attributes. Every other tensor pickles itself, down to its storages.
+  /// Says where the storages of one device go. `copier` is None if its tensors have to pickle themselves.
+  struct Accelerator {
+    nb::object device;
+    nb::object copier = nb::none();
+    Device tag{};
+    std::shared_ptr<DeviceSource> source{};
+  };
+
+  const Accelerator& accelerator_of(nb::handle tensor) {
+    nb::object device = device_.of(tensor);
+    for (const Accelerator& known : accelerators_) {
+      if (known.device.equal(device)) return known;
+    }
+    const nb::object parts = admit_(tensor);
+    if (parts.is_none()) return accelerators_.emplace_back(Accelerator{std::move(device)});
+    return accelerators_.emplace_back(Accelerator{std::move(device), parts[0],
+                                                  Device::from_tag(nb::cast<std::string_view>(parts[1])),
+                                                  nb::cast<const DeviceStorages&>(parts[2]).source});
+  }
+
+  /// Captures a dense tensor without attributes. Every other tensor pickles itself, down to its storages.
   std::optional<NodeId> plain_tensor(nb::handle object) {
-    if (!is_true(is_cpu_.of(object)) || !layout_.of(object).is(strided_) || is_true(is_nested_.of(object)))
-      return std::nullopt;
+    if (!layout_.of(object).is(strided_) || is_true(is_nested_.of(object))) return std::nullopt;
     const std::optional<DType> dtype = dtype_of(dtype_.of(object));
     if (!dtype || facts(*dtype).family == Family::quantized || nb::len(dict_.of(object)) != 0)
       return std::nullopt;
     // PyTorch warns that a tensor's hooks are not saved.
     if (!object.type().is(parameter_type_) && nb::bool_(hooks_.of(object))) return std::nullopt;
-    const Tensor tensor{
-        .dtype = *dtype,
-        .requires_grad = is_true(requires_grad_.of(object)),
-        .parameter = object.type().is(parameter_type_),
-        .conjugate = facts(*dtype).family == Family::complex && is_true(is_conj_.call(object)),
-        .negative = is_true(is_neg_.call(object)),
-        .shape = dims(shape_.of(object)),
-        .strides = dims(stride_.call(object)),
-        .offset = nb::cast<std::int64_t>(storage_offset_.call(object)),
-        .storage = storage_id(untyped_storage_.call(object), true)};
+    const Accelerator* accelerator = is_true(is_cpu_.of(object)) ? nullptr : &accelerator_of(object);
+    if (accelerator != nullptr && accelerator->copier.is_none()) return std::nullopt;
+    Tensor tensor{.dtype = *dtype,
+                  .requires_grad = is_true(requires_grad_.of(object)),
+                  .parameter = object.type().is(parameter_type_),
+                  .conjugate = facts(*dtype).family == Family::complex && is_true(is_conj_.call(object)),
+                  .negative = is_true(is_neg_.call(object)),
+                  .shape = dims(shape_.of(object)),
+                  .strides = dims(stride_.call(object)),
+                  .offset = nb::cast<std::int64_t>(storage_offset_.call(object))};
+    const nb::object untyped = untyped_storage_.call(object);
+    tensor.storage = accelerator != nullptr ? device_storage_id(untyped, *accelerator, tensor, object)
+                                            : storage_id(untyped, true);
     const Extent viewed = viewed_bytes(tensor);
     const bool in_bounds =
         viewed.offset + viewed.size <= wrapper_.document.storages[tensor.storage].blob.size();
@@ -192,6 +216,23 @@ class Capture {
     std::optional<DType> dtype = parts[1].is_none() ? std::nullopt : dtype_of(parts[1]);
     if (dtype && facts(*dtype).storage_class.empty()) dtype.reset();
     return graph().add_storage({storage_id(parts[0], false), dtype});
+  }
+
+  /// A tensor whose elements are just its storage goes to the copier too, which saves it making one.
+  StorageId device_storage_id(const nb::object& untyped, const Accelerator& accelerator, const Tensor& tensor,
+                              nb::handle object) {
+    const auto [found, added] =
+        storages_.try_emplace(nb::cast<std::uintptr_t>(cdata_.of(untyped)), kNoStorage);
+    if (!added) return *found;
+    const auto size = nb::cast<std::size_t>(nbytes_.call(untyped));
+    const bool is_whole = is_contiguous(tensor) && !tensor.conjugate && !tensor.negative &&
+                          element_count(tensor.shape) * item_size(tensor.dtype) == size;
+    nb::borrow<nb::list>(parts_.of(accelerator.copier)).append(is_whole ? object : nb::handle(untyped));
+    wrapper_.owners.push_back(untyped);
+    const std::uint64_t offset = accelerator.source->add_storage(size);
+    return *found = wrapper_.document.add_storage(
+               {.blob = {.source = accelerator.source, .offset = offset, .stored_size = size},
+                .device = accelerator.tag});
   }
 
   StorageId storage_id(const nb::object& untyped, bool on_cpu) {
@@ -228,9 +269,11 @@ class Capture {
   nb::object strided_;
   nb::object split_;
   nb::object locate_;
+  nb::object admit_;
   bool cpu_is_cpu_;
   nb::object latest_ = nb::none();
   std::vector<nb::object> alive_;
+  std::deque<Accelerator> accelerators_;
   std::vector<std::pair<NodeId, nb::object>> stubs_;
   FlatMap<PyObject*, NodeId> nodes_;
   std::unordered_map<PyObject*, std::optional<DType>> dtypes_;
@@ -241,7 +284,7 @@ class Capture {
       stride_{"stride"};
   Name storage_offset_{"storage_offset"}, untyped_storage_{"untyped_storage"}, nbytes_{"nbytes"},
       data_ptr_{"data_ptr"};
-  Name cdata_, hooks_;
+  Name device_{"device"}, parts_{"parts"}, cdata_, hooks_;
 };
 
 }  // namespace

@@ -70,6 +70,22 @@ def test_small_tensors_leave_a_device_together(device, downloads, write, name):
     torch.testing.assert_close(dict(read(name)), state, check_device=False)
 
 
+def test_small_tensors_of_every_kind_keep_their_values(device):
+    def kinds(i):
+        values = torch.arange(i, i + 6.0, device=device)
+        yield from (values.clone(), nn.Parameter(values.bfloat16().view(2, 3)), values.sum(), values > i + 2)
+        yield from (
+            values.clone()[1:],
+            values.view(2, 3).T,
+            torch.complex(values, -values).conj(),
+            values[:0],
+        )
+
+    state = [tensor for i in range(20) for tensor in kinds(i)]
+    ferry.save(state, "a.pt")
+    assert_same(torch.load("a.pt"), state)
+
+
 def test_the_views_of_a_flat_parameter_leave_together(device, downloads):
     state = dict(zip(map(str, range(500)), torch.arange(5000.0, device=device).split(10), strict=True))
     ferry.save(state, "a.safetensors")

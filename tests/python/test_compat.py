@@ -24,6 +24,11 @@ def test_every_name_has_a_test():
     assert {name for name in names if f"test_{name.lower()}" not in globals()} == set()
 
 
+def test_flatten_each():
+    assert compat.flatten_each([torch.tensor(1), torch.tensor([[2, 3]])]).tolist() == [1, 2, 3]
+    assert compat.flatten_each([single := torch.ones(2, 2)]).data_ptr() == single.data_ptr()
+
+
 def test_storage_identity():
     base = torch.ones(4)
     own, view, other = (
@@ -364,3 +369,72 @@ def test_sharding_order(mesh):
     from torch.distributed.tensor import DTensor, Shard
 
     assert compat.sharding_order(DTensor.from_local(torch.ones(2, 2), mesh, [Shard(1), Shard(0)])) == (1, 0)
+
+
+def test_checkpointed_module():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    wrapped = torch.nn.Sequential(checkpoint_wrapper(torch.nn.PReLU()))
+    assert list(dict(wrapped.named_parameters())) == [f"0.{compat.CHECKPOINTED_MODULE}.weight"]
+    assert list(wrapped.state_dict()) == ["0.weight"]
+
+
+def test_apply():
+    module = torch.nn.PReLU()
+    assert getattr(module, compat.APPLY)(torch.Tensor.double).weight.dtype == torch.float64
+
+
+def test_parameters():
+    module = torch.nn.PReLU()
+    assert vars(module)[compat.PARAMETERS] == {"weight": module.weight}
+
+
+def test_buffers():
+    module = torch.nn.BatchNorm1d(1)
+    assert list(vars(module)[compat.BUFFERS]) == [name for name, _ in module.named_buffers()]
+
+
+def test_submodules():
+    module = torch.nn.Sequential(torch.nn.ReLU())
+    assert vars(module)[compat.SUBMODULES] == {"0": module[0]}
+
+
+def test_copy_each():
+    targets = [torch.zeros(2), torch.zeros(3)]
+    compat.copy_each(targets, [torch.arange(2), torch.arange(3)])
+    assert_same(targets, [torch.arange(2.0), torch.arange(3.0)])
+
+
+def test_is_dense_like():
+    dense = torch.ones(2, 2)
+    with torch.inference_mode():
+        inference = torch.ones(1)
+    assert compat.is_dense_like(dense.half(), dense)
+    for other in (dense.t(), dense.to_sparse(), dense.to("meta"), inference):
+        assert not compat.is_dense_like(other, dense)
+
+
+@pytest.mark.parametrize("how", ["overwrite", "swap"])
+def test_converts_by_replacing(how):
+    choose = getattr(torch.__future__, f"set_{how}_module_params_on_conversion")
+    assert not compat.converts_by_replacing()
+    choose(True)
+    try:
+        assert compat.converts_by_replacing()
+    finally:
+        choose(False)
+
+
+def test_apply_outside_mode():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    module = torch.nn.PReLU()
+    with Watching() as mode:
+        compat.apply_outside_mode(mode, module, torch.Tensor.double)
+        torch.ones(1)
+    assert (seen, module.weight.dtype) == ([torch.ones], torch.float64)

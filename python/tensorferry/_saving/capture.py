@@ -13,7 +13,10 @@ from tensorferry._device_map import DeviceMap, MapLocation
 from tensorferry._errors import ArgumentError, Error, warn
 from tensorferry._saving.contents import find_dropped, paths_to
 from tensorferry._torch import compat, serialization
-from tensorferry._torch.staging import Downloader
+from tensorferry._torch.staging import DeviceCopier, Downloader
+
+_PLAIN_BACKENDS = ("cuda", "sim")
+"""Other backends may lack storages, or attach metadata of their own to a tensor."""
 
 
 class TorchFacts:
@@ -31,6 +34,13 @@ class TorchFacts:
     def split(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype | None]:
         dtype = storage.dtype if isinstance(storage, torch.TypedStorage) else None
         return compat.untyped_storage(storage), dtype
+
+    def admit(self, tensor: torch.Tensor) -> tuple[DeviceCopier, str, _core.DeviceStorages] | None:
+        """Returns the copier, tag and storages of a device whose tensors are saved as the CPU's are."""
+        if tensor.device.type not in _PLAIN_BACKENDS or serialization.has_added_taggers():
+            return None
+        copier, storages = self.downloader.of(tensor.device)
+        return copier, torch.serialization.location_tag(tensor.untyped_storage()), storages
 
     def locate(self, storage: torch.UntypedStorage) -> tuple[str, _core.DeviceStorages | None]:
         """Returns the storage's tag and, unless it is in host memory, the storages that it has joined."""
@@ -55,9 +65,12 @@ def capture(obj: object, drop: Selectors, map_location: MapLocation, protocol: i
         )
     device_map, selectors, facts = DeviceMap(map_location), selector_list(drop), TorchFacts()
     omitted, hidden = find_dropped(obj, selectors) if selectors else ([], set())
+    warnings: list[str] = []
     while True:
         captured = _core.Capture(facts, omitted)
         document = captured.finish(_pickled(obj, captured, omitted, protocol))
+        if not selectors and map_location is None:
+            break
         invisible = set(document.unmatched(list(hidden))) if hidden else set()
         visible = [selector for selector in selectors if selector not in invisible]
         native = _core.Map() if map_location is None else device_map._native(document.devices())

@@ -66,6 +66,11 @@ def register_backend(name: str, module: object) -> None:
     _torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
 
+def flatten_each(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Returns the elements of tensors of one dtype end to end. That of a single contiguous one is a view."""
+    return _torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
 def tags_cpu_storages_as_cpu() -> bool:
     """False if a tagger from `torch.serialization.register_package` takes priority over PyTorch's own."""
     return _torch.serialization._package_registry[0][1] is _torch.serialization._cpu_tag

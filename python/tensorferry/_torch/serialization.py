@@ -80,7 +80,16 @@ def is_blocked(module: object) -> bool:
     return module in _torch._weights_only_unpickler._blocklisted_modules
 
 
+def _added_by_others(column: int) -> list[Any]:
+    functions = [package[column] for package in _serialization._package_registry]
+    return [f for f in functions if getattr(getattr(f, "func", f), "__module__", "") != "torch.serialization"]
+
+
+def has_added_taggers() -> bool:
+    """True if another package may tag two storages of one device differently."""
+    return bool(_added_by_others(1))
+
+
 def added_deserializers() -> list[Any]:
     """Returns the deserializers that other packages have added with `register_package`."""
-    functions = [deserializer for _, _, deserializer in _serialization._package_registry]
-    return [f for f in functions if getattr(getattr(f, "func", f), "__module__", "") != "torch.serialization"]
+    return _added_by_others(2)

@@ -1,8 +1,12 @@
 """Moves bytes between files and devices through a few small pinned buffers, on any backend."""
 
 import contextlib
+import functools
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -80,7 +84,8 @@ class DeviceCopier:
     """Makes the copies from one device that the engine asks for. See src/io/sources/device_source.h."""
 
     def __init__(self, device: torch.device) -> None:
-        self.storages: list[torch.UntypedStorage] = []
+        self.parts: list[Any] = []
+        """Each is a storage, or a contiguous tensor that covers its own."""
         self._device = device
         self._buffers: list[torch.Tensor] = []
 
@@ -89,13 +94,28 @@ class DeviceCopier:
         return self._buffers[-1].data_ptr()
 
     def copy_ranges(self, ranges: list[tuple[int, int, int]], buffer: int) -> bool:
-        parts = [as_bytes(self.storages[storage]).narrow(0, offset, size) for storage, offset, size in ranges]
-        return self._copy(lambda: torch.cat(parts) if len(parts) > 1 else parts[0], buffer)
+        return self._copy(functools.partial(self._joined, ranges), buffer)
+
+    def _joined(self, ranges: list[tuple[int, int, int]]) -> torch.Tensor:
+        """Neighbouring whole tensors of one dtype are joined by one call, since calls are the main cost."""
+        parts = []
+        for index, offset, size in ranges:
+            part = self.parts[index]
+            is_whole = isinstance(part, torch.Tensor) and part.nbytes == size
+            parts.append(part if is_whole else self._bytes(index).narrow(0, offset, size))
+        with torch.no_grad():
+            runs = itertools.groupby(parts, operator.attrgetter("dtype"))
+            flat = [compat.flatten_each(list(run)).view(torch.uint8) for _, run in runs]
+        return torch.cat(flat) if len(flat) > 1 else flat[0]
+
+    def _bytes(self, index: int) -> torch.Tensor:
+        part = self.parts[index]
+        return as_bytes(part.untyped_storage() if isinstance(part, torch.Tensor) else part)
 
     def copy_view(
         self, storage: int, word_size: int, offset: int, shape: list[int], strides: list[int], buffer: int
     ) -> bool:
-        data = as_bytes(self.storages[storage])
+        data = self._bytes(storage)
         words = data[: len(data) - len(data) % word_size].view(_WORDS[word_size])
         return self._copy(words.as_strided(shape, strides, offset).contiguous, buffer)
 
@@ -114,13 +134,16 @@ class Downloader:
     def __init__(self) -> None:
         self._devices: dict[torch.device, tuple[DeviceCopier, _core.DeviceStorages]] = {}
 
-    def add(self, storage: torch.UntypedStorage) -> _core.DeviceStorages:
-        """Gives the storage to its device's copier. The caller appends it to the result."""
-        if (device := storage.device) not in self._devices:
+    def of(self, device: torch.device) -> tuple[DeviceCopier, _core.DeviceStorages]:
+        if device not in self._devices:
             copier = DeviceCopier(device)
             self._devices[device] = copier, _core.DeviceStorages(copier)
-        copier, storages = self._devices[device]
-        copier.storages.append(storage)
+        return self._devices[device]
+
+    def add(self, storage: torch.UntypedStorage) -> _core.DeviceStorages:
+        """Gives the storage to its device's copier. The caller appends it to the result."""
+        copier, storages = self.of(storage.device)
+        copier.parts.append(storage)
         return storages
 
     def synchronize(self) -> None:
