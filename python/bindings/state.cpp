@@ -135,6 +135,12 @@ void bind_state(nb::module_& module) {
           "verify",
           [](const StateReader& reader, const Indices& indices) { reader.verify(indices, check_signals); },
           nb::arg("indices"), Released())
+      .def(
+          "verify_on_reading",
+          [](StateReader& reader, const Indices& indices) {
+            reader.verify_on_reading(indices, check_signals);
+          },
+          nb::arg("indices"), Released())
       .def("require_unchanged_input", &StateReader::require_unchanged_input)
       .def("read", read_to_addresses, nb::arg("indices"), nb::arg("addresses"), Released())
       .def("staged", staged_slots, nb::arg("indices"), nb::keep_alive<0, 1>(), Released());

@@ -47,7 +47,8 @@ StateReader::StateReader(Document& document, std::vector<StateSlot> slots, bool 
     : document_(&document),
       slots_(std::move(slots)),
       match_(match_state(document, slots_, strict, origin, language)),
-      stamps_(input_stamps(document)) {}
+      stamps_(input_stamps(document)),
+      is_unverified_(slots_.size()) {}
 
 const Tensor* StateReader::streamable(std::size_t index) const {
   if (!document_->graph.is(match_.values.at(index), Kind::tensor)) return nullptr;
@@ -68,10 +69,22 @@ void StateReader::verify(Indices indices, const Progress& progress) const {
   require_intact(*document_, ids, progress);
 }
 
+void StateReader::verify_on_reading(Indices indices, const Progress& progress) {
+  std::vector<std::size_t> views;
+  for (const std::size_t i : indices) {
+    is_unverified_.at(i) = row_major_values(*document_, tensor(i)).blob.crc.has_value();
+    if (!is_unverified_[i]) views.push_back(i);
+  }
+  verify(views, progress);
+}
+
 void StateReader::read(Indices indices, std::span<std::byte* const> destinations,
                        const Progress& progress) const {
-  read_storages(*document_, storages(indices), blobs(indices), destinations,
-                {.verify = false, .progress = progress});
+  read_storages(*document_, storages(indices), blobs(indices), destinations, {.progress = progress});
+}
+
+StagedReader StateReader::staged(Indices indices) const {
+  return {blobs(indices), std::ranges::any_of(indices, [&](std::size_t i) { return is_unverified_.at(i); })};
 }
 
 void StateReader::require_unchanged_input() const { require_same_stamps(*document_, stamps_); }
@@ -94,7 +107,10 @@ void StateReader::narrow(Indices indices, std::span<const std::string> unexpecte
 
 std::vector<Blob> StateReader::blobs(Indices indices) const {
   std::vector<Blob> values;
-  for (const std::size_t i : indices) values.push_back(row_major_values(*document_, tensor(i)).blob);
+  for (const std::size_t i : indices) {
+    values.push_back(row_major_values(*document_, tensor(i)).blob);
+    if (!is_unverified_[i]) values.back().crc.reset();
+  }
   return values;
 }
 

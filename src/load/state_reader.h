@@ -38,7 +38,7 @@ class StateReader {
   /// Returns the slot's value if it is a dense tensor whose elements can be streamed, and otherwise null.
   [[nodiscard]] const Tensor* streamable(std::size_t index) const;
 
-  // The next four functions take only slots that are streamable.
+  // The next five functions take only slots that are streamable.
 
   /// Returns the storage of each slot.
   [[nodiscard]] std::vector<StorageId> storages(Indices indices) const;
@@ -46,11 +46,15 @@ class StateReader {
   /// Throws ErrorKind::damaged unless the slots' storages match their checksums.
   void verify(Indices indices, const Progress& progress = {}) const;
 
-  /// Reads each slot's elements, in row-major order, to its destination. It does not verify them.
+  /// Serves in place of verify() for slots that go to new memory, where damage can spoil nothing. Their
+  /// checksums are verified as they are read, which saves a pass. Only views are verified now.
+  void verify_on_reading(Indices indices, const Progress& progress = {});
+
+  /// Reads each slot's elements, in row-major order, to its destination.
   void read(Indices indices, std::span<std::byte* const> destinations, const Progress& progress = {}) const;
 
   /// Returns a reader of the same bytes as read(), with one blob for each slot.
-  [[nodiscard]] StagedReader staged(Indices indices) const { return {blobs(indices), false}; }
+  [[nodiscard]] StagedReader staged(Indices indices) const;
 
   /// Throws if an input file has been written to since the reader was made. The values are verified in one
   /// pass and streamed in another, so a caller asks this once it has streamed them.
@@ -70,6 +74,7 @@ class StateReader {
   std::vector<StateSlot> slots_;
   StateMatch match_;
   std::vector<os::FileStamp> stamps_;
+  std::vector<bool> is_unverified_;  ///< This is true for a slot that read() and staged() have to verify.
 };
 
 }  // namespace ferry::detail

@@ -459,3 +459,32 @@ def test_a_file_that_is_written_to_between_verifying_and_filling_is_noticed():
     os.utime("in.pt", (0, 0))  # The test is quicker than the clock of a file system.
     with pytest.raises(ferry.DamagedFileError, match="written to while it was being loaded"):
         ferry.load_into(Rewriting(), "in.pt")
+
+
+@pytest.mark.parametrize("damaged", ["data/0", "data/1", "data/2"])
+def test_damage_leaves_a_module_on_meta_as_it_was(damaged):
+    """The first two values are verified as they are read, with and without a cast. The third is a view."""
+    state = {"weight": torch.rand(3), "bias": torch.rand(3).double(), "running_mean": torch.rand(9)[::3]}
+    torch.save(state, "f.pt")
+    archives.flip_bit("f.pt", damaged, 4)
+    module = nn.BatchNorm1d(3, device="meta")
+    module.running_var = torch.ones(3)
+    before = [id(tensor) for tensor in module.state_dict(keep_vars=True).values()]
+    with pytest.raises(ferry.DamagedFileError, match=list(state)[int(damaged[-1])]):
+        ferry.load_into(module, "f.pt", strict=False)
+    assert [id(tensor) for tensor in module.state_dict(keep_vars=True).values()] == before
+
+
+def test_a_module_on_meta_reads_its_values_once():
+    class Counting(io.BytesIO):
+        total = 0
+
+        def readinto(self, buffer):
+            self.total += (count := super().readinto(buffer))
+            return count
+
+    torch.save((layer := nn.Linear(1000, 1000)).state_dict(), file := Counting())
+    file.seek(0)
+    ferry.load_into(module := nn.Linear(1000, 1000, device="meta"), file)
+    assert_same(module.state_dict(), layer.state_dict())
+    assert 1 < file.total / layer.weight.nbytes < 1.1

@@ -40,7 +40,11 @@ _ENVIRONMENT_ERRORS = (ImportError, MemoryError, NotImplementedError, Warning, t
 
 def trusted_globals() -> dict[str, Any]:
     """Returns what `torch.serialization.add_safe_globals` has allowed, keyed by its name in a file."""
-    entries: list[Any] = list(torch.serialization.get_safe_globals())
+    return _by_name_in_file(tuple(torch.serialization.get_safe_globals()))
+
+
+@functools.lru_cache(maxsize=1)
+def _by_name_in_file(entries: tuple[Any, ...]) -> dict[str, Any]:
     pairs = [entry if isinstance(entry, tuple) else (entry, _name_in_file(entry)) for entry in entries]
     return {
         name: value

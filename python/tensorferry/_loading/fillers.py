@@ -1,7 +1,7 @@
 """Streams the file's dense values into a module's tensors. Each kind of tensor has a filler of its own."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -38,6 +38,9 @@ class Filler(ABC):
     def verify(self) -> None:
         """Raises if `streams` cannot be filled. The module is still unchanged."""
 
+    def fill_new(self, memory: dict[int, torch.Tensor]) -> None:  # noqa: B027
+        """May fill the memory that is about to replace tensors on meta. The module is still unchanged."""
+
     @abstractmethod
     def fill(self) -> None:
         """Reads the values of `streams` into their tensors."""
@@ -60,10 +63,23 @@ class PlainFiller(Filler):
         return not intercepted
 
     def verify(self) -> None:
-        self.reader.verify([stream.index for stream in self.streams])
+        self.reader.verify([stream.index for stream in self.streams if not gets_new_memory(stream.tensor)])
+
+    def fill_new(self, memory: dict[int, torch.Tensor]) -> None:
+        """Damage can spoil nothing in new memory, so its values are read only once."""
+        new = [replace(s, tensor=memory[id(s.tensor)]) for s in self.streams if id(s.tensor) in memory]
+        self.streams = [stream for stream in self.streams if id(stream.tensor) not in memory]
+        self.reader.verify([stream.index for stream in self.streams if gets_new_memory(stream.tensor)])
+        self.reader.verify_on_reading([stream.index for stream in new])
+        fill_streams(self.reader, new)
 
     def fill(self) -> None:
         fill_streams(self.reader, self.streams)
+
+
+def gets_new_memory(tensor: torch.Tensor) -> bool:
+    """True for a tensor on meta whose shape is known. A lazy one gets its memory later."""
+    return tensor.is_meta and not is_lazy(tensor)
 
 
 def fill_streams(reader: _core.StateReader | _core.ShardReader, streams: list[Stream]) -> None:

@@ -79,10 +79,11 @@ def load(
                 document.assume_big_endian()
             saved = document.devices()
             rules = [(selector, device_tag(device, saved)) for selector, device in places]
-            report = document.edit(
-                keep=kept, drop=dropped, place=rules, map=device_map._native(saved), root=root
-            )
-            warn(report.warnings)
+            if selects or not (
+                map_location is None or (isinstance(map_location, str) and saved == [map_location])
+            ):
+                native = device_map._native(saved)
+                warn(document.edit(keep=kept, drop=dropped, place=rules, map=native, root=root).warnings)
             if unknown == "error":
                 _check_rank_parts(document, imports)
             if maps and serialization.shares_mappings():

@@ -18,7 +18,7 @@ from tensorferry._io.files import File, opened
 from tensorferry._loading import special_tensors
 from tensorferry._loading.dry_run import dry_run_load
 from tensorferry._loading.empty_weights import real_weights
-from tensorferry._loading.fillers import Filler, PlainFiller, Stream
+from tensorferry._loading.fillers import Filler, PlainFiller, Stream, gets_new_memory
 from tensorferry._loading.materialise import Options, materialise
 from tensorferry._loading.module_memory import TensorRegistry, advice_for_meta, left_on_meta
 from tensorferry._loading.rows import StateSlot
@@ -124,7 +124,7 @@ def _require_device(device: str | None, document: _core.Document) -> None:
 
 
 class _Loading:
-    """One call of `load_into`. The constructor makes every check of the file, and changes nothing."""
+    """One call of `load_into`. Every check of the file comes before the first change to the module."""
 
     def __init__(
         self,
@@ -253,21 +253,28 @@ class _Loading:
     def allocate(self, device: str | None) -> None:
         """Moves the module to `device`, and gives memory to what will be filled but has none."""
         replacements = self._check_special_tensors(device or "cpu")
+        missing = {*self.report.missing_keys, *self._reader.skipped}
+        filled = [
+            value for key, value in self.expected.items() if key not in missing and value in self._registry
+        ]
+        home = device or shard_device(filled) or "cpu"
+        replaced = {id(self.expected[key]) for key in replacements}
+        empty = [value for value in filled if gets_new_memory(value) and id(value) not in replaced]
+        memory = self._registry.new_memory(empty, home)
+        for filler in self._fillers:
+            filler.fill_new(memory)
         if device is not None:
             self._registry.move(device)
+        self._registry.adopt(memory)
         for key, value in replacements.items():
-            self._registry.replace(self.expected[key], value)
+            self._registry.adopt({id(self.expected[key]): value})
             self._built[key] = value
             if not key.startswith(self._custom):  # Not every subclass can be copied onto itself.
                 del self._built[key]
         for stream in self._streams:
             if is_lazy(tensor := self._registry.current(stream.tensor)):
                 tensor.materialize(tuple(self._reader.streamed_shape(stream.index)))
-        missing = {*self.report.missing_keys, *self._reader.skipped}
-        filled = [
-            value for key, value in self.expected.items() if key not in missing and value in self._registry
-        ]
-        self._registry.allocate(filled, device or shard_device(filled) or "cpu")
+        self._registry.adopt(self._registry.new_memory(filled, home))
         for counter in self._absent_counters:
             self._registry.current(counter).zero_()
         for stream in self._streams:

@@ -1,6 +1,5 @@
 """Builds a document's objects, with each storage on the device that the document now gives it."""
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -48,10 +47,13 @@ def materialise(
     trusted = {} if options.unknown == "import" else trusted_globals()
     deserializers = serialization.added_deserializers()
 
-    @functools.cache
+    claimed: dict[str, bool] = {}
+
     def is_claimed(tag: str) -> bool:
-        empty = torch.UntypedStorage(0)  # type: ignore[no-untyped-call]
-        return any(restore(empty, tag) is not None for restore in deserializers)
+        if tag not in claimed:
+            empty = torch.UntypedStorage(0)  # type: ignore[no-untyped-call]
+            claimed[tag] = any(restore(empty, tag) is not None for restore in deserializers)
+        return claimed[tag]
 
     if options.data == "fake":
         function = None

@@ -37,16 +37,16 @@ class TensorRegistry:
             self._module, lambda t: t if t.is_meta else buffers[id(t)] if id(t) in buffers else t.to(device)
         )
 
-    def allocate(self, originals: Iterable[torch.Tensor], device: str) -> None:
-        """Replaces the tensors that are on meta with uninitialised tensors."""
-        on_meta = {id(t): t for t in originals if self.current(t).is_meta}.values()
-        for original, new in zip(on_meta, _empty_like(list(map(self.current, on_meta)), device), strict=True):
-            self.replace(original, new)
+    def new_memory(self, originals: Iterable[torch.Tensor], device: str) -> dict[int, torch.Tensor]:
+        """Returns an uninitialised tensor by the id of each one that is on meta. It changes nothing."""
+        on_meta = {id(t): self.current(t) for t in originals if self.current(t).is_meta}
+        return dict(zip(on_meta, _empty_like(list(on_meta.values()), device), strict=True))
 
-    def replace(self, original: torch.Tensor, new: torch.Tensor) -> None:
-        """Registers `new` in each place of the tensor."""
-        for owner, name in self._places[id(original)]:
-            setattr(owner, name, new)
+    def adopt(self, tensors: dict[int, torch.Tensor]) -> None:
+        """Registers each new tensor in the places of the one that has its id."""
+        for original, new in tensors.items():
+            for owner, name in self._places[original]:
+                setattr(owner, name, new)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
