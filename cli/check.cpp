@@ -28,8 +28,11 @@ Exit run_check(const Arguments& arguments) {
                        .finite = arguments.has("--finite"),
                        .weights_only = arguments.has("--weights-only"),
                        .ignore = arguments.values("--ignore")};
-  for (const std::string& typed : arguments.values("--only"))
+  for (const std::string& typed : arguments.values("--only")) {
+    if (typed.find(',') != std::string::npos)
+      fail_usage("check", "--only takes one device.", "Repeat it, as in --only cpu --only cuda.");
     options.only.push_back(detail::parse_device(typed, {}));
+  }
   CheckReport all;
   run_long_work("Checking", [&](const Progress& progress) {
     options.progress = progress;

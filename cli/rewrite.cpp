@@ -107,6 +107,10 @@ std::string describe_output(const Outcome& outcome) {
           : text("{}{}, {}{}", saved.shards == 0 ? "" : counted(saved.shards, "shard") + " of ", format,
                  human_size(saved.nbytes),
                  format == outcome.input_format ? "" : text("; the input is {}", outcome.input_format));
+  if (saved.reflinked_nbytes > 0) {
+    return text("Wrote {} ({}). It shares {} with the input, which was not verified.\n", name, facts,
+                human_size(saved.reflinked_nbytes));
+  }
   return outcome.dry_run ? text("Dry run: wrote nothing. It would write {} ({}).\n", name, facts)
                          : text("Wrote {} ({}).\n", name, facts);
 }
@@ -130,6 +134,7 @@ std::string outcome_json(const Outcome& outcome) {
   saved.path.empty() ? json.key("path").null() : json.field("path", saved.path.string());
   json.field("format", saved.is_archive ? outcome.input_format : outcome.output_format());
   json.field("nbytes", saved.nbytes)
+      .field("reflinked_nbytes", saved.reflinked_nbytes)
       .field("shards", saved.shards)
       .key("is_archive")
       .boolean(saved.is_archive);
@@ -168,6 +173,7 @@ std::optional<OutputFormat> chosen_format(std::string_view command, const Argume
 std::vector<Option> with_edit_options(std::vector<Option> own) {
   own.insert(own.end(), {
                             kJsonOption,
+                            {"--reflink", "", "Share unchanged data with FILE, unverified."},
                             {"--restore-frozen", "FILE", "Put frozen weights back from this file.", true},
                             {"--set", "PATH=JSON", "Set a plain value, or <metadata>/KEY.", true},
                             {"--keep", "SELECTOR", "Remove all but this.", true},
@@ -217,6 +223,7 @@ void rewrite(Checkpoint& checkpoint, const Arguments& arguments,
 
   run_long_work("Writing", [&](const Progress& progress) {
     options.progress = progress;
+    options.reflink = arguments.has("--reflink");
     outcome.saved =
         out ? checkpoint.save(*out, options) : checkpoint.save_to([](auto /*never called*/) {}, options);
   });

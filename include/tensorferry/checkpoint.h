@@ -52,6 +52,9 @@ struct SaveOptions {
   /// A dry run plans the output, checks that it could be written and reports on it, but reads and writes no
   /// data.
   bool dry_run = false;
+  /// If true, a torch zip output shares large unchanged storages with a torch zip input, where the file
+  /// system has reflinks. They are not read, and so not verified, but they keep their checksums.
+  bool reflink = false;
 };
 
 /// Says what a save wrote, or what a dry run would write.
@@ -64,6 +67,7 @@ struct SaveReport {
   std::size_t shards = 0;  ///< This is 0 for a single file.
   /// If true, the output is an archive like the input, and each checkpoint in it has kept its format.
   bool is_archive = false;
+  std::uint64_t reflinked_nbytes = 0;  ///< This many bytes are shared with the input, and were not verified.
 };
 
 /// Says what Checkpoint::verify() found.

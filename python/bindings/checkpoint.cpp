@@ -36,10 +36,10 @@ EditReport edit(PythonDocument& wrapper, Texts keep, Texts drop,
 /// `name` only implies the format.
 SaveReport save(const PythonDocument& wrapper, const nb::bytes& name,
                 const std::optional<WriteCallback>& write, std::optional<OutputFormat> format, bool durable,
-                std::optional<std::uint64_t> max_shard_size, bool dry_run, const OptionalProgress& progress,
-                nb::handle urls) {
+                std::optional<std::uint64_t> max_shard_size, bool dry_run, bool reflink,
+                const OptionalProgress& progress, nb::handle urls) {
   const UrlScope scope(python_urls(urls));
-  SaveOptions options{format, durable, interruptible(progress), max_shard_size, dry_run};
+  SaveOptions options{format, durable, interruptible(progress), max_shard_size, dry_run, reflink};
   const std::filesystem::path path = as_view(name);
   const nb::gil_scoped_release released;
   if (!write) return wrapper.checkpoint.save(path, options);
@@ -103,7 +103,7 @@ void bind_checkpoint(nb::class_<PythonDocument>& type) {
            "map_strings"_a = false, "cast_rules"_a = nothing, "untie"_a = false, "review"_a = false,
            Released())
       .def("save", save, "name"_a, "write"_a = nb::none(), nb::kw_only(), "format"_a = nb::none(),
-           "durable"_a = true, "max_shard_size"_a = nb::none(), "dry_run"_a = false,
+           "durable"_a = true, "max_shard_size"_a = nb::none(), "dry_run"_a = false, "reflink"_a = false,
            "progress"_a = nb::none(), "urls"_a = nb::none())
       .def("save_html", save_html, "name"_a, "urls"_a = nb::none())
       .def("restore_frozen", restore_frozen_from, "pretrained"_a, "progress"_a = nb::none(), Released())

@@ -119,7 +119,7 @@ nb::object TensorMaker::make(HostBytes bytes, DType dtype, Dims shape, Dims stri
   auto exported = std::make_unique<Exported<Unversioned>>(bytes, dtype, shape, strides);
   const nb::object capsule = nb::steal(PyCapsule_New(&exported->managed, "dltensor", free_unconsumed));
   if (!capsule) throw nb::python_error();
-  static_cast<void>(exported.release());
+  exported.release();  // NOLINT(bugprone-unused-return-value): the capsule owns it now.
   return from_capsule_(capsule);
 }
 

@@ -68,9 +68,10 @@ template <>
 struct Record<SaveReport> {
   using T = SaveReport;
   static constexpr auto kClass = python_class("tensorferry._reports.SaveReport");
-  static constexpr std::tuple kFields{Field{"nbytes", &T::nbytes}, Field{"warnings", &T::warnings},
-                                      Field{"format", &T::format}, Field{"path", saved_path},
-                                      Field{"shards", &T::shards}};
+  static constexpr std::tuple kFields{
+      Field{"nbytes", &T::nbytes}, Field{"warnings", &T::warnings},
+      Field{"format", &T::format}, Field{"path", saved_path},
+      Field{"shards", &T::shards}, Field{"reflinked_nbytes", &T::reflinked_nbytes}};
 };
 
 template <>

@@ -213,6 +213,7 @@ class Checkpoint:
         max_shard_size: int | str | None = None,
         dry_run: bool = False,
         progress: Progress = None,
+        reflink: bool = False,
     ) -> SaveReport:
         """Writes the checkpoint, verifying the input's checksums. A path is replaced atomically.
 
@@ -224,6 +225,8 @@ class Checkpoint:
             max_shard_size: Write shards of at most this size, such as "2GB", into the folder `f`.
             dry_run: Plan the output, check that it could be written and report on it, but write nothing.
             progress: See the class.
+            reflink: Share large unchanged storages with the input where the file system can. They are not
+                verified, but keep their checksums.
         """
         if format not in (None, "torch", "safetensors", "pickle", "joblib"):
             raise ArgumentError(
@@ -244,6 +247,7 @@ class Checkpoint:
             durable=bool(durable),
             max_shard_size=byte_size("max_shard_size", max_shard_size),
             dry_run=bool(dry_run),
+            reflink=bool(reflink),
             progress=progress,
         )
 

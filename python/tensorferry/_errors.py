@@ -55,7 +55,7 @@ class UnsafeFileError(Error, pickle.UnpicklingError):
 def warn(messages: Iterable[str]) -> None:
     """Warns at the line that called into this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
-        frame, level = frame.f_back, level + 1
     for message in messages:
+        while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
+            frame, level = frame.f_back, level + 1
         warnings.warn(message, stacklevel=level)

@@ -93,6 +93,8 @@ class SaveReport:
     """The file, or the index of the shards. It is None for a single URL or a file object."""
     shards: int
     """This is 0 for a single file."""
+    reflinked_nbytes: int
+    """This many bytes are shared with the input, and were not verified."""
 
 
 @dataclass(frozen=True, slots=True)

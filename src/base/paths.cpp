@@ -75,6 +75,7 @@ fs::path canonical_path(const fs::path& path) {
 }
 
 bool same_file(const fs::path& a, const fs::path& b) {
+  if (a.empty() || b.empty()) return false;
   std::error_code ignored;
   return is_url(a) || is_url(b) ? canonical_path(a) == canonical_path(b) : fs::equivalent(a, b, ignored);
 }

@@ -43,6 +43,12 @@ void put_common_fields(std::string& out, bool wide, std::uint64_t size) {
 
 }  // namespace
 
+void ZipWriter::reserve(std::size_t records) {
+  constexpr std::size_t kUsualHeaderBytes = 224;
+  layout_.reserve(records, records * kUsualHeaderBytes);
+  records_.reserve(records);
+}
+
 void ZipWriter::flush() {
   layout_.add_bytes(bytes_);
   bytes_.clear();
@@ -54,13 +60,14 @@ void ZipWriter::add_checksum_of(std::size_t blob) {
   layout_.add_checksum_of(blob);
 }
 
-void ZipWriter::add(std::string name, Blob blob) {
+void ZipWriter::add(std::string name, Blob blob, std::optional<std::uint64_t> block_offset) {
   const std::uint64_t offset = layout_.size();
   const std::uint64_t size = blob.size();
   const std::string wide = zip64_field(size, offset);
   const std::uint64_t fields = wide.size() + 4;
   const std::uint64_t unpadded = offset + zip::kLocalHeaderSize + name.size() + fields;
-  const std::uint64_t padding = (alignment_ - unpadded % alignment_) % alignment_;
+  const std::uint64_t unit = block_offset ? os::kBlockAlignment : alignment_;
+  const std::uint64_t padding = (unit + block_offset.value_or(0) - unpadded % unit) % unit;
   const std::uint64_t stated_size = size >= zip::kInZip64Field ? zip::kInZip64Field : 0;
 
   put<std::uint32_t>(bytes_, {zip::kLocalHeader});

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,8 +21,13 @@ class ZipWriter {
   explicit ZipWriter(std::uint16_t alignment = 64, bool checksums = true)
       : alignment_(alignment), checksums_(checksums) {}
 
+  /// Makes room for that many records, which saves copying those of a large file as they are added.
+  void reserve(std::size_t records);
+
   /// Adds a record. Its blob has the same index in the layout as the record has in the file.
-  void add(std::string name, Blob blob);
+  /// With `block_offset`, a multiple of the alignment, its data starts that far into a 4 KiB block, and no
+  /// longer where PyTorch would put it.
+  void add(std::string name, Blob blob, std::optional<std::uint64_t> block_offset = {});
 
   /// Adds the central directory, and returns the finished layout.
   [[nodiscard]] Layout finish() &&;

@@ -188,12 +188,12 @@ NodeId read_part(const SourcePtr& source, Document& document) {
   return part.root;
 }
 
-OutputPlan plan_output(const Document& document, OutputFormat format) {
+OutputPlan plan_output(const Document& document, OutputFormat format, Reflinks reflinks) {
   require_rewritable(document);
   if (document.program) return plan_program(document, format);
   OutputPlan plan = format == OutputFormat::safetensors ? plan_safetensors(document)
                     : format == OutputFormat::torch
-                        ? plan_torch_zip(document)
+                        ? plan_torch_zip(document, reflinks)
                         : plan_plain_pickle(document, format == OutputFormat::joblib);
   add_gathered_inputs(document, plan);
   return plan;

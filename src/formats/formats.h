@@ -2,11 +2,11 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include <functional>
 #include "codec/pickle_writer.h"
 #include "graph/document.h"
 #include "io/layout.h"
@@ -46,8 +46,12 @@ struct OutputPlan {
   std::vector<std::string> warnings;
 };
 
+/// Says whether an output is laid out so that it can share blocks with its input.
+enum class Reflinks : std::uint8_t { no, yes };
+
 /// Throws ErrorKind::unsupported if `format` cannot hold the document, or the document cannot be rewritten.
-[[nodiscard]] OutputPlan plan_output(const Document& document, OutputFormat format);
+[[nodiscard]] OutputPlan plan_output(const Document& document, OutputFormat format,
+                                     Reflinks reflinks = Reflinks::no);
 
 /// Returns safetensors for a name that ends in `.safetensors`, and the torch format for any other.
 [[nodiscard]] OutputFormat format_for_name(const std::filesystem::path& path);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -23,6 +24,12 @@ class Buffer {
       capacity_ = size;
     }
     return {bytes_.get(), size};
+  }
+
+  /// Does the same at a multiple of `alignment`.
+  [[nodiscard]] std::span<std::byte> get_aligned(std::size_t size, std::size_t alignment) {
+    const std::span<std::byte> room = get(size + alignment);
+    return room.subspan(alignment - reinterpret_cast<std::uintptr_t>(room.data()) % alignment, size);
   }
 
  private:

@@ -27,6 +27,14 @@ class Layout {
   Layout() = default;
   explicit Layout(std::string literals) : size_(literals.size()), literals_(std::move(literals)) {}
 
+  /// Makes room for that many blobs with two checksums each, and for that many literal bytes.
+  void reserve(std::size_t blobs, std::size_t literals) {
+    blobs_.reserve(blobs);
+    placements_.reserve(blobs);
+    checksum_slots_.reserve(2 * blobs);
+    literals_.reserve(literals);
+  }
+
   void add_bytes(std::string_view bytes) {
     literals_ += bytes;
     size_ += bytes.size();

@@ -13,6 +13,10 @@ class FileSink final : public Sink {
   [[nodiscard]] bool sequential() const override { return file_->sequential(); }
   void reserve(std::uint64_t size) override { file_->reserve(size); }
   void write(std::uint64_t offset, std::span<const std::byte> block) override { file_->write(offset, block); }
+  bool clone(const os::File& from, std::uint64_t from_offset, std::uint64_t offset,
+             std::uint64_t size) override {
+    return file_->clone(from, from_offset, offset, size);
+  }
   void commit() override { file_->commit(); }
 
  private:

@@ -31,6 +31,14 @@ class Sink {
   /// Only the last block may have an unaligned size, and its buffer is readable up to the next alignment.
   virtual void write(std::uint64_t offset, std::span<const std::byte> block) = 0;
 
+  /// Makes a range of the output share the disk blocks of a range of `from`, and returns false if it cannot.
+  /// The offsets and the size are aligned. This precedes every write, and reserve() need not be called after
+  /// it.
+  [[nodiscard]] virtual bool clone(const os::File& /*from*/, std::uint64_t /*from_offset*/,
+                                   std::uint64_t /*offset*/, std::uint64_t /*size*/) {
+    return false;
+  }
+
   /// Makes the whole output visible at once.
   virtual void commit() = 0;
 };

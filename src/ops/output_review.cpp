@@ -53,12 +53,16 @@ std::string_view described(OutputFormat format) {
 
 /// The hub's cache keeps each file under its hash in `blobs`, and links to it from every snapshot.
 std::optional<std::filesystem::path> cached_blob(const std::filesystem::path& path) {
+  const auto is_hash = [](const std::string& name) {
+    return (name.size() == 40 || name.size() == 64) &&
+           name.find_first_not_of("0123456789abcdef") == std::string::npos;
+  };
   std::error_code ignored;
+  if (!is_hash(path.filename().string()) && !std::filesystem::is_symlink(path, ignored)) return std::nullopt;
   const std::filesystem::path target = std::filesystem::canonical(path, ignored);
-  const std::string name = target.filename().string();
-  const bool is_hash = (name.size() == 40 || name.size() == 64) &&
-                       name.find_first_not_of("0123456789abcdef") == std::string::npos;
-  return is_hash && target.parent_path().filename() == "blobs" ? std::optional(target) : std::nullopt;
+  return is_hash(target.filename().string()) && target.parent_path().filename() == "blobs"
+             ? std::optional(target)
+             : std::nullopt;
 }
 
 bool is_from_safetensors(const Document& document) {
@@ -75,6 +79,13 @@ std::vector<std::string> review_output(const Document& document, const SaveOptio
   const bool torch_by_default = !options.format && saved.format == OutputFormat::torch && !saved.is_archive;
   if (options.dry_run && is_url(saved.path))
     warnings.push_back(text("A dry run does not check that {} can be written.", name));
+  if (options.reflink && !options.dry_run && saved.reflinked_nbytes == 0) {
+    warnings.push_back(
+        text("{} shares no data with the input, so all of it was copied. Reflinks need two torch zip files "
+             "on one file "
+             "system such as XFS or Btrfs, and unchanged storages of 256 KiB or more.",
+             name));
+  }
   // An input keeps its name when it is replaced, so that name misleads nobody anew.
   if (saved.shards == 0 && !saved.is_archive && !same_file(saved.path, document.origin.file)) {
     const bool is_gzip = compression == Compression::gzip && saved.path.extension() == ".gz";

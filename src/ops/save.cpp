@@ -37,20 +37,27 @@ void refuse_own_part(const Document& document, const std::filesystem::path& path
   }
 }
 
+Reflinks reflinks_for(const SaveOptions& options) { return options.reflink ? Reflinks::yes : Reflinks::no; }
+
 /// `open` is given the size of the output and returns its sink, or null in a dry run. A sink that compresses
 /// has set `compressed_size` once it is committed.
 SaveReport save_one_file(const Document& document, OutputPlan plan, OutputFormat format,
-                         const Progress& progress,
-                         const std::function<std::unique_ptr<Sink>(std::uint64_t size)>& open, const std::uint64_t& compressed_size = 0) {
+                         const SaveOptions& options,
+                         const std::function<std::unique_ptr<Sink>(std::uint64_t size)>& open,
+                         const std::uint64_t& compressed_size = 0) {
+  std::uint64_t reflinked = 0;
   until_uploaded([&] {
     const std::unique_ptr<Sink> sink = open(plan.layout.size());
     if (!sink) return;
-    write_output(document, plan, *sink, progress);
+    reflinked = write_output(document, plan, *sink, options.progress, reflinks_for(options));
     sink->commit();
   });
   if (std::optional<std::string> warning = warning_of_limits(document, plan, format, compressed_size))
     plan.warnings.push_back(std::move(*warning));
-  return {.nbytes = plan.layout.size(), .warnings = std::move(plan.warnings), .format = format};
+  return {.nbytes = plan.layout.size(),
+          .warnings = std::move(plan.warnings),
+          .format = format,
+          .reflinked_nbytes = reflinked};
 }
 
 SaveReport with_warnings(const Document& document, const SaveOptions& options, SaveReport report,
@@ -119,9 +126,9 @@ SaveReport save_document(const Document& document, const std::filesystem::path& 
     return compression == Compression::none ? std::move(sink)
                                             : compressing_sink(std::move(sink), compression, compressed_size);
   };
-  SaveReport report =
-      save_one_file(document, is_archive ? plan_archive(document) : plan_output(document, format), format,
-                    options.progress, open, compressed_size);
+  SaveReport report = save_one_file(
+      document, is_archive ? plan_archive(document) : plan_output(document, format, reflinks_for(options)),
+      format, options, open, compressed_size);
   report.is_archive = is_archive;
   if (compressed_size > 0) report.nbytes = compressed_size;
   report.path = file;
@@ -140,9 +147,8 @@ SaveReport save_document(const Document& document, const WriteFunction& writer, 
     return options.dry_run ? nullptr : std::make_unique<WriterSink>(writer);
   };
   const OutputFormat format = options.format.value_or(default_format(document, {}));
-  return with_warnings(
-      document, options,
-      save_one_file(document, plan_output(document, format), format, options.progress, open));
+  return with_warnings(document, options,
+                       save_one_file(document, plan_output(document, format), format, options, open));
 }
 
 void refuse_own_input(const Document& document, const os::File& output) {

@@ -77,6 +77,8 @@ std::string format_obstacle(const Document& document) {
   if (document.program) return text("torch.load does not open {} under weights_only", program_noun(document));
   if (document.origin.archive) return "torch.load does not open an archive";
   if (document.origin.compression != Compression::none) return "torch.load does not open a compressed file";
+  if (document.format == Format::torch_zip && document.trailing_bytes > 0)
+    return "it holds more than one save, or other bytes after the zip file's end";
   if (document.vocabulary.is_misplaced)
     return "torch.load opens only a zip file with a version and all records in one folder";
   switch (document.format) {

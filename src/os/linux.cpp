@@ -8,6 +8,7 @@
 // A file system, an old kernel or a sandbox may refuse any of this. The callers then go on as they do with
 // portable.cpp, so a refusal costs speed or leaves a hidden file after a kill, but never risks the data.
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <linux/magic.h>
 #include <sched.h>
 #include <sys/ioctl.h>
@@ -99,6 +100,12 @@ bool preallocate(const File& file, std::uint64_t size) {
   return retry_interrupted([&] { return ::fallocate(file.handle(), 0, 0, static_cast<off_t>(size)); }) == 0;
 }
 
+bool clone_range(const File& from, std::uint64_t from_offset, const File& file, std::uint64_t offset,
+                 std::uint64_t size) {
+  const file_clone_range range{from.handle(), from_offset, size, offset};
+  return retry_interrupted([&] { return ::ioctl(file.handle(), FICLONERANGE, &range); }) == 0;
+}
+
 bool set_direct_io(const File& file, bool direct) {
   return ::fcntl(file.handle(), F_SETFL, direct ? O_DIRECT : 0) == 0;
 }
@@ -106,6 +113,23 @@ bool set_direct_io(const File& file, bool direct) {
 bool flush_file_system(const File& file) { return ::syncfs(file.handle()) == 0; }
 
 File reopen_writable(const File& file) { return open_at(AT_FDCWD, proc_path(file).c_str(), O_RDWR); }
+
+File reopen_direct(const File& file) {
+  return open_at(AT_FDCWD, proc_path(file).c_str(), O_RDONLY | O_DIRECT);
+}
+
+// The mapping is never touched, so it reads nothing. For a file that this user may not write, the kernel
+// calls every page cached.
+bool is_uncached(const File& file, std::uint64_t offset) {
+  const auto start =
+      static_cast<off_t>(offset - offset % static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE)));
+  void* const page = ::mmap(nullptr, 1, PROT_READ, MAP_SHARED, file.handle(), start);
+  if (page == MAP_FAILED) return false;
+  unsigned char state = 1;
+  ::mincore(page, 1, &state);
+  ::munmap(page, 1);
+  return (state & 1U) == 0;
+}
 
 // Without this flag, a private mapping that is larger than memory and swap together is refused.
 int extra_map_flags() { return MAP_NORESERVE; }

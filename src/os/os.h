@@ -76,6 +76,13 @@ struct FileStamp {
 [[nodiscard]] std::size_t read(const File& file, std::optional<std::uint64_t> offset,
                                std::span<std::byte> out, std::string_view name);
 
+/// Returns true if the byte at `offset` is known not to be in the page cache.
+[[nodiscard]] bool is_uncached(const File& file, std::uint64_t offset);
+
+/// Opens a file again, for reads that bypass the page cache and are aligned to kBlockAlignment. The result is
+/// empty if the system has no such reads.
+[[nodiscard]] File reopen_direct(const File& file);
+
 /// Creates a file in `folder` that has no name and so vanishes when closed. An error reads "cannot ACTION
 /// NAME".
 [[nodiscard]] File create_temporary(const std::filesystem::path& folder, std::string_view action,
@@ -109,6 +116,8 @@ class OutputFile {
   [[nodiscard]] virtual bool sequential() const = 0;
   virtual void reserve(std::uint64_t size) = 0;
   virtual void write(std::uint64_t offset, std::span<const std::byte> block) = 0;
+  [[nodiscard]] virtual bool clone(const File& from, std::uint64_t from_offset, std::uint64_t offset,
+                                   std::uint64_t size) = 0;
   virtual void commit() = 0;
 };
 

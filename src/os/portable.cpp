@@ -66,6 +66,15 @@ bool takes_any_order(const File& /*file*/) { return false; }
 
 // posix_fallocate is optional, and some C libraries imitate it by writing to every block.
 bool preallocate(const File& /*file*/, std::uint64_t /*size*/) { return failure<bool>(); }
+bool clone_range(const File& /*from*/, std::uint64_t /*from_offset*/, const File& /*file*/,
+                 std::uint64_t /*offset*/, std::uint64_t /*size*/) {
+  return false;
+}
+
+File reopen_direct(const File& /*file*/) { return {}; }
+
+bool is_uncached(const File& /*file*/, std::uint64_t /*offset*/) { return false; }
+
 bool set_direct_io(const File& /*file*/, bool /*direct*/) { return failure<bool>(); }
 
 bool flush_file_system(const File& /*file*/) {

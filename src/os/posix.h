@@ -68,6 +68,10 @@ void write_acl(const File& file, const std::string& acl);
 /// Allocates disk space for the first `size` bytes.
 [[nodiscard]] bool preallocate(const File& file, std::uint64_t size);
 
+/// Makes a range of `file` share the disk blocks of a range of `from`.
+[[nodiscard]] bool clone_range(const File& from, std::uint64_t from_offset, const File& file,
+                               std::uint64_t offset, std::uint64_t size);
+
 /// Makes writes bypass the page cache, or use it again.
 [[nodiscard]] bool set_direct_io(const File& file, bool direct);
 

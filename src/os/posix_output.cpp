@@ -182,6 +182,11 @@ class StreamOutput final : public OutputFile {
     append(stream_, block, "write", name_);
   }
 
+  bool clone(const File& /*from*/, std::uint64_t /*from_offset*/, std::uint64_t /*offset*/,
+             std::uint64_t /*size*/) override {
+    return false;
+  }
+
   void commit() override {
     // Pipes and terminals cannot be flushed, and say so in one of these two ways.
     if (durable_) check(::fsync(stream_.handle()) == 0 || errno == EINVAL || errno == EROFS, name_);
@@ -233,8 +238,13 @@ class AtomicOutput final : public OutputFile {
     write_at(offset, block.first(block.size() - unaligned));
   }
 
+  bool clone(const File& from, std::uint64_t from_offset, std::uint64_t offset, std::uint64_t size) override {
+    check_size_limit(offset + size, name_);
+    return !in_order_ && clone_range(from, from_offset, file_, offset, size);
+  }
+
   void commit() override {
-    set_direct(false);
+    if (direct_) set_direct(false);
     write_at(tail_offset_, tail_);
     finish_file();
     publish();

@@ -12,7 +12,7 @@ namespace {
 
 // PyTorch judges the fastest loops. This holds the portable ones to the same results, at every alignment.
 TEST(Summary, PortableLoopsAgreeWithTheFastest) {
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test has to be repeatable.
+  std::mt19937 random(1);
   std::vector<std::byte> bytes(40'000);
   for (const unsigned mask : {0xFFU, 0x3FU}) {  // The second leaves no NaN.
     for (std::byte& byte : bytes) byte = static_cast<std::byte>(random() & mask);

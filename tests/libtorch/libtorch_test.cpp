@@ -17,7 +17,7 @@ int copy(const char* source, const char* target) try {
   return 1;
 }
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   if (argc == 4 && std::string_view(argv[1]) == "copy") return copy(argv[2], argv[3]);
   testing::InitGoogleMock(&argc, argv);
   ferry::sim::enable({.devices = 4});

@@ -26,7 +26,7 @@ class Value {
 
   /// Wraps a tensor, a number, a string, or anything else that a c10::IValue holds.
   template <typename T, typename = std::enable_if_t<std::is_constructible_v<c10::IValue, T>>>
-  Value(T value) : value_(std::move(value)) {}  // NOLINT(google-explicit-constructor)
+  Value(T value) : value_(std::move(value)) {}  // NOLINT(google-explicit-constructor,performance-*)
 
   [[nodiscard]] static Value dict(std::initializer_list<std::pair<std::string, Value>> items = {});
   [[nodiscard]] static Value list(const std::vector<Value>& items = {});

@@ -84,6 +84,7 @@ void read_dcp_safetensors(const std::filesystem::path& folder, Document& documen
   std::vector<NodeId> pairs;
   for (auto& [key, whole] : tensors) {
     std::vector<ArrayBox> boxes;
+    boxes.reserve(whole.by_offsets.size());
     for (auto& [offsets, box] : whole.by_offsets) boxes.push_back(std::move(box));
     pairs.push_back(document.graph.add_string(key));
     pairs.push_back(add_assembled_tensor(document, key, whole.dtype, whole.shape, std::move(boxes), false));

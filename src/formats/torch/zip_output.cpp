@@ -7,6 +7,7 @@
 #include "codec/zip_writer.h"
 #include "formats/torch/view_writer.h"
 #include "io/sources/layout_source.h"
+#include "io/transfer/reflink.h"
 
 namespace ferry::detail {
 namespace {
@@ -46,11 +47,15 @@ class DataPickleWriter final : public ViewWriter {
 
 }  // namespace
 
-OutputPlan plan_torch_zip(const Document& document) {
+OutputPlan plan_torch_zip(const Document& document, Reflinks reflinks) {
   OutputPlan plan;
   ZipWriter zip(document.zip_style.alignment, document.zip_style.checksums);
   const auto add = [&](std::string_view name, Blob blob, StorageId storage) {
-    zip.add(std::string("archive/").append(name), std::move(blob));
+    const std::uint64_t alignment = document.zip_style.alignment;
+    std::optional<std::uint64_t> start =
+        reflinks == Reflinks::yes ? block_offset_for_cloning(blob) : std::nullopt;
+    if (start && (*start % alignment != 0 || kSinkAlignment % alignment != 0)) start.reset();
+    zip.add(std::string("archive/").append(name), std::move(blob), start);
     plan.blob_storages.push_back(storage);
   };
   const auto add_text = [&](std::string_view name, std::string bytes) {
@@ -59,6 +64,8 @@ OutputPlan plan_torch_zip(const Document& document) {
 
   DataPickleWriter writer(document);
   const SourcePtr pickle = layout_source(document.name, writer.plan(document.root));
+  constexpr std::size_t kOwnRecords = 5;
+  zip.reserve(kOwnRecords + writer.storages().size() + document.attachments.size());
   add("data.pkl", whole_blob(pickle), kNoStorage);
   plan.pickle = writer.counts();
   if (plan.pickle.has_wide_bytes) {
@@ -70,7 +77,7 @@ OutputPlan plan_torch_zip(const Document& document) {
   plan.read_in_part = writer.read_in_part();
   std::ranges::remove_copy(writer.embedded_storages(), std::back_inserter(plan.read_in_part), kNoStorage);
   // This record promises that the storages' offsets can be calculated.
-  if (writer.is_in_record_order()) add_text(".format_version", "1");
+  if (writer.is_in_record_order() && reflinks == Reflinks::no) add_text(".format_version", "1");
   add_text(".storage_alignment", std::to_string(document.zip_style.alignment));
   add_text("byteorder", "little");
   std::size_t key = 0;

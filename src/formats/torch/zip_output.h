@@ -5,6 +5,6 @@
 
 namespace ferry::detail {
 
-[[nodiscard]] OutputPlan plan_torch_zip(const Document& document);
+[[nodiscard]] OutputPlan plan_torch_zip(const Document& document, Reflinks reflinks = Reflinks::no);
 
 }  // namespace ferry::detail

@@ -11,6 +11,15 @@ using DataOffsets = std::vector<std::optional<std::uint64_t>>;
 
 bool is_framed(const Blob& blob) { return blob.framing != nullptr && blob.source; }
 
+/// Headers that lie far apart cost a wait each if their file is not cached. One of them stands for all.
+Cache cache_for(std::span<const Run> runs) {
+  constexpr std::size_t kFewHeaders = 16;
+  if (runs.size() < kFewHeaders) return Cache::warm;
+  const Run& sample = runs[runs.size() / 2];
+  const std::shared_ptr<const os::File> file = sample.source->file();
+  return file && os::is_uncached(*file, sample.offset) ? Cache::cold : Cache::warm;
+}
+
 /// Returns the distance from header to data for each framed blob whose header is valid.
 DataOffsets read_headers(std::span<const Blob> blobs, const Progress& progress, std::uint64_t total,
                          Headers which) {
@@ -27,13 +36,15 @@ DataOffsets read_headers(std::span<const Blob> blobs, const Progress& progress, 
   if (headers.empty()) return distances;
   WorkerGroup workers(
       progress ? Progress([&](std::uint64_t, std::uint64_t) { progress(0, total); }) : Progress(), 0);
-  for_each_run(merge_ranges(headers), workers, [&](const Run& run, Buffer& buffer) {
+  const std::vector<Run> runs = merge_ranges(headers);
+  const auto read = [&](const Run& run, Buffer& buffer) {
     const std::span<const std::byte> bytes = fetch(*run.source, run.offset, run.size, buffer);
     for (const WantedRange& header : run.ranges) {
       distances[header.index] =
           blobs[header.index].framing->data_offset(bytes.subspan(header.offset - run.offset, header.size));
     }
-  });
+  };
+  for_each_run(runs, workers, read, cache_for(runs));
   return distances;
 }
 

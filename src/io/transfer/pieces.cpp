@@ -50,20 +50,31 @@ void show(const Piece& piece, std::uint64_t done, std::span<const std::byte> byt
 }
 
 void read_separately(const WantedRange& range, Piece& piece, Buffer& buffer, const PieceHooks& hooks) {
-  const std::size_t request = read_costs(*range.source).request;
+  const Source& source = *range.source;
+  const std::size_t request = read_costs(source).request;
   try {
-    for (std::uint64_t done = 0; done < range.size; done += request) {
-      const std::size_t size = std::min<std::uint64_t>(request, range.size - done);
-      const std::span<std::byte> out = destination(piece, done, size, hooks);
-      if (piece.filter == nullptr && !out.empty()) {
-        range.source->read(range.offset + done, out);
-        checksum_unfiltered(piece, out);
-      } else {
-        const std::span<const std::byte> stored = fetch(*range.source, range.offset + done, size, buffer);
-        process_bytes(piece, stored, out);
-        show(piece, done, stored, hooks);
-      }
-      hooks.advance(size);
+    for (std::uint64_t done = 0; done < range.size;) {
+      std::span<const std::byte> ahead;
+      if (hooks.cold != nullptr)
+        ahead = hooks.cold->fetch(source, range.offset + done,
+                                  std::min<std::uint64_t>(ColdReads::kRequest, range.size - done));
+      do {
+        const std::size_t size =
+            std::min<std::uint64_t>(request, ahead.empty() ? range.size - done : ahead.size());
+        const std::span<std::byte> out = destination(piece, done, size, hooks);
+        if (ahead.empty() && piece.filter == nullptr && !out.empty()) {
+          source.read(range.offset + done, out);
+          checksum_unfiltered(piece, out);
+        } else {
+          const std::span<const std::byte> stored =
+              ahead.empty() ? fetch(source, range.offset + done, size, buffer) : ahead.first(size);
+          process_bytes(piece, stored, out);
+          show(piece, done, stored, hooks);
+        }
+        ahead = ahead.subspan(std::min(size, ahead.size()));
+        done += size;
+        hooks.advance(size);
+      } while (!ahead.empty());
     }
   } catch (const BlobError& error) {
     piece.damage = error.detail();

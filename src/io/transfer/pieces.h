@@ -10,6 +10,7 @@
 #include <string>
 
 #include "io/blob.h"
+#include "io/transfer/cold_reads.h"
 #include "io/transfer/read_blobs.h"
 #include "io/transfer/read_plan.h"
 
@@ -40,6 +41,7 @@ struct PieceHooks {
   std::function<void(std::span<std::byte>)> prepare{};  ///< See ReadOptions::prepare.
   std::function<void(std::uint64_t)> advance{};         ///< It gets the count of stored bytes just done.
   BlobObserver observe{};
+  ColdReads* cold = nullptr;  ///< This is set if the sources are not in the page cache.
 };
 
 /// Processes a piece whose stored bytes are all in memory.

@@ -131,10 +131,14 @@ std::vector<BlobDamage> read_blobs(std::span<const Blob> blobs, std::span<std::b
   }
 
   WorkerGroup workers(options.progress, total);
+  const std::vector<Run> runs = merge_ranges(work.ranges);
+  std::optional<ColdReads> cold;
+  if (ColdReads::are_needed(runs)) cold.emplace();
   const PieceHooks hooks{options.prepare, [&](std::uint64_t bytes) { workers.advance(bytes); },
-                         options.observe};
-  for_each_run(merge_ranges(work.ranges), workers,
-               [&](const Run& run, Buffer& buffer) { read_pieces(run, work.pieces, buffer, hooks); });
+                         options.observe, cold ? &*cold : nullptr};
+  for_each_run(
+      runs, workers, [&](const Run& run, Buffer& buffer) { read_pieces(run, work.pieces, buffer, hooks); },
+      cold ? Cache::cold : Cache::warm);
   return find_damage(blobs, work.pieces, std::move(causes), options);
 }
 

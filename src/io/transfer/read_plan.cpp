@@ -10,6 +10,9 @@ namespace {
 /// A task of this many bytes is worth starting a thread for, yet lets the threads finish at about one time.
 constexpr std::uint64_t kTaskCost = 4 * kMiB;
 
+/// Waiting for the disk takes about as long as copying this many bytes.
+constexpr std::uint64_t kColdRequestCost = kMiB;
+
 /// More threads than this only compete for memory bandwidth.
 constexpr std::size_t kMaxReaders = 8;
 
@@ -40,13 +43,13 @@ bool can_join(const Run& run, std::uint64_t gaps, const WantedRange& next) {
          next.offset + next.size - run.offset <= costs.request;
 }
 
-std::vector<std::span<const Run>> cut_into_tasks(std::span<const Run> runs) {
+std::vector<std::span<const Run>> cut_into_tasks(std::span<const Run> runs, Cache cache) {
   std::vector<std::span<const Run>> tasks;
   std::size_t first = 0;
   std::uint64_t cost = 0;
   for (std::size_t end = 1; end <= runs.size(); ++end) {
     const Run& run = runs[end - 1];
-    cost += run.size + read_costs(*run.source).gap;
+    cost += run.size + (cache == Cache::cold ? kColdRequestCost : read_costs(*run.source).gap);
     if (end < runs.size()) {
       const bool chained =
           runs[end].source == run.source && run.source->access() == Source::Access::sequential;
@@ -92,10 +95,12 @@ std::vector<Run> merge_ranges(std::span<WantedRange> ranges) {
 }
 
 void for_each_run(std::span<const Run> runs, WorkerGroup& workers,
-                  const std::function<void(const Run&, Buffer&)>& read) {
-  const std::vector<std::span<const Run>> tasks = cut_into_tasks(runs);
+                  const std::function<void(const Run&, Buffer&)>& read, Cache cache) {
+  const std::vector<std::span<const Run>> tasks = cut_into_tasks(runs, cache);
   const std::size_t threads =
-      tasks.size() < 2 ? 1 : std::min({tasks.size(), os::usable_cores(), kMaxReaders});
+      tasks.size() < 2
+          ? 1
+          : std::min({tasks.size(), cache == Cache::cold ? kMaxReaders : os::usable_cores(), kMaxReaders});
   workers.run(threads, [&] {
     Buffer buffer;
     for (std::size_t task = workers.claim(); task < tasks.size(); task = workers.claim()) {

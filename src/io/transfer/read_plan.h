@@ -40,10 +40,13 @@ struct Run {
 /// Sorts `ranges` by source and offset, and groups them into runs. The runs point into `ranges`.
 [[nodiscard]] std::vector<Run> merge_ranges(std::span<WantedRange> ranges);
 
+/// Reads from a cold cache wait for the disk, so they get more threads than there are cores.
+enum class Cache : std::uint8_t { warm, cold };
+
 /// Calls `read` for each run, with the thread's own buffer, on as many threads as the work justifies. The
 /// runs of one sequential source stay in order on one thread.
 void for_each_run(std::span<const Run> runs, WorkerGroup& workers,
-                  const std::function<void(const Run&, Buffer&)>& read);
+                  const std::function<void(const Run&, Buffer&)>& read, Cache cache = Cache::warm);
 
 /// Returns a range of `source`, in place if it is in memory and otherwise read into `buffer`.
 [[nodiscard]] std::span<const std::byte> fetch(const Source& source, std::uint64_t offset, std::size_t size,

@@ -36,11 +36,18 @@ struct DamageFound : std::exception {
 
 /// A worker's current block. Its memory is reused for the next.
 struct Block {
-  explicit Block(std::size_t capacity) : memory(round_up(capacity, kSinkAlignment) + kSinkAlignment) {}
+  /// Faulting in fresh pages would take longer than writing a small file, so that uses the heap.
+  explicit Block(std::size_t capacity) {
+    const std::size_t size = round_up(capacity, kSinkAlignment) + kSinkAlignment;
+    memory =
+        capacity >= kHugePage ? pages.emplace(size).data() : heap.get_aligned(size, kSinkAlignment).data();
+  }
 
-  [[nodiscard]] std::byte* at(std::uint64_t offset) const { return memory.data() + (offset - begin); }
+  [[nodiscard]] std::byte* at(std::uint64_t offset) const { return memory + (offset - begin); }
 
-  Pages memory;
+  std::optional<Pages> pages;
+  Buffer heap;
+  std::byte* memory = nullptr;
   Buffer buffer;
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
@@ -96,7 +103,7 @@ class LayoutWriter {
     verify(block);
     const bool in_order = sink_.sequential();
     if (!in_order) workers_.end_turn();
-    sink_.write(block.begin, {block.memory.data(), block.end - block.begin});
+    sink_.write(block.begin, {block.memory, block.end - block.begin});
     if (in_order) workers_.end_turn();
     workers_.advance(block.end - block.begin);
   }
