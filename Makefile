@@ -61,7 +61,7 @@ ON_ONE_GPU = map_location or larger_than
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 .PHONY: demo demo-libtorch install test test-portable test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
-.PHONY: test-gpu gpu-wheels test-conda stub picture deps-build deps-test deps-lint googletest
+.PHONY: test-gpu gpu-wheels test-conda stub picture deps-build deps-test deps-lint deps-bench googletest
 .NOTPARALLEL:
 
 demo: install
@@ -181,7 +181,7 @@ fuzz: googletest
 	cmake --build build/fuzzer --target ferry_fuzz
 	python3 fuzz/drive.py build/fuzzer/ferry_fuzz --seconds 600 $(ARGS)
 
-bench: deps-build deps-test
+bench: deps-build deps-test deps-bench
 	@$(call install_wheel,OFF,$(WITH_LIBTORCH))
 	@$(IN_ENV) cmake --build $(WHEEL_BUILD) --target time_load
 	@$(IN_ENV) FERRY_TIME_LOAD=$(WHEEL_BUILD)/time_load "$(PYTHON)" bench/run.py $(ARGS)
@@ -189,7 +189,7 @@ bench: deps-build deps-test
 clean:
 	rm -rf build
 
-deps-build deps-test deps-lint: deps-%: | $(VENV)
+deps-build deps-test deps-lint deps-bench: deps-%: | $(VENV)
 	"$(PYTHON)" scripts/pip_install.py $*
 
 googletest:

@@ -5,7 +5,10 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -39,6 +42,38 @@ def large_program(folder: Path, ending: str) -> Path:
     if not path.exists():
         _in_a_process(_write_program, path, _transformer_shapes())
     return path
+
+
+def as_safetensors(source: Path) -> Path:
+    """Returns a file with the same tensors that the safetensors library wrote."""
+    path = source.with_suffix(".safetensors")
+    if not path.exists():
+        _in_a_process(_write_safetensors, path, source)
+    return path
+
+
+def module_for(source: Path, device: str) -> "torch.nn.Module":
+    """Returns a module whose parameters have the file's keys and shapes, and are all ones."""
+    import torch
+
+    model = torch.nn.Module()
+    for key, tensor in torch.load(source, map_location="meta").items():
+        *parents, name = key.split(".")
+        owner = model
+        for parent in parents:
+            if not hasattr(owner, parent):
+                owner.add_module(parent, torch.nn.Module())
+            owner = getattr(owner, parent)
+        owner.register_parameter(name, torch.nn.Parameter(torch.ones_like(tensor, device=device)))
+    return model
+
+
+def _write_safetensors(path: Path, source: Path) -> None:
+    import safetensors.torch
+    import torch
+
+    safetensors.torch.save_file(torch.load(source, map_location="cpu"), path)
+    os.sync()
 
 
 def _transformer_shapes() -> Shapes:

@@ -1,6 +1,7 @@
 """Times a job against a peer in interleaved runs, so that both see the host in the same state."""
 
 import gc
+import math
 import os
 import re
 import statistics
@@ -38,15 +39,38 @@ class Job:
     memory: Memory | None = None
     most_behind: float | None = None  # A target in another form: the seconds by which ours may be slower.
     rounds: int | None = None  # If set, the job is so long that each side runs only this often, unwarmed.
+    rivals: tuple[Contender, ...] = ()  # The fastest of these and `peer` counts as the peer.
+    floor: Contender | None = None  # A bare program that only moves the same bytes.
+    most_of_floor: float | None = None  # A further target: the most of our time divided by the floor's.
+    either_will_do: bool = False  # If true, meeting `target` or `most_of_floor` is enough.
 
 
 @dataclass(frozen=True)
 class Result:
     job: Job
-    ours: list[float]
-    peer: list[float]
+    times: dict[Contender, list[float]]
     peak: int | None
     peer_peak: int | None = None
+
+    @property
+    def rivals(self) -> list[Contender]:
+        """Returns the peer and the other rivals, fastest first."""
+        return sorted(
+            (self.job.peer, *self.job.rivals), key=lambda rival: statistics.median(self.times[rival])
+        )
+
+    @property
+    def ours(self) -> list[float]:
+        return self.times[self.job.ours]
+
+    @property
+    def peer(self) -> list[float]:
+        return self.times[self.rivals[0]]
+
+    @property
+    def of_floor(self) -> float | None:
+        """Compares the best runs. A bare program does not adapt to slow memory, so its median is no floor."""
+        return min(self.ours) / min(self.times[self.job.floor]) if self.job.floor else None
 
     @property
     def ratio(self) -> float:
@@ -60,24 +84,28 @@ class Result:
         behind = statistics.median(self.ours) - statistics.median(self.peer)
         if self.job.most_behind is not None and behind > self.job.most_behind:
             return False
-        return self.ratio >= (self.job.target or 0) and (limit is None or (self.peak or 0) <= limit)
+        is_fast = [
+            self.ratio >= (self.job.target or 0),
+            (self.of_floor or 0) <= (self.job.most_of_floor or math.inf),
+        ]
+        return (any if self.job.either_will_do else all)(is_fast) and (
+            limit is None or (self.peak or 0) <= limit
+        )
 
 
 def measure(job: Job, rounds: int) -> Result:
-    """Runs each side once untimed to warm the caches, and then times them, alternating which goes first."""
-    ours: list[float] = []
-    peer: list[float] = []
-    order = [(job.ours, ours), (job.peer, peer)]
-    for contender, _ in [] if job.rounds else order:
+    """Runs each side once untimed to warm the caches, and then times them, in an order that changes."""
+    order = [job.ours, job.peer, *job.rivals, *([job.floor] if job.floor else [])]
+    times: dict[Contender, list[float]] = {contender: [] for contender in order}
+    for contender in [] if job.rounds else order:
         contender.run()
     for _ in range(job.rounds or rounds):
-        for contender, times in order:
-            times.append(contender.run())
-        order.reverse()
+        for contender in order:
+            times[contender].append(contender.run())
+        order.append(order.pop(0))
     return Result(
         job,
-        ours,
-        peer,
+        times,
         job.memory.measure() if job.memory else None,
         job.memory.peer() if job.memory and job.memory.peer else None,
     )
@@ -140,3 +168,13 @@ def discard(output: Path | None) -> None:
     if output is not None and output.exists():
         output.unlink()
         os.sync()
+
+
+def set_cache(file: Path, *, cold: bool) -> None:
+    """Takes a file out of the page cache, or brings it in."""
+    with file.open("rb", buffering=0) as stream:
+        if cold:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        buffer = bytearray(2**22)
+        while not cold and stream.readinto(buffer):
+            pass

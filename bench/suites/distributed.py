@@ -138,18 +138,9 @@ def _serve(rank: int, source: Path, scratch: Path, pipe: Connection) -> None:
 
 def _sharded_model(source: Path) -> "torch.nn.Module":
     """Returns a module on meta whose parameters have the file's keys, each sharded by rows."""
-    import torch
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model = torch.nn.Module()
-    for key, tensor in torch.load(source, map_location="meta").items():
-        *parents, name = key.split(".")
-        owner = model
-        for parent in parents:
-            if not hasattr(owner, parent):
-                owner.add_module(parent, torch.nn.Module())
-            owner = getattr(owner, parent)
-        owner.register_parameter(name, torch.nn.Parameter(tensor))
+    model = data.module_for(source, "meta")
     fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
     return model

@@ -1,6 +1,5 @@
 """Times `load`, `save` and `save_async` within one process, against PyTorch and safetensors."""
 
-import mmap
 import os
 import sys
 import time
@@ -14,8 +13,9 @@ import safetensors.torch
 import torch
 
 import data
+import loaders
 import tensorferry
-from harness import MIB, Contender, Job, Memory, call, discard, peak_anonymous_memory
+from harness import MIB, Contender, Job, Memory, call, peak_anonymous_memory
 
 IDLE_SECONDS = 4
 
@@ -36,19 +36,6 @@ def after_idling(job: Job) -> Job:
     return Job(ours, replace(job.peer, run=partial(late, job.peer)), target=1)
 
 
-def with_warm_memory(job: Job, size: int) -> Job:
-    """Makes both sides touch memory first, so that a virtual machine has it ready, as bare metal would."""
-
-    def warmed(contender: Contender) -> float:
-        with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
-        return contender.run()
-
-    ours = Contender(f"{job.ours.name}, warm memory", partial(warmed, job.ours))
-    return Job(ours, replace(job.peer, run=partial(warmed, job.peer)), target=None)
-
-
 def extra_memory(statements: tuple[str, str], source: Path, out: Path) -> int:
     before, after = (
         peak_anonymous_memory([sys.executable, "-c", f"{PRELUDE}{code}; time.sleep(0.1)", source, out], out)
@@ -63,37 +50,11 @@ def synced(save: Callable[[Any, Path], None], state: object, path: Path) -> None
         os.fsync(file.fileno())
 
 
-def disk_alone(source: Path, out: Path) -> float:
-    """Writes as many bytes as `source` has from one buffer, with direct I/O, and waits for the disk."""
-    block = mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    block.madvise(mmap.MADV_HUGEPAGE)
-    block.write(os.urandom(len(block)))
-    start = time.perf_counter()
-    descriptor = os.open(out, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
-    os.posix_fallocate(descriptor, 0, source.stat().st_size)
-    for _ in range(source.stat().st_size // len(block)):
-        os.write(descriptor, block)
-    os.fsync(descriptor)
-    os.close(descriptor)
-    seconds = time.perf_counter() - start
-    discard(out)
-    return seconds
-
-
-def owned_safetensors(path: Path) -> dict[str, torch.Tensor]:
-    """Loads and copies the tensors, because `load_file` only maps the file and reads nothing yet."""
-    return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
-
-
 def jobs(folder: Path) -> Iterator[Job]:
     out = folder / "out.pt"
     for source, load_target, save_target in ((data.large(folder), 5, 3), (data.many(folder), 10, 5)):
         size, large = source.stem, source.stem == "L"
         state = torch.load(source, map_location="cpu")
-        as_safetensors = source.with_suffix(".safetensors")
-        if not as_safetensors.exists():
-            synced(safetensors.torch.save_file, state, as_safetensors)
-
         load = Job(
             call(f"load {size}", partial(tensorferry.load, source, "cpu")),
             call("torch.load", partial(torch.load, source, "cpu")),
@@ -109,22 +70,14 @@ def jobs(folder: Path) -> Iterator[Job]:
             save_target,
             Memory(partial(extra_memory, SAVE, source, out), 64 * MIB) if large else None,
         )
-        their_save = partial(synced, safetensors.torch.save_file, state, out)
-        yield from (load, after_idling(load))
+        yield from (load, after_idling(load), save, after_idling(save))
         if large:
-            yield with_warm_memory(load, 2 * source.stat().st_size)
-        yield Job(
-            load.ours, call("safetensors, owned", partial(owned_safetensors, as_safetensors)), target=None
-        )
-        yield from (save, after_idling(save))
-        yield Job(save.ours, call("safetensors, fsync", their_save, out), target=None)
-        if large:
-            # A durable save cannot beat the disk. These jobs show the disk's own time, and a save that does
-            # not wait for it.
-            yield Job(save.ours, Contender("the disk alone", partial(disk_alone, source, out)), target=None)
-            quick = call("save L, durable=False", partial(tensorferry.save, state, out, durable=False), out)
-            yield Job(quick, torch_save, target=1)
             pause = Job(
                 call("save_async L, pause", partial(tensorferry.save_async, state, out), out), torch_save, 6
             )
             yield from (pause, after_idling(pause))
+            continue
+        their_load = partial(loaders.safetensors_mapped, data.as_safetensors(source))
+        yield Job(load.ours, call("safetensors, mapped and cloned", their_load), target=None)
+        their_save = partial(synced, safetensors.torch.save_file, state, out)
+        yield Job(save.ours, call("safetensors, fsync", their_save, out), target=None)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import data
-from harness import MIB, Command, Contender, Job, Memory, peak_anonymous_memory, processes
+from harness import MIB, Command, Contender, Job, Memory, peak_anonymous_memory, processes, set_cache
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/model.ckpt"
 
@@ -16,6 +16,7 @@ def jobs(folder: Path) -> Iterator[Job]:
     if not halved.exists():
         processes("", ["ferry", "edit", large, "--cast", "bfloat16", "-o", halved]).run()
     for source, name in ((large, "L"), (halved, "L as bfloat16")):
+        set_cache(source, cold=False)
         for verb, option in (("check", "--finite"), ("ls", "--stats")):
             command: Command = ["ferry", verb, source, option]
             yield Job(
