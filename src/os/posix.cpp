@@ -1,9 +1,10 @@
 // What all POSIX systems share: input, locks, mappings, limits, the standard streams and signals. Output
 // files are in posix_output.cpp. The steps that differ between systems are declared in posix.h.
 //
-// Three rules hold throughout. No program that a child executes inherits a file that is opened here. A call that a signal
-// interrupts is repeated, and a short write is continued. Input is read with pread, which has no position for
-// threads to race on, and which reports a file that has shrunk where a mapping would raise SIGBUS.
+// Three rules hold throughout. No program that a child executes inherits a file that is opened here. A call
+// that a signal interrupts is repeated, and a short write is continued. Input is read with pread, which has
+// no position for threads to race on, and which reports a file that has shrunk where a mapping would raise
+// SIGBUS.
 //
 // Besides POSIX.1-2008, this file uses only flock and MAP_ANON, which Linux, macOS and the BSDs all have.
 #include "os/posix.h"
@@ -145,7 +146,8 @@ void append(const File& file, std::span<const std::byte> bytes, std::string_view
 }
 
 File lock_folder(const std::filesystem::path& folder, const std::function<void()>& waiting) {
-  File lock = keep_from_forks([&] { return open_at(AT_FDCWD, (folder / ".").c_str(), O_RDONLY | O_DIRECTORY); });
+  File lock =
+      keep_from_forks([&] { return open_at(AT_FDCWD, (folder / ".").c_str(), O_RDONLY | O_DIRECTORY); });
   while (lock && ::flock(lock.handle(), LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK && errno != EINTR) return {};
     waiting();
