@@ -15,7 +15,7 @@ LABELS = {
     "load 1 MB": "Load 1 MB",
     "save 1 KB, durable=False": "Save 1 KB, not flushed",
 }
-WIDTH, LEFT, EVEN, DOUBLING, ROW, TOP = 740, 250, 345, 85, 28, 44
+WIDTH, LEFT, EVEN, DOUBLING, ROW, TOP = 760, 270, 365, 85, 28, 44
 LEAD, LOSS = "#2f6fb7", "#bc4c00"
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import Contender, discard, set_cache
+from harness import Command, Contender, discard, set_cache
 
 CORES = len(os.sched_getaffinity(0))
 FROM_MEMORY = [("buffered", CORES), ("mapped", CORES), ("small", CORES)]
@@ -29,7 +29,8 @@ def floor(job: str, source: Path, *, cold: bool = False, output: Path | None = N
 
     def run(way: tuple[str, int]) -> float:
         set_cache(source, cold=cold)
-        words = [_program(source.parent), job, way[0], str(way[1]), source, *([output] if output else [])]
+        files = [source, output] if output else [source]
+        words: Command = [_program(source.parent), job, way[0], str(way[1]), *files]
         done = subprocess.run(words, capture_output=True, text=True, check=False)
         discard(output)
         return float(done.stdout or "inf")  # A file system may refuse one of the ways.

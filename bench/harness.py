@@ -170,6 +170,12 @@ def discard(output: Path | None) -> None:
         os.sync()
 
 
+def synced(save: Callable[[Any, Path], None], state: object, path: Path) -> None:
+    save(state, path)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def set_cache(file: Path, *, cold: bool) -> None:
     """Takes a file out of the page cache, or brings it in."""
     with file.open("rb", buffering=0) as stream:

@@ -85,7 +85,7 @@ def main() -> int:
     host = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
     torch = f"PyTorch {importlib.metadata.version('torch')}"
     print(f"{host}, {torch}. Median (least to most) of {args.rounds} interleaved runs.")
-    results = []
+    results: list[Result] = []
     for name in names if args.all else args.suite or USUAL:
         print(f"\n## {name}\n")
         print_row(COLUMNS)

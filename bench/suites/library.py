@@ -1,13 +1,11 @@
 """Times `load`, `save` and `save_async` within one process, against PyTorch and safetensors."""
 
-import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,7 +13,7 @@ import torch
 import data
 import loaders
 import tensorferry
-from harness import MIB, Contender, Job, Memory, call, peak_anonymous_memory
+from harness import MIB, Contender, Job, Memory, call, peak_anonymous_memory, synced
 
 IDLE_SECONDS = 4
 
@@ -42,12 +40,6 @@ def extra_memory(statements: tuple[str, str], source: Path, out: Path) -> int:
         for code in (statements[0], "; ".join(statements))
     )
     return max(after - before, 0)
-
-
-def synced(save: Callable[[Any, Path], None], state: object, path: Path) -> None:
-    save(state, path)
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
 def jobs(folder: Path) -> Iterator[Job]:

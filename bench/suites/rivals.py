@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 import data
 import loaders
 import tensorferry
 from floors import floor
 from fresh import fresh, in_a_process, timed
-from harness import Command, Contender, Job, discard, processes, set_cache
+from harness import Command, Contender, Job, discard, processes, set_cache, synced
 from loaders import RIVALS, Loader
 
 Saver = Callable[[object, Path], None]
@@ -41,12 +42,6 @@ def fill_module(load_into: Callable[[torch.nn.Module, Path], object], file: Path
     module = data.module_for(file, "cpu")
     set_cache(file, cold=cold)
     return timed(partial(load_into, module, file))
-
-
-def synced_torch_save(state: object, path: Path) -> None:
-    with path.open("wb") as file:
-        torch.save(state, file)
-        os.fsync(file.fileno())
 
 
 def save_once(save: Saver, source: Path, out: Path) -> float:
@@ -116,7 +111,7 @@ def loading(folder: Path) -> Iterator[Job]:
         fresh("load L, repeated", partial(load_again, loaders.ours, large, 3)),
         fresh("torch.load, mapped and cloned", partial(load_again, loaders.torch_mapped, large, 3)),
         target=1.2,
-        floor=floor("load", large),
+        floor=floor("fill", large),
     )
     for cold in (False, True):
         yield Job(
@@ -165,8 +160,9 @@ def writing(folder: Path) -> Iterator[Job]:
     large, out = data.large(folder), folder / "out.pt"
     yield Job(
         fresh("save L", partial(save_once, tensorferry.save, large, out)),
-        fresh("torch.save, fsync", partial(save_once, synced_torch_save, large, out)),
+        fresh("torch.save, fsync", partial(save_once, partial(synced, torch.save), large, out)),
         target=None,
+        rivals=(fresh("safetensors, fsync", partial(save_once, partial(synced, save_file), large, out)),),
         floor=floor("save", large, output=out),
         most_of_floor=1.15,
     )
