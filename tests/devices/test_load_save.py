@@ -134,6 +134,17 @@ def test_saves_are_what_stock_save_writes(device, write):
     assert_same(torch.load("ours.pt"), torch.load("stock.pt"))
 
 
+@savers
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+@pytest.mark.parametrize("stride", [0, 2])
+def test_one_element_is_saved_at_any_stride(device, write, shape, stride):
+    state = {"one": torch.full([], 3.0, device=device).as_strided(shape, [stride] * len(shape))}
+    write(state, "a.pt")
+    assert_same(torch.load("a.pt"), state)
+    write(state, "a.safetensors")
+    assert torch.equal(safetensors.torch.load_file("a.safetensors")["one"], torch.full(shape, 3.0))
+
+
 @pytest.mark.parametrize("write", [torch.save, ferry.save, save_in_background])
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 def test_sparse_tensors(device, any_device, write, layout):

@@ -80,6 +80,11 @@ def _transfer(
         compat.copy_each(into, values)
 
 
+def _flat_bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    """One element is contiguous at any stride, which `view(-1)` keeps and `view(dtype)` then refuses."""
+    return contiguous.as_strided([contiguous.numel()], [1]).view(torch.uint8)
+
+
 class DeviceCopier:
     """Makes the copies from one device that the engine asks for. See src/io/sources/device_source.h."""
 
@@ -105,7 +110,7 @@ class DeviceCopier:
             parts.append(part if is_whole else self._bytes(index).narrow(0, offset, size))
         with torch.no_grad():
             runs = itertools.groupby(parts, operator.attrgetter("dtype"))
-            flat = [compat.flatten_each(list(run)).view(torch.uint8) for _, run in runs]
+            flat = [_flat_bytes(compat.flatten_each(list(run))) for _, run in runs]
         return torch.cat(flat) if len(flat) > 1 else flat[0]
 
     def _bytes(self, index: int) -> torch.Tensor:
@@ -124,7 +129,7 @@ class DeviceCopier:
             values = arrange()
         except torch.OutOfMemoryError:
             return False
-        self._buffers[buffer][: values.nbytes].copy_(values.view(-1).view(torch.uint8))
+        self._buffers[buffer][: values.nbytes].copy_(_flat_bytes(values))
         return True
 
 
