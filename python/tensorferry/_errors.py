@@ -54,7 +54,8 @@ class UnsafeFileError(Error, pickle.UnpicklingError):
 
 def warn(messages: Iterable[str]) -> None:
     """Warns at the line that called into this package."""
-    frame, level = sys._getframe(), 1
+    # This function's own frame in a local would be a cycle, which keeps every caller's files and tensors.
+    frame, level = sys._getframe(1), 2
     for message in messages:
         while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
             frame, level = frame.f_back, level + 1

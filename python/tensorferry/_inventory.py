@@ -1,9 +1,10 @@
 """Lists tensors and their devices. The engine makes the rows and renders them."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -60,6 +61,16 @@ class TensorRow:
     """This is False for a live tensor that no `state_dict()` includes."""
     statistics: Statistics | None = None
     """`Checkpoint.statistics` sets this for each tensor that has values of its own."""
+
+
+def _restore_row(row: TensorRow, state: list[object]) -> None:
+    """A row that an earlier release pickled lacks the newer fields, which become None."""
+    for field, value in itertools.zip_longest(fields(row), state):
+        object.__setattr__(row, field.name, value)
+
+
+# Before Python 3.11.4, `dataclass` replaces a method of this name in the class's body.
+TensorRow.__setstate__ = _restore_row  # type: ignore[attr-defined]
 
 
 class Inventory:

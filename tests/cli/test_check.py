@@ -197,7 +197,7 @@ def test_files_that_torch_load_does_not_open():
     Path("a.pt.gz").write_bytes(gzip.compress(Path("a.pt").read_bytes()))
     Path("a.pkl").write_bytes(pickle.dumps({"w": torch.ones(1)}))
     shutil.copy(FIXTURES / "torchscript.pt", "script.pt")
-    Path("longer.pt").write_bytes(Path("a.pt").read_bytes() * 2 + bytes(2**17))
+    Path("longer.pt").write_bytes(Path("a.pt").read_bytes() + bytes(5000))
     for file in ("a.pt.gz", "a.pkl", "script.pt", "longer.pt"):
         assert not stock_loads(file)
         assert violations(file, "--weights-only") == [("weights_only", None)]

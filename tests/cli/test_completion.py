@@ -25,7 +25,7 @@ def offers(*words):
     [
         ("d", "devices diff"),
         ("help ver", "verify"),
-        ("edit in.pt --r", "--rename --restore-frozen --root"),
+        ("edit in.pt --r", "--reflink --rename --restore-frozen --root"),
         ("edit in.pt --cast b", "bfloat16"),
         ("edit in.pt --cast = b", "bfloat16"),  # bash splits --cast=b so.
         ("convert a b --format =", "torch safetensors"),

@@ -39,6 +39,7 @@ def test_a_dry_run_reports_what_the_real_one_does():
         "format": "torch-zip",
         "nbytes": size,
         "shards": 0,
+        "reflinked_nbytes": 0,
         "is_archive": False,
     }
     assert report["warnings"][0] in done.stderr

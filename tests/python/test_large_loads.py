@@ -1,8 +1,6 @@
 """The paths that only a large load takes: reading a file that is not cached, and reusing freed memory."""
 
 import os
-import re
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -11,6 +9,7 @@ import torch
 import tensorferry as ferry
 from support import assert_same, save
 from support.archives import flip_bit
+from support.processes import held_memory
 
 MIB = 2**20
 
@@ -48,12 +47,6 @@ def test_damage_and_shrinking_are_noticed_in_a_cold_file():
     cold("a.safetensors")
     with pytest.raises(ferry.DamagedFileError, match="truncated while it was being read"):
         checkpoint.verify()
-
-
-def held_memory():
-    """The bytes of this process that the system could take back only by swapping."""
-    fields = dict(re.findall(r"(\w+): +(\d+) kB", Path("/proc/self/smaps_rollup").read_text()))
-    return 1024 * (int(fields["Anonymous"]) - int(fields["LazyFree"]))
 
 
 def test_a_series_of_loads_reuses_memory_that_the_system_may_take():

@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 import tensorferry as ferry
 from support import FIXTURES, assert_same, device_tags, load, save
 from support.archives import flip_bit, records, write_zip
+from support.processes import held_memory
 from support.states import training_state
 from support.strategies import CLASSIC_DTYPES, devices, random_tensor, states
 
@@ -352,10 +353,6 @@ def test_root_keeps_metadata_for_load_state_dict():
 # Resources
 
 
-def resident():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-
 @pytest.mark.parametrize(("count", "size"), [(8, 8 * MIB), (2048, 32 * 1024)])
 def test_memory_returns_as_tensors_die(count, size):
     save([torch.full((size // 4,), float(i)) for i in range(count)], "in.pt")
@@ -363,13 +360,13 @@ def test_memory_returns_as_tensors_die(count, size):
     gc.disable()  # It must not take a collection.
     try:
         loaded = ferry.load("in.pt")
-        full = resident()
+        full = held_memory()
         survivor = loaded[count // 2]
         del loaded
-        assert full - resident() > 48 * MIB
+        assert full - held_memory() > 48 * MIB
         assert survivor.eq(count // 2).all()
         del survivor
-        assert full - resident() > 60 * MIB
+        assert full - held_memory() > 60 * MIB
     finally:
         gc.enable()
 

@@ -1,6 +1,7 @@
 """Reading over HTTP and from the hub, with the real clients and servers that misbehave."""
 
 import email.utils
+import gc
 import io
 import itertools
 import json
@@ -356,7 +357,9 @@ def test_a_cache_spares_the_second_download_and_notices_another_size(site, cache
     assert_same(ferry.load(url), weights())
     assert traffic.served == 0
     files["a.pt"] = saved(weights(4))
-    assert_same(ferry.load(url), weights(4))
+    for _ in range(2):
+        gc.collect()  # A block cache records its blocks when the last stream closes.
+        assert_same(ferry.load(url), weights(4))
 
 
 @pytest.fixture

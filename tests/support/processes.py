@@ -1,6 +1,7 @@
 """Runs code in a fresh interpreter, for what a process can do only once."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -37,3 +38,9 @@ def build_fault_library(folder):
     source, library = Path(__file__).parents[1] / "faults/inject.cpp", folder / "inject.so"
     subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
     return library
+
+
+def held_memory():
+    """The bytes of this process that the system could take back only by swapping."""
+    fields = dict(re.findall(r"(\w+): +(\d+) kB", Path("/proc/self/smaps_rollup").read_text()))
+    return 1024 * (int(fields["Anonymous"]) - int(fields["LazyFree"]))

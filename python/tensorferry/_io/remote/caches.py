@@ -5,10 +5,14 @@ system behind it, and then drops the cached copy.
 """
 
 import contextlib
+import json
 import os
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+from fsspec.utils import atomic_write
 
 from tensorferry._io.remote.failures import Replaced
 from tensorferry._io.remote.stores import Info, Ranges, Store, protocols_of, stream_ranges
@@ -38,6 +42,8 @@ class CachedStore(Store):
 
     def _open(self, path: str, info: Info) -> Ranges:
         kinds = protocols_of(self._cache)
+        if "blockcache" in kinds:
+            _drop_stale_blocks(self._cache, path)
         is_new = not any(map(os.path.exists, _copies(self._cache, path)))
         try:
             if is_new and "simplecache" in kinds and not self._cache.compression:
@@ -71,6 +77,19 @@ class CachedStore(Store):
             with contextlib.suppress(FileNotFoundError):
                 os.remove(_copies(cache, path)[-1])  # A cache counts an entry only while its file is there.
             cache = cache.fs
+
+
+def _drop_stale_blocks(cache: Any, path: str) -> None:
+    """fsspec would count the blocks of an older or removed copy as present in a new one, which holds zeros."""
+    table, copy = Path(cache.storage[-1], "cache"), Path(_copies(cache, path)[-1])
+    entries = json.loads(table.read_bytes()) if table.exists() else {}
+    entry = entries.pop(path, None)
+    if entry is None or (copy.exists() and entry["uid"] == cache.fs.ukey(path)):
+        return
+    copy.unlink(missing_ok=True)
+    with atomic_write(str(table), "w") as stream:
+        json.dump(entries, stream)
+    cache.load_cache()
 
 
 def _copies(cache: Any, path: str) -> list[str]:
