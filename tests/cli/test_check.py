@@ -141,7 +141,7 @@ def stock_loads(file):
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, UnicodeDecodeError):
+    except (OSError, pickle.UnpicklingError, RuntimeError, UnicodeDecodeError):
         return False
     return True
 

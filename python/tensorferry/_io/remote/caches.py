@@ -80,7 +80,7 @@ class CachedStore(Store):
 
 
 def _drop_stale_blocks(cache: Any, path: str) -> None:
-    """fsspec would count the blocks of an older or removed copy as present in a new one, which holds zeros."""
+    """fsspec would count the blocks of an old or removed copy as present in a new one, and read zeros."""
     table, copy = Path(cache.storage[-1], "cache"), Path(_copies(cache, path)[-1])
     entries = json.loads(table.read_bytes()) if table.exists() else {}
     entry = entries.pop(path, None)
