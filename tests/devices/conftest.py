@@ -74,8 +74,10 @@ def simulation(is_simulated):
 
 @pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """The host's last accelerator: sim:3."""
-    return torch.device(request.param, getattr(torch, request.param).device_count() - 1)
+    """The host's last accelerator: sim:3. The first is current, whichever an earlier Trainer has chosen."""
+    backend = getattr(torch, request.param)
+    with backend.device(0):
+        yield torch.device(request.param, backend.device_count() - 1)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fsspec.utils import atomic_write
+from fsspec.utils import atomic_write  # type: ignore[import-untyped]
 
 from tensorferry._io.remote.failures import Replaced
 from tensorferry._io.remote.stores import Info, Ranges, Store, protocols_of, stream_ranges
