@@ -272,7 +272,7 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
     commit_index(*index_sink, index, names.front(), created);
   }
   std::vector<std::string> replaced;
-  replaced.reserve(replaced.size() + older.size());
+  replaced.reserve(older.size());
   for (const std::string& name : older) replaced.push_back(folder / name);
   return remove_old(replaced);
 }

@@ -61,9 +61,7 @@ void write_leaves(JsonWriter& json, const std::vector<Page::Leaf>& leaves) {
     write_text(leaf.note);
     json.end_array();
   }
-  json.end_array().key("texts").begin_array();
-  for (const std::string_view content : texts) json.value(content);
-  json.end_array();
+  json.end_array().strings("texts", texts);
 }
 
 void write_findings(JsonWriter& json, const Page::Findings& findings) {
@@ -84,9 +82,8 @@ std::string page_data(const Page& page) {
   json.end_array().key("fixes").begin_array();
   for (const DeviceReport::Fix& fix : page.fixes)
     json.begin_object().field("purpose", fix.purpose).field("command", fix.command).end_object();
-  json.end_array().field("obstacle", page.obstacle).field("scope", page.scope).key("gaps").begin_array();
-  for (const std::string& gap : page.gaps) json.value(gap);
-  return replace_all(json.end_array().end_object().finish(), '<', "\\u003c");
+  json.end_array().field("obstacle", page.obstacle).field("scope", page.scope).strings("gaps", page.gaps);
+  return replace_all(json.end_object().finish(), '<', "\\u003c");
 }
 
 }  // namespace
