@@ -41,7 +41,7 @@ def _members(tokens, scope, visible):
         if token not in "{;":
             is_function |= (
                 token == "("
-                and "=" not in text.replace("operator=", "")
+                and "=" not in text.replace("operator=", "").replace("typename =", "")
                 and text.count("<") == text.count(">")
             )
             text += token + (_until(")", tokens) if token == "(" else "")
