@@ -13,12 +13,13 @@ namespace ferry {
 
 /// Describes a dense tensor in the caller's host memory, which is borrowed and not copied.
 struct TensorData {
-  DType dtype = DType::float32;       ///< This is the type of its elements.
-  std::vector<std::int64_t> shape{};  ///< This is empty for a scalar.
+  DType dtype = DType::float32;       ///< This is the type of the tensor's elements.
+  std::vector<std::int64_t> shape{};  ///< This is the size of each dimension. It is empty for a scalar.
   /// This is the tensor's whole storage. Tensors that are given the same span and device share one storage in
   /// the file.
   std::span<const std::byte> bytes{};
-  /// The strides count elements. Without them the tensor is row-major and has to fill `bytes` exactly.
+  /// This is the step along each dimension, in elements. Without strides the tensor is row-major and has to
+  /// fill `bytes` exactly.
   std::vector<std::int64_t> strides{};
   std::int64_t offset = 0;  ///< The first element lies this many elements into `bytes`.
   Device device{};          ///< The file records this device for the tensor.
@@ -38,9 +39,13 @@ struct TensorData {
 /// taken, or data that does not fit its description, throws ErrorKind::argument and changes nothing.
 class CheckpointBuilder {
  public:
+  /// Starts with an empty dict.
   CheckpointBuilder();
+  /// Takes over what another builder holds. A builder cannot be copied.
   CheckpointBuilder(CheckpointBuilder&&) noexcept;
+  /// Replaces what this builder holds with what another holds.
   CheckpointBuilder& operator=(CheckpointBuilder&&) noexcept;
+  /// Discards whatever was added since the last build().
   ~CheckpointBuilder();
 
   /// Adds a tensor at `path`. Its bytes are not copied.

@@ -13,15 +13,15 @@ namespace ferry {
 /// Names a device as PyTorch does: `cpu`, `cuda`, `cuda:3`, `mps:0`.
 class Device {
  public:
-  /// The default device is the CPU.
+  /// Makes the CPU device.
   Device() = default;
 
-  /// Parses a name that a person typed, in upper or lower case. Throws ErrorKind::argument, with the likely
-  /// spelling, unless the type is one that PyTorch or a well-known backend defines.
+  /// Parses a name that a person typed, in upper or lower case. If neither PyTorch nor a well-known backend
+  /// defines that type of device, it throws ErrorKind::argument and suggests a spelling.
   explicit Device(std::string_view text);
 
-  /// Takes a tag as it stands in a file or comes from PyTorch. Any backend may define one, so none is
-  /// refused.
+  /// Makes a device from its name as a file records it or PyTorch gives it. Any backend may define a type of
+  /// device, so no name is refused.
   [[nodiscard]] static Device from_tag(std::string_view tag);
 
   /// Returns the whole name, such as "cuda:3".
@@ -50,7 +50,9 @@ class Device {
 /// Says where each storage goes, given the device that it was saved on.
 class DeviceMap {
  public:
+  /// Lists moves, each from a saved device to a new one.
   using Pairs = std::vector<std::pair<Device, Device>>;
+  /// Chooses the new device for a storage, or returns nullopt to keep the saved one.
   using Function = std::function<std::optional<Device>(const Device& saved)>;
 
   /// Leaves every storage on its saved device.
@@ -59,9 +61,10 @@ class DeviceMap {
   /// Sends every storage to `device`.
   DeviceMap(Device device);  // NOLINT(google-explicit-constructor)
 
-  /// Moves the storages on each pair's first device (FROM) to its second (TO). Pairs do not chain. A FROM
-  /// with no index matches every index, an exact FROM wins over it, and all other storages stay. Throws
-  /// ErrorKind::argument if one FROM is given two targets.
+  /// Moves the storages on each pair's first device to its second, and leaves all other storages. A storage
+  /// moves only once, even if its new device is the first of another pair. A first device with no index, such
+  /// as `cuda`, matches every index that no other pair names. Throws ErrorKind::argument if one device is
+  /// given two targets.
   DeviceMap(Pairs pairs);  // NOLINT(google-explicit-constructor)
 
   /// Calls `function` once per storage. If it returns nullopt, the storage stays on its saved device.

@@ -6,9 +6,9 @@
 
 namespace ferry {
 
-/// These are PyTorch's element types, under PyTorch's names (`boolean` is `torch.bool`). Later releases may
-/// add more.
 // clang-format off
+/// Names the type of a tensor's elements. Each enumerator is the PyTorch dtype of the same name, and
+/// `boolean` is `torch.bool`. Later releases may add more.
 enum class DType : std::uint8_t {
   float64, float32, float16, bfloat16,
   complex128, complex64, complex32, bcomplex32,

@@ -20,11 +20,11 @@ enum class ErrorKind {
   mismatch,     ///< The input's keys, shapes or kinds of value are not those that the caller expects.
 };
 
-/// This is the one exception that the library throws. what() is the cause, followed by the remedy on indented
-/// lines. Control characters from the input are already escaped in both.
+/// This is the one type of exception that the library throws. Its what() gives the cause, followed by the
+/// remedy on indented lines. Control characters from the input are already escaped in both.
 class Error : public std::runtime_error {
  public:
-  /// Makes an error from its cause and its remedy.
+  /// Makes an error from its cause and its remedy. `system_code` is an errno value, or 0.
   Error(ErrorKind kind, const std::string& cause, const std::string& remedy, int system_code = 0)
       : std::runtime_error(join(cause, remedy)),
         kind_(kind),

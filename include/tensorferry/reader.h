@@ -12,6 +12,7 @@ namespace ferry {
 /// time.
 class Reader {
  public:
+  /// The checkpoint shares ownership of its reader, and lets go of it when the input is closed.
   virtual ~Reader() = default;
 
   /// Returns the size of the checkpoint in bytes. It is asked once.

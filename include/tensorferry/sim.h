@@ -6,13 +6,15 @@
 
 #include "tensorferry/error.h"
 
-/// This header gives LibTorch simulated accelerators. `sim:0`, `sim:1`... hold real values and compute with
-/// the CPU's kernels, but refuse to mix as GPUs do. Link `tensorferry::sim`.
+/// This namespace gives LibTorch simulated accelerators. The devices `sim:0`, `sim:1` and so on hold real
+/// values and compute with the CPU's kernels. Like GPUs, they refuse an operation on tensors from different
+/// devices. Link `tensorferry::sim`.
 ///
 ///     ferry::sim::enable({.devices = 4});
 ///     model->to(torch::Device("sim:3"));
 ///
-/// With `.device_type = "cuda"` the devices are `cuda:0`, `cuda:1`... and unchanged CUDA code runs on them.
+/// With `.device_type = "cuda"` the devices are named `cuda:0` and so on, and unchanged CUDA code runs on
+/// them.
 namespace ferry::sim {
 
 /// Says which devices enable() simulates.

@@ -1,7 +1,8 @@
 #pragma once
 
-/// This header is tensorferry's API for LibTorch programs. Link `tensorferry::torch`. Every failure of its
-/// own is a ferry::Error.
+/// @file
+/// This header includes all of tensorferry's API for LibTorch programs. Link `tensorferry::torch`. A failure
+/// in tensorferry throws ferry::Error, and the exceptions of LibTorch pass through.
 
 #include "tensorferry/torch/audit.h"
 #include "tensorferry/torch/checkpoint.h"

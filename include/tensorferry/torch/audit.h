@@ -10,12 +10,12 @@
 
 namespace ferry {
 
-/// Lists every parameter, gradient and buffer, the tracked members of Movables, and the optimizer's state.
-/// C++ cannot see other members. Print the result with ferry::to_text. A stray, which is a tensor that is not
-/// on the device that it belongs on, has `belongs_on` set in its row.
+/// Lists every parameter, gradient and buffer of a module, the members that its Movable modules track, and
+/// the optimizer's state. C++ cannot see other members. Print the result with to_text(). A stray, which is a
+/// tensor on another device than the weights that it belongs with, has TensorRow::belongs_on set.
 [[nodiscard]] Inventory audit(torch::nn::Module& module, const torch::optim::Optimizer* optimizer = nullptr);
 
-/// If `error` is a device mismatch, adds the strays to its message. It never throws.
+/// If `error` is a device mismatch, adds the module's stray tensors to its message. It never throws.
 void add_strays(c10::Error& error, torch::nn::Module& module,
                 const torch::optim::Optimizer* optimizer = nullptr) noexcept;
 
@@ -33,9 +33,8 @@ decltype(auto) explain(torch::nn::Module& module, Call&& call,
   }
 }
 
-/// Lists a TorchScript module's parameters, buffers and other attributes, with the constants of its code
-/// under
-/// `<constants>`.
+/// Lists a TorchScript module's parameters, buffers and other attributes. The constants of its code are
+/// listed under the path `<constants>`.
 [[nodiscard]] Inventory audit(const torch::jit::Module& module);
 
 /// If `error` is a device mismatch, adds the strays to its message, and the other devices that the code

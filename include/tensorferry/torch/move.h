@@ -29,6 +29,7 @@ struct MovableAccess;
 ///     };
 class TensorVisitor {
  public:
+  /// Visits the tensors in `member`. `name` becomes the next segment of their paths.
   template <typename T>
   void operator()(const std::string& name, T& member) const {
     TensorVisitor(callback_, join(path_, name)).enter(member);
@@ -75,22 +76,24 @@ class TensorVisitor {
   std::string path_;
 };
 
-/// Says what to move to. If the device or the dtype is left out, it stays as it is.
+/// Says where to() moves a module. If the device or the dtype is left out, it stays as it is.
 struct MoveOptions {
-  std::optional<c10::Device> device{};
-  std::optional<c10::ScalarType> dtype{};  ///< This must be a floating point type. Only floats are cast.
-  torch::optim::Optimizer* optimizer = nullptr;  ///< SGD, Adam, AdamW or RMSprop, whose state moves too.
-  bool non_blocking = false;
+  std::optional<c10::Device> device{};  ///< This is the new device.
+  /// This is the new dtype, which has to be a floating-point type. Only floating-point tensors are cast.
+  std::optional<c10::ScalarType> dtype{};
+  /// The state of this optimizer moves too. It has to be an SGD, Adam, AdamW or RMSprop.
+  torch::optim::Optimizer* optimizer = nullptr;
+  bool non_blocking = false;  ///< If true, copies may be asynchronous, as in `Tensor::to`.
 };
 
-/// Describes a move that has happened.
+/// Describes a move that has happened. MovableBase::on_move() receives it.
 class Move {
  public:
   /// Converts a tensor in the same way as the module's tensors were converted.
   [[nodiscard]] at::Tensor operator()(const at::Tensor& tensor) const;
 
   c10::Device device;     ///< The module is now on this device.
-  c10::ScalarType dtype;  ///< Its floats now have this type.
+  c10::ScalarType dtype;  ///< Its floating-point tensors now have this type.
 
  private:
   friend struct detail::MovableAccess;
@@ -101,15 +104,17 @@ class Move {
   MoveOptions asked_;
 };
 
-/// The members that every Movable has. Derive from Movable or BasicMovable, not from this.
+/// Holds the members that every Movable has. Derive from Movable or BasicMovable, not from this class.
 class MovableBase {
  public:
+  /// The destructor is virtual, because this is a base class.
   virtual ~MovableBase() = default;
 
   /// Returns the device of the first parameter or buffer. For a module without any, it returns the device
   /// that the module was last moved to, which is at first the CPU.
   [[nodiscard]] c10::Device device() const;
-  /// Returns the dtype of the module's floats, which is found in the same way.
+  /// Returns the dtype of the first floating-point parameter or buffer. For a module without any, it returns
+  /// the dtype that the module was last cast to, which is at first the default dtype.
   [[nodiscard]] c10::ScalarType dtype() const;
 
  protected:
@@ -146,23 +151,27 @@ class MovableBase {
 template <typename Base>
 class BasicMovable : public Base, public MovableBase {
  public:
+  // It has the constructors of its base.
   using Base::Base;
 
+  /// Moves and casts the module with its children and its tracked members, and then calls on_move().
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override {
     for (const auto& child : this->children()) child->to(device, dtype, non_blocking);
     finish_move({.device = device, .dtype = dtype, .non_blocking = non_blocking});
   }
+  /// Casts the module with its children and its tracked members, and then calls on_move().
   void to(torch::Dtype dtype, bool non_blocking = false) override {
     for (const auto& child : this->children()) child->to(dtype, non_blocking);
     finish_move({.dtype = dtype, .non_blocking = non_blocking});
   }
+  /// Moves the module with its children and its tracked members, and then calls on_move().
   void to(torch::Device device, bool non_blocking = false) override {
     for (const auto& child : this->children()) child->to(device, non_blocking);
     finish_move({.device = device, .non_blocking = non_blocking});
   }
 
-  /// This needs a Cloneable base. Tracked tensors are copied, except those behind a pointer that the clone
-  /// shares.
+  /// Returns a deep copy of the module, which needs `Base` to be a `torch::nn::Cloneable`. Tracked tensors
+  /// are copied, except those behind a pointer that the clone shares.
   std::shared_ptr<torch::nn::Module> clone(const std::optional<torch::Device>& device = {}) const override {
     std::shared_ptr<torch::nn::Module> copy = Base::clone(device);
     finish_clone(*copy, device);
@@ -170,8 +179,9 @@ class BasicMovable : public Base, public MovableBase {
   }
 };
 
-/// A base for modules with members that are neither parameters nor buffers. Those that it tracks follow
-/// every move, also through an ordinary parent's `to()`, and are never saved.
+/// This is the base class for a module that has tensors which are neither parameters nor buffers. The members
+/// that it passes to MovableBase::track() follow every move, even an ordinary parent's `to()`, and are never
+/// saved.
 using Movable = BasicMovable<torch::nn::Module>;
 
 /// Moves a module with its gradients, its Movables' members and its optimizer, then calls their hooks.
@@ -181,9 +191,9 @@ using Movable = BasicMovable<torch::nn::Module>;
 ///     ferry::to(*model, {.device = torch::kCUDA, .optimizer = &optimizer});
 void to(torch::nn::Module& module, const MoveOptions& options);
 
-/// Moves a TorchScript module with all that its own `to()` misses: tensors and devices in its attributes, and
-/// the constants and devices in its code. Copies that share its code, as those of `deepcopy()` do, see that
-/// change too, and none may be running. Packed weights cannot move or be cast, and throw
+/// Moves a TorchScript module, including what its own `to()` misses: tensors and devices in its attributes,
+/// and the constants and devices in its code. Copies that share its code, as those from `deepcopy()` do, see
+/// that change too, and none of them may be running. Packed weights cannot be moved or cast, and throw
 /// ErrorKind::unsupported.
 void to(torch::jit::Module& module, const MoveOptions& options);
 
