@@ -27,6 +27,8 @@ Progress: TypeAlias = Callable[[int, int], object] | None
 def open(f: File) -> "Checkpoint":
     """Opens a checkpoint of any format without reading its tensor data. Nothing in it is ever run.
 
+    Use the result in a `with` statement, or call its `close` when you are done.
+
     Args:
         f: A path, a folder, an index of shards, a URL, or a binary file object, which has to stay open.
     """
@@ -36,10 +38,13 @@ def open(f: File) -> "Checkpoint":
 
 
 class Checkpoint:
-    """An open checkpoint: its structure is in memory, and its tensor data is read when it is needed.
+    """Represents a checkpoint that `ferry.open` has opened. You can browse, edit, compare and save it.
 
-    Index it by path, as in `checkpoint["state_dict/fc.weight"]`, for an `Item`. Each `progress` is called now
-    and then with the bytes done and the bytes in all, and may raise to cancel.
+    Its structure is in memory, and its tensor data is read only when it is needed. Index it by path, as in
+    `checkpoint["state_dict/fc.weight"]`, to get an `Item`.
+
+    Methods that read tensor data take a function `progress`. It is called now and then with the bytes done
+    and the bytes in all, and may raise an exception to cancel the work.
     """
 
     __module__ = "tensorferry"
@@ -52,12 +57,12 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        """What messages call it."""
+        """This is the name that error messages use for the checkpoint."""
         return self._name
 
     @property
     def format(self) -> str:
-        """The input's format, as `ferry ls --json` prints it."""
+        """This is the input's format, as `ferry ls --json` prints it."""
         return self._document.format
 
     @property
@@ -67,12 +72,16 @@ class Checkpoint:
 
     @property
     def warnings(self) -> list[str]:
-        """Sentences on what was passed over in the input, and on overflows of a cast in the reads so far."""
+        """There is a sentence here for each problem that is not an error.
+
+        They name parts of the input that were skipped, and values that a cast has turned into infinities in
+        the data that was read so far.
+        """
         return self._document.warnings()
 
     @property
     def root(self) -> Item:
-        """The object that was saved."""
+        """This is the top-level value that was saved, which is usually a dict."""
         return Item(self._document.root())
 
     def inventory(self, selectors: Selectors = ()) -> Inventory:
@@ -81,17 +90,17 @@ class Checkpoint:
             return Inventory(self._document.inventory(selector_list(selectors)))
 
     def statistics(self, selectors: Selectors = (), *, progress: Progress = None) -> Inventory:
-        """Lists the same tensors, each with the `statistics` of its values, as `ferry ls --stats` does."""
+        """Lists tensors as `inventory` does, and reads their data to fill in `TensorRow.statistics`."""
         with new_warnings(self._document):
             return Inventory(self._document.statistics(selector_list(selectors), progress))
 
     def tree(self, selectors: Selectors = (), *, depth: int | None = None, all: bool = False) -> Tree:
-        """Lists what it holds, tensors or not, with the size of each subtree, as `ferry show` does.
+        """Lists all values, tensors or not, with the size of each subtree, as `ferry show` does.
 
         Args:
             selectors: If any are given, the tree starts at what they select.
             depth: The number of levels. By default it goes as deep as about a hundred rows allow.
-            all: Cut no container short, and set no default depth.
+            all: If True, long containers are listed in full, and `depth` has no default limit.
         """
         with new_warnings(self._document):
             return Tree(
@@ -103,15 +112,15 @@ class Checkpoint:
         return self._document.devices()
 
     def device_report(self) -> DeviceReport:
-        """Says what is on which device, what is odd, and how to fix it, as `ferry devices` does."""
+        """Reports what is on which device, what is out of place and how to fix it, like `ferry devices`."""
         with new_warnings(self._document):
             return self._document.device_report()._with_tensors(self._document.inventory())
 
     def save_html(self, f: File) -> DeviceReport:
         """Writes the page of `ferry devices --html` to a path or a URL, and returns the report that it shows.
 
-        The write is atomic. It never replaces the input, nor another file with content unless the name ends
-        in `.html` or `.htm`.
+        The write is atomic. It never replaces the input. It replaces another file that is not empty only if
+        the name ends in `.html` or `.htm`.
         """
         with new_warnings(self._document):
             return write_page(self._document, f)._with_tensors(self._document.inventory())
@@ -133,29 +142,32 @@ class Checkpoint:
         map_strings: bool = False,
         untie: bool = False,
     ) -> EditReport:
-        """Changes the checkpoint in memory, as `ferry edit` does. After a failure it is unchanged.
+        """Changes the checkpoint in memory, as `ferry edit` does. Call `save` to write the result.
 
-        `set` applies first, and `untie` before anything moves or is cast. The rest apply in the order below,
-        and all name the paths from before those. A device or a dtype is a string or PyTorch's own object.
+        `set` applies first, and `untie` before anything moves or is cast. The rest apply in the order below.
+        Selectors and paths name values as they were before any was removed or renamed. A device or a dtype is
+        a string or PyTorch's own object. After a failure the checkpoint is unchanged.
 
         Args:
             keep: Selectors. If any are given, only what they select remains.
             drop: Selectors of what to remove.
-            place: Selector to device. It wins over `map`.
+            place: A dict from selectors to the devices for what they select. It takes precedence over `map`.
             map: One device for every tensor, or a dict from saved devices to new ones.
-            cast: The dtype for floats: float64, float32, float16 or bfloat16. A dict gives a dtype to each
-                selector, and a later one wins, as in {"**": "bfloat16", "**/*.bias": "float32"}.
-            compact: Cut storages down to what their views use.
-            rename: Selector to the new name of its last key or dotted prefix. A `*` in the new name stands
-                for what the `*` in the old one matched.
+            cast: The dtype for floating-point tensors: float64, float32, float16 or bfloat16. A dict gives a
+                dtype to each selector, and a later one wins, as in `{"**": "bfloat16", "**/*.bias":
+                "float32"}`.
+            compact: If True, each storage is cut down to the part that its tensors use.
+            rename: A dict from selectors to the new name of their last key or dotted prefix. A `*` in the new
+                name stands for what the `*` in the old one matched.
             strip_prefix: Text to cut from the start of the keys of tensors, such as "module.".
-            root: The path that becomes the whole checkpoint.
-            state_dict: Replace a program or a whole pickled module by its `state_dict()`.
+            root: The path of the value that becomes the whole checkpoint.
+            state_dict: If True, a program or a whole pickled module is replaced by its `state_dict()`.
                 `strip_prefix` then applies to the keys of the result.
-            set: Path to a value that JSON can hold. `<metadata>/KEY` names safetensors metadata.
-            map_strings: Let strings such as "cuda:3", and types such as `torch.cuda.FloatTensor`, follow the
-                move.
-            untie: Give tensors that share memory each their own.
+            set: A dict from paths to their new values, which JSON has to be able to hold. The path
+                `<metadata>/KEY` names an entry of the safetensors metadata.
+            map_strings: If True, strings such as "cuda:3" and types such as `torch.cuda.FloatTensor` change
+                along with the devices that they name.
+            untie: If True, tensors that share a storage each get their own.
         """
         check_root(root)
         present = self.devices()
@@ -196,10 +208,11 @@ class Checkpoint:
         return report
 
     def restore_frozen(self, *pretrained: "Checkpoint | File", progress: Progress = None) -> list[str]:
-        """Puts back, in memory, the weights that `exclude_frozen` left out, and returns their paths.
+        """Puts back, in memory, the weights that `ferry.exclude_frozen` left out, and returns their paths.
 
-        Each is the tensor of the `pretrained` files that has its fingerprint, under any name and perhaps
-        after a cast. If one is not found, it raises and the checkpoint is unchanged.
+        The file holds a fingerprint of each such weight. This looks in the `pretrained` files for the tensor
+        with that fingerprint, under any name and perhaps after a cast. If one is not found, it raises an
+        error and the checkpoint is unchanged.
         """
         sources = [source if isinstance(source, Checkpoint) else open(source) for source in pretrained]
         return self._document.restore_frozen([source._document for source in sources], progress)
@@ -219,14 +232,16 @@ class Checkpoint:
 
         Args:
             f: A path, which may be the one that was opened, a URL or a binary file object.
-            format: By default a name that ends in `.safetensors` gives safetensors. Otherwise joblib stays
-                joblib, unless the name ends as torch files do, and anything else becomes torch.
-            durable: Return only once the file would survive a power cut.
-            max_shard_size: Write shards of at most this size, such as "2GB", into the folder `f`.
-            dry_run: Plan the output, check that it could be written and report on it, but write nothing.
-            progress: See the class.
-            reflink: Share large unchanged storages with the input where the file system can. They are not
-                verified, but keep their checksums.
+            format: The format to write. By default a name that ends in `.safetensors` gives safetensors.
+                Otherwise a joblib file stays one, unless the name has a torch ending such as `.pt`, and
+                anything else becomes a torch file.
+            durable: If True, the call returns only once the file would survive a power cut.
+            max_shard_size: If given, shards of at most this size, such as "2GB", are written into the folder
+                `f`.
+            dry_run: If True, the output is planned, checked and reported, but not written.
+            progress: A function that is called with the bytes done and the bytes in all.
+            reflink: If True, large unchanged storages share their blocks on disk with the input, where the
+                file system can do that. They are not verified, but keep their checksums.
         """
         if format not in (None, "torch", "safetensors", "pickle", "joblib"):
             raise ArgumentError(
@@ -269,12 +284,12 @@ class Checkpoint:
 
         Args:
             only: A device, or a list of them. No tensor or stored `torch.device` may name another.
-            no_strays: No tensor may be away from the weights that it belongs with.
-            finite: No tensor or numpy array may hold a NaN or an infinity.
-            weights_only: Stock `torch.load(weights_only=True)` has to accept the file. After an edit, that is
-                the torch file that `save` would write.
-            ignore: Selectors of what is exempt from the first three rules.
-            progress: See the class.
+            no_strays: If True, no tensor may be on another device than the weights that it belongs with.
+            finite: If True, no tensor or numpy array may hold a NaN or an infinity.
+            weights_only: If True, stock `torch.load(weights_only=True)` has to accept the file. After an
+                edit, that is the torch file that `save` would write.
+            ignore: Selectors of what is exempt from `only`, `no_strays` and `finite`.
+            progress: A function that is called with the bytes done and the bytes in all.
         """
         devices = only if isinstance(only, Iterable) and not isinstance(only, str) else [only]
         tags = [_core.parse_device(str(device), self.devices()) for device in devices]
@@ -292,10 +307,20 @@ class Checkpoint:
         root_a: str | None = None,
         root_b: str | None = None,
     ) -> Diff:
-        """Compares it, as `a`, with another checkpoint or file, as `ferry diff` does.
+        """Compares this checkpoint with another, as `ferry diff` does.
 
-        A number differs if |a - b| > atol + rtol * |b|. With selectors, only what they select is compared.
-        `root_a` and `root_b` choose a part of each side, such as "state_dict", at which all paths then start.
+        The result calls this checkpoint `a` and the other `b`. As in `torch.isclose`, a number differs if
+        `abs(a - b) > atol + rtol * abs(b)`.
+
+        Args:
+            other: An open checkpoint or a file, in any format.
+            selectors: If any are given, only what they select is compared.
+            atol: The absolute tolerance.
+            rtol: The relative tolerance.
+            progress: A function that is called with the bytes done and the bytes in all.
+            root_a: The path of the part of this checkpoint to compare, such as "state_dict". The selectors
+                and the paths of the result start there.
+            root_b: The path of the part of `other` to compare.
         """
         check_root(root_a)
         check_root(root_b)
@@ -305,7 +330,7 @@ class Checkpoint:
         )
 
     def close(self) -> None:
-        """Lets go of the input. Items that are still alive keep it open until they are gone."""
+        """Closes the input. An `Item` that still exists keeps it open until that item is gone."""
         self._open_document = self._stream = None
 
     @property
@@ -318,18 +343,23 @@ class Checkpoint:
         raise TypeError("An open Checkpoint cannot be copied or pickled. Open the file again.")
 
     def __enter__(self) -> Self:
+        """Returns the checkpoint, for use in a `with` statement."""
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Closes the checkpoint."""
         self.close()
 
     def __getitem__(self, path: str | int) -> Item:
+        """Returns the item at a path, or at a position of the top-level list."""
         return self.root[path]
 
     def __contains__(self, path: str | int) -> bool:
+        """Returns True if there is an item at this path."""
         return path in self.root
 
     def __iter__(self) -> Iterator[Item]:
+        """Iterates over the items that the top-level value holds."""
         return iter(self.root)
 
     def __repr__(self) -> str:

@@ -33,10 +33,12 @@ def device_tag(device: object, present: Sequence[str] = ()) -> str:
 
 
 class DeviceMap:
-    """Says where each storage goes. It takes all that `map_location` does, and stock `torch.load` takes it.
+    """Says which device each storage goes to. Both `ferry.load` and `torch.load` take it as `map_location`.
 
-    `spec` is a device, a dict from saved devices to new ones, a function of a storage and its saved device,
-    or "auto": devices that this host has stay, and the others fold onto its accelerators or else the CPU.
+    Args:
+        spec: A device, a dict from saved devices to new ones, a function of a storage and its saved device,
+            or "auto". With "auto", devices that this host has are kept, and the others are mapped onto its
+            accelerators or else the CPU. With None, every storage stays on its saved device.
     """
 
     def __init__(self, spec: MapLocation = None) -> None:
@@ -55,7 +57,7 @@ class DeviceMap:
         return f"DeviceMap({self._spec!r})"
 
     def __call__(self, storage: Any, location: str) -> Any:
-        """Moves a storage that was saved on `location`, as `torch.load` asks of a callable."""
+        """Moves a storage that was saved on the device `location`. `torch.load` calls this."""
         answer = self._answer(storage, location) if self._is_function else self._native([location])(location)
         if not isinstance(answer, str):
             return answer

@@ -9,7 +9,7 @@ _OWN_FRAMES = ("tensorferry.", "contextlib", "torch.serialization")
 
 
 class Error(RuntimeError):
-    """A checkpoint could not be read, edited or written. Failures of the system itself are OSError.
+    """This is the base class of tensorferry's errors. A failure of the operating system is an `OSError`.
 
     The message is the cause, followed by the remedy on indented lines.
     """

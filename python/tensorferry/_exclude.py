@@ -39,10 +39,11 @@ _keeps_frozen = contextvars.ContextVar("keeps_frozen", default=False)
 
 
 def exclude(module: nn.Module, *selectors: str) -> Handle:
-    """Makes the selected entries of the state dict neither saved nor required.
+    """Leaves entries out of a module's state dict, so that they are neither saved nor needed for loading.
 
-    Selectors name keys as the module's own `state_dict()` has them: "best_image", "decoder.*_image". An older
-    checkpoint that still has those entries loads, whatever their shape, and their values are ignored.
+    Selectors name keys as the module's own `state_dict()` has them, such as `"best_image"` or
+    `"decoder.*_image"`. An older checkpoint that still has those entries loads, whatever their shape, and
+    their values are ignored. The returned handle undoes the exclusion.
     """
     module, exclusion = _unwrapped(module), _Exclusion(selector_list(selectors))
     if not exclusion.selectors:
@@ -59,7 +60,9 @@ def exclude(module: nn.Module, *selectors: str) -> Handle:
 
 
 def exclude_frozen(module: nn.Module) -> Handle:
-    """Saves a fingerprint in place of each frozen parameter. Loading checks it against the live parameter.
+    """Leaves frozen parameters out of a module's state dict, and saves a short hash of each in its place.
+
+    Loading checks that hash, which is called a fingerprint, against the module's own parameter.
 
     Call it once the module has been given its pretrained weights and they are frozen, as at the end of
     `__init__`. Only a parameter that is frozen now, and still has these values when the module is saved, is

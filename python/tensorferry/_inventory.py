@@ -19,22 +19,31 @@ Order: TypeAlias = Literal["size"] | None
 
 @dataclass(frozen=True, slots=True)
 class Statistics:
-    """Sums up the values of a tensor. Those of a sparse tensor are the ones that it stores."""
+    """Summarizes the values of a tensor. For a sparse tensor it covers the values that are stored."""
 
     min: float | None
-    """This, `max` and `mean` cover the finite values. A complex or a quantized tensor has none of them."""
+    """This is the smallest finite value.
+
+    It is None if there is no finite value, or if the tensor is complex or quantized.
+    """
     max: float | None
+    """This is the largest finite value. It is None whenever `min` is."""
     mean: float | None
+    """This is the mean of the finite values. It is None whenever `min` is."""
     nans: int
+    """This is the number of NaNs."""
     infinities: int
+    """This is the number of infinite values."""
 
 
 @dataclass(frozen=True, slots=True)
 class OtherData:
-    """A value that holds much data outside tensors, such as a numpy array, a string or a long list."""
+    """Describes a value that holds much data outside tensors, such as a numpy array or a long list."""
 
     path: str
+    """This is the value's path."""
     nbytes: int
+    """This is its size, without the parts that have an entry of their own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,21 +51,32 @@ class TensorRow:
     """Describes one tensor at one path. A tensor that several keys hold has a row for each."""
 
     path: str
+    """This is the tensor's path."""
     kind: str
-    """This is dense, sparse, quantized, nested, meta, wrapper or storage."""
+    """This says how it is stored: "dense", "sparse", "quantized", "nested", "meta", "wrapper" or "storage".
+
+    A wrapper is a tensor subclass that keeps its data in other tensors, as a DTensor does. "storage" is a
+    bare storage, which was saved outside any tensor.
+    """
     role: str
-    """This is parameter, buffer, unregistered, optimizer_state, gradient or bookkeeping."""
+    """This says what part the tensor plays in its model.
+
+    It is "parameter", "buffer", "optimizer_state", "gradient", "bookkeeping" for values such as step counters
+    that may stay on the CPU, or "unregistered" for any other, such as a plain attribute. A file does not
+    record roles, so there they are inferred.
+    """
     dtype: str
-    """This is PyTorch's name for the dtype, without `torch.`."""
+    """This is PyTorch's name for the dtype, such as "float32"."""
     shape: tuple[int | None, ...]
-    """None marks a ragged dimension."""
+    """This is the size of each dimension, or None where the parts of a nested tensor differ."""
     device: str
+    """The tensor is on this device."""
     nbytes: int
     """This is the size of its own values, however large its storage is."""
     storage: int | None
-    """This is equal for rows that share memory."""
+    """This number identifies its storage, so it is equal for rows that share memory."""
     belongs_on: str | None
-    """This is set only for a stray, to the device of the weights that it belongs with."""
+    """If the tensor is on another device than the weights that it belongs with, this is their device."""
     saved: bool
     """This is False for a live tensor that no `state_dict()` includes."""
     statistics: Statistics | None = None
@@ -81,21 +101,22 @@ class Inventory:
 
     @property
     def format(self) -> str:
-        """Returns the file's format as `ferry ls --json` prints it. It is empty for live objects."""
+        """This is the file's format as `ferry ls --json` prints it. It is empty for live objects."""
         return self._native.format
 
     @cached_property
     def tensors(self) -> tuple[TensorRow, ...]:
+        """There is one row for each path that holds a tensor."""
         return tuple(self._native.tensors)
 
     @property
     def strays(self) -> list[TensorRow]:
-        """Returns the tensors that are on another device than the weights that they belong with."""
+        """These tensors are on another device than the weights that they belong with."""
         return [row for row in self.tensors if row.belongs_on is not None]
 
     @property
     def other_data(self) -> list[OtherData]:
-        """Returns the large values of a file that are not tensors."""
+        """These are a file's large values that are not tensors. Each has a `path` and its size, `nbytes`."""
         return self._native.other_data
 
     def to_text(
@@ -107,13 +128,21 @@ class Inventory:
         by_dtype: bool = False,
         width: int | None = None,
     ) -> str:
-        """Returns the table that `ferry ls` prints with these options, fitted to `width` columns."""
+        """Returns the table that `ferry ls` prints.
+
+        Args:
+            fold: If True, tensors that differ only in the numbers of their layers share a line.
+            sort: With "size", the largest comes first.
+            depth: If given, each line sums up a subtree, down to this level.
+            by_dtype: If True, the lines are the totals of each dtype.
+            width: If given, the table is fitted to this many columns.
+        """
         return self._render(False, fold, sort, depth, by_dtype, width)
 
     def to_json(
         self, *, fold: bool = False, sort: Order = None, depth: int | None = None, by_dtype: bool = False
     ) -> str:
-        """Returns the document that `ferry ls --json` prints with these options."""
+        """Returns the document that `ferry ls --json` prints. It takes the options of `to_text`."""
         return self._render(True, fold, sort, depth, by_dtype, None)
 
     def _render(
@@ -127,8 +156,9 @@ class Inventory:
     def to_html(self) -> str:
         """Returns a page like that of `ferry devices --html`, which a notebook shows too.
 
-        After `inspect` of a local path, it opens the file again for the other findings and the fixes. If that
-        no longer holds these tensors, the page has only them, and says so.
+        If the inventory came from `ferry.inspect` of a local path, the file is opened again for the other
+        findings and the fixes. If the file no longer holds these tensors, the page shows only the tensors,
+        and says so.
         """
         if self._path is not None:
             with contextlib.suppress(Error, OSError):
@@ -138,9 +168,11 @@ class Inventory:
         return self._native.to_html()
 
     def __iter__(self) -> Iterator[TensorRow]:
+        """Iterates over the rows of `tensors`."""
         return iter(self.tensors)
 
     def __len__(self) -> int:
+        """Returns the number of rows."""
         return len(self.tensors)
 
     def __repr__(self) -> str:

@@ -13,26 +13,27 @@ class TensorInfo:
     """Describes a tensor without its data."""
 
     kind: str
-    """This is dense, sparse, quantized, nested, meta, wrapper or storage."""
+    """This says how the tensor is stored, as `TensorRow.kind` does."""
     dtype: str
-    """PyTorch's name without `torch.`."""
+    """This is PyTorch's name for the dtype, such as "float32"."""
     shape: tuple[int | None, ...]
-    """None marks a ragged dimension."""
+    """This is the size of each dimension, or None where the parts of a nested tensor differ."""
     strides: tuple[int, ...]
-    """The steps through its storage, in elements."""
+    """This is the step through its storage along each dimension, in elements."""
     offset: int
-    """The position of its first element in its storage."""
+    """Its first element lies this many elements into its storage."""
     device: str
+    """The checkpoint records this device for the tensor."""
     nbytes: int
-    """The size of its own values, which `Item.read` gives."""
+    """This is the size of its own values, which `Item.read` gives."""
     storage: int | None
-    """This is equal for tensors that share memory."""
+    """This number identifies its storage, so it is equal for tensors that share memory."""
     storage_nbytes: int
-    """The size of what `Item.read_storage` gives."""
+    """This is the size of its whole storage, which `Item.read_storage` gives."""
 
 
 class Item:
-    """The value at one path of a `Checkpoint`. After an edit it has to be looked up again."""
+    """Represents the value at one path of a `Checkpoint`. After an edit it has to be looked up again."""
 
     __module__ = "tensorferry"
 
@@ -41,42 +42,52 @@ class Item:
 
     @property
     def kind(self) -> str:
-        """This is none, boolean, integer, real, string, bytes, device, list, dict, tensor or object."""
+        """This says what kind of value it is.
+
+        It is "none", "boolean", "integer", "real", "string", "bytes", "device", "list", "dict", "tensor" or
+        "object". Tuples and sets count as lists.
+        """
         return self._native.kind()
 
     @property
     def type_name(self) -> str:
-        """Its Python type, such as "tuple" or "argparse.Namespace", or the name of a class or a dtype."""
+        """This is its Python type, such as "tuple" or "argparse.Namespace".
+
+        For a value that is itself a class, a function or a dtype, it is that value's name.
+        """
         return self._native.type_name()
 
     @property
     def path(self) -> str:
-        """Its path from the checkpoint's root, as `ferry ls` prints it."""
+        """This is its path from the checkpoint's root, as `ferry ls` prints it."""
         return self._native.path()
 
     @property
     def key(self) -> str | int:
-        """The key, attribute name or position under which its parent holds it, with no quoting."""
+        """This is the key, attribute name or position under which its parent holds it, with no quoting."""
         index = self._native.index()
         return self._native.key() if index is None else index
 
     @property
     def same_as(self) -> str | None:
-        """The earlier path of this very container, if any. A recursive walk has to stop here."""
+        """If the checkpoint holds the same container object at an earlier path, this is that path.
+
+        A recursive walk has to stop here, because containers can form a cycle.
+        """
         return self._native.same_as()
 
     @property
     def value(self) -> Any:
-        """The None, bool, int, float, str or bytes that it is, or the name of a `torch.device`."""
+        """This is the None, bool, int, float, str or bytes that it holds, or the name of a `torch.device`."""
         return self._native.value()
 
     @property
     def tensor(self) -> TensorInfo:
-        """The dtype, shape, strides and device of a tensor."""
+        """This describes a tensor's dtype, shape, strides and device, and reads none of its data."""
         return self._native.tensor()
 
     def children(self) -> list["Item"]:
-        """Returns what it holds, in the file's order. A state dict's `_metadata` is left out."""
+        """Returns the items that it holds, in the file's order. A state dict's `_metadata` is left out."""
         return [Item(child) for child in self._native.children()]
 
     def read(self, out: Any = None) -> Any:
@@ -89,7 +100,11 @@ class Item:
         return out
 
     def read_storage(self, out: Any = None) -> Any:
-        """Like `read`, but gives the whole storage that the tensor views through its strides and offset."""
+        """Reads the whole storage that a dense tensor views through its strides and offset, and returns it.
+
+        It goes into `out`, which is any writable buffer of `tensor.storage_nbytes` bytes, or into a new
+        bytearray. Checksums are verified.
+        """
         out = self._buffer(self.tensor.storage_nbytes) if out is None else out
         self._native.read_storage(out)
         return out
@@ -99,12 +114,15 @@ class Item:
         return bytearray(0 if self.tensor.storage is None else nbytes)
 
     def __getitem__(self, path: str | int) -> "Item":
+        """Returns the item at a path below this one, or at a position of a list."""
         return Item(self._native.at(_path_text(path)))
 
     def __contains__(self, path: str | int) -> bool:
+        """Returns True if there is an item at this path below this one."""
         return self._native.contains(_path_text(path))
 
     def __iter__(self) -> Iterator["Item"]:
+        """Iterates over its children."""
         return iter(self.children())
 
     def __bool__(self) -> NoReturn:

@@ -23,13 +23,14 @@ _OWN_LOAD_ARGUMENTS = frozenset(("keep", "drop", "root", "place", "unknown", "ve
 
 
 def patch(map_location: MapLocation = None) -> Handle:
-    """Makes `torch.save` atomic and `torch.load` verify, in every thread, until the handle is removed.
+    """Makes every `torch.save` atomic and every `torch.load` verify checksums, until the handle is removed.
 
-    The calls keep PyTorch's arguments, defaults and formats.
+    It applies to all threads, and to code that you cannot change. The calls keep PyTorch's arguments,
+    defaults and formats.
 
     Args:
-        map_location: What `load` takes. It applies to each call that gives none, and to a device that a call
-            asks for but this host lacks.
+        map_location: Any form that `ferry.load` takes. It applies to each call that gives none, and to a
+            device that a call asks for but this host lacks.
     """
     device_map = DeviceMap(map_location)
     if not device_map._is_function:

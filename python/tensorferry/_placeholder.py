@@ -9,19 +9,22 @@ from typing import Any, SupportsIndex
 
 
 class Placeholder:
-    """What a file says about an object, without the object's class. `save` writes it back unchanged.
+    """Stands in for a saved object whose class was not imported, and holds what the file says about it.
 
-    Its attributes and items can be read and changed like the real object's. As with a named tuple, its own
-    fields start with an underscore so as not to hide those: `_name` is the class's full name, `_args` the
-    arguments that would have built it, and `_state` what would have been restored afterwards.
+    `ferry.load` makes these when it is given `unknown="placeholder"`, and `ferry.save` writes them back as
+    the original class. The attributes and items can be read and changed like the real object's. As with a
+    named tuple, the placeholder's own fields start with an underscore so as not to hide those.
     """
 
     __module__ = "tensorferry"
     __slots__ = ("__weakref__", "_args", "_items", "_name", "_pairs", "_reduce", "_state")
 
     _name: str
+    """This is the full name of the object's class."""
     _args: tuple[Any, ...]
+    """These are the arguments that would have built the object."""
     _state: Any
+    """This is the state that would have been restored afterwards, which is usually a dict of attributes."""
     _items: list[Any]
     _pairs: dict[Any, Any]
     _reduce: Callable[["Placeholder"], tuple[Any, ...]]
@@ -71,19 +74,23 @@ class Placeholder:
         return self._pairs or self._items or self._args
 
     def __getitem__(self, key: Any) -> Any:
+        """Returns an item of the saved object. If that has no items, it returns one of `_args`."""
         return self._contents()[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        """Changes an item of the saved object."""
         contents: Any = self._items if self._items and isinstance(key, int | slice) else self._pairs
         contents[key] = value
 
     def __len__(self) -> int:
+        """Returns the number of the saved object's items. If it has none, it counts `_args`."""
         return len(self._contents())
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        """Iterates over the saved object's keys or items. If it has none, it iterates over `_args`."""
         yield from self._contents()
 
     def __repr__(self) -> str:
@@ -94,9 +101,11 @@ class Placeholder:
     # The unpickler calls these methods to restore an object's items and state.
 
     def append(self, item: Any) -> None:
+        """Adds an item at the end, for an object that was a kind of list."""
         self._items.append(item)
 
     def extend(self, items: Iterable[Any]) -> None:
+        """Adds several items at the end, for an object that was a kind of list."""
         self._items.extend(items)
 
     def __setstate__(self, state: Any) -> None:

@@ -12,26 +12,32 @@ class TreeRow:
     """Describes one value of a checkpoint, and sums up what lies below it."""
 
     path: str
+    """This is the value's path."""
     key: str
     """This is the last segment of the path, or all of it where the tree starts."""
     level: int
     """This is 0 where the tree starts. A row's children follow it, one level down."""
     kind: str
-    """This is what `Item.kind` gives."""
+    """This is its kind, as `Item.kind` gives it."""
     type_name: str
+    """This is its Python type, as `Item.type_name` gives it."""
     summary: str
     """This describes it in one short line."""
     value: bool | int | float | str | None
-    """This is a plain value or a numpy scalar. A device, and an integer beyond 64 bits, are text."""
+    """This is the value itself if it is plain or a numpy scalar.
+
+    A device, and an integer beyond 64 bits, are given as text.
+    """
     tensors: int
+    """This many tensors lie at or below the path."""
     nbytes: int
     """This is the size of the storages at or below the path, each counted once."""
     other_nbytes: int
-    """This is the size of everything else there."""
+    """This is the size of the data outside tensors at or below the path."""
     omitted: int
     """This many of its children have no row."""
     same_as: str | None
-    """If the checkpoint holds this very container at an earlier path, this is that path."""
+    """If the checkpoint holds the same container object at an earlier path, this is that path."""
 
 
 class Tree:
@@ -42,6 +48,7 @@ class Tree:
 
     @cached_property
     def rows(self) -> tuple[TreeRow, ...]:
+        """There is one row for each value that is listed."""
         return tuple(self._native.rows)
 
     @property
@@ -54,6 +61,7 @@ class Tree:
         return self._native.to_json()
 
     def __iter__(self) -> Iterator[TreeRow]:
+        """Iterates over the rows."""
         return iter(self.rows)
 
     def __repr__(self) -> str:

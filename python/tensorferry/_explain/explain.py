@@ -61,15 +61,17 @@ def explain(error: BaseException, /, *objs: object) -> str | None: ...  # type: 
 @overload
 def explain(*objs: object, trace: bool = False) -> Explaining: ...
 def explain(*objs: object, trace: bool = False) -> Explaining | str | None:
-    """Adds a note that names the tensor to an error about devices. Other exceptions pass untouched.
+    """Adds a note to an error about devices, which names the tensor at fault. Other exceptions are untouched.
 
-    Use it in a `with` statement, or as a decorator. Given an exception that was already caught as its first
-    argument, it adds the note at once and returns it, or returns None if the error is not about devices.
+    Use it as `with ferry.explain():`, or as the decorator `@ferry.explain()`. Given an exception that was
+    already caught as its first argument, it adds the note at once and returns the note, or returns None if
+    the error is not about devices.
 
     Args:
-        objs: The models and optimizers to look in, besides those that were running. By default, all that
-            the traceback's frames have.
-        trace: Watch every operation, which is slower, so as to follow computed values back to their source.
+        *objs: The models and optimizers to look in, besides those that were running. By default it looks in
+            all that the traceback's frames have.
+        trace: If True, every operation is watched, so that a computed value can be followed back to its
+            source. This is slower.
     """
     if objs and isinstance(error := objs[0], BaseException):
         if trace:

@@ -20,11 +20,11 @@ from tensorferry._torch import compat
 
 
 def audit(*objs: object) -> Inventory:
-    """Lists every tensor that the objects hold, with its path, device and role.
+    """Lists every tensor of live objects, such as a model and its optimizer, with its device and role.
 
     `Module.to` misses the rows whose role is "unregistered". `assert not ferry.audit(model).strays` checks
-    that everything is with the weights it belongs with. The first module's paths have no prefix. Those of the
-    other objects start with "optimizer" or the name of their class.
+    that every tensor is on the device of the weights that it belongs with. The first module's paths have no
+    prefix. Those of the other objects start with "optimizer" or the name of their class.
     """
     with collector_paused(), Walk(named_roots((None, obj) for obj in objs)) as walk:
         return inventory_of(walk)[0]

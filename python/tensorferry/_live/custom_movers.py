@@ -13,10 +13,12 @@ _registered: dict[type | str, MoverFunction] = {}
 
 
 def register_mover(cls: type[T] | str, mover: Callable[[T, Move], T | None]) -> None:
-    """Says how instances of `cls` and its subclasses move. They are then not looked into.
+    """Tells `ferry.to` how to move the instances of a class and its subclasses, in place of searching them.
 
-    `cls` is a class, or its package and name such as "diffusers.SchedulerMixin", which needs no import.
-    `mover(obj, move)` returns the moved object, or None if it worked in place. `move(x)` converts a part.
+    Args:
+        cls: A class, or its package and name such as "diffusers.SchedulerMixin", which needs no import.
+        mover: A function that is called as `mover(obj, move)`. It returns the moved object, or None if it
+            worked in place. `move` is a `Move`, so `move(x)` converts a part of the object.
     """
     is_name = isinstance(cls, str) and "." in cls
     if not (isinstance(cls, type) or is_name) or not callable(mover):

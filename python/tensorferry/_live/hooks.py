@@ -30,7 +30,7 @@ def _store_default_placement(module: object) -> None:
 
 
 class Movable:
-    """A base for modules whose plain attributes and distributions follow `.to()`, `.cuda()` and `.half()`.
+    """Makes a module's plain attributes and distributions follow `.to()`, `.cuda()` and `.half()`.
 
     It goes before `nn.Module` among the bases: `class Fred(ferry.Movable, nn.Module)`.
     """
@@ -61,7 +61,10 @@ class Movable:
 
     @property
     def device(self) -> torch.device:
-        """The device of the first parameter or buffer, or else where the module was built or last moved."""
+        """This is the device of the first parameter or buffer.
+
+        A module without one has the device that it was built on or last moved to.
+        """
         return placement.device_of(cast(nn.Module, self))
 
     @device.setter
@@ -71,7 +74,10 @@ class Movable:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype of the first float parameter or buffer, or else that of its creation or last cast."""
+        """This is the dtype of the first floating-point parameter or buffer.
+
+        A module without one has the dtype that it was built with or last cast to.
+        """
         return placement.dtype_of(cast(nn.Module, self))
 
     @dtype.setter
@@ -79,7 +85,7 @@ class Movable:
         placement.store_placement(self, Request(dtype=dtype))
 
     def on_move(self, move: Move) -> None:
-        """Runs once after each move, when everything that the module holds has been moved."""
+        """Override this to run code once after each move, when everything that the module holds has moved."""
 
     def _apply(self, fn: Convert, *args: Any, **kwargs: Any) -> Any:
         original = compat.inherited_apply(super())
@@ -121,19 +127,24 @@ class Handle:
         self._remove: Callable[[], None] | None = remove
 
     def remove(self) -> None:
+        """Undoes the call that returned this handle. Calling it again does nothing."""
         remove, self._remove = self._remove, None
         if remove is not None:
             remove()
 
     def __enter__(self) -> Self:
+        """Returns the handle, for use in a `with` statement."""
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Calls `remove`."""
         self.remove()
 
 
 def on_move(module: M, hook: Callable[[M, Move], object]) -> Handle:
-    """Treats a module that you do not own as a Movable, with `hook(module, move)` for its `on_move`.
+    """Makes one module behave as a `Movable`, and calls `hook(module, move)` after each of its moves.
+
+    Use it for a module whose class you cannot change.
 
     Copies of the module have the hook too. To pickle the module, the hook has to be picklable.
     """

@@ -22,7 +22,7 @@ def mark_moving(objs: Iterable[object]) -> contextlib.ExitStack:
 
 
 class Move:
-    """A move that has happened. Call it to convert anything else in the same way."""
+    """Describes a move to an `on_move` hook or to a mover from `ferry.register_mover`."""
 
     __module__ = "tensorferry"
     __slots__ = ("_convert", "device", "dtype")  # A later move would update a `device` in a `__dict__`.
@@ -31,12 +31,13 @@ class Move:
         self, device: torch.device | None, dtype: torch.dtype | None, convert: Callable[[Any], Any]
     ) -> None:
         self.device = device
-        """Where the module is now. For a registered mover, None if only the dtype changes."""
+        """The module is now on this device. For a registered mover it is None if only the dtype changes."""
         self.dtype = dtype
-        """The dtype of its floats now. For a registered mover, None if only the device changes."""
+        """Its floats now have this dtype. For a registered mover it is None if only the device changes."""
         self._convert = convert
 
     def __call__(self, obj: T) -> T:
+        """Returns `obj`, with its tensors moved and cast in the same way."""
         moved: T = self._convert(obj)
         return moved
 

@@ -27,7 +27,7 @@ def to(
     skip: Selectors = (),
     non_blocking: bool = False,
 ) -> T:
-    """Moves everything that `obj` holds, and returns it. A move that fails changes nothing.
+    """Moves or casts every tensor that `obj` holds, and returns `obj`. A move that fails changes nothing.
 
     Modules, containers and other objects are changed in place, and Parameters keep their identity. Only a
     bare tensor or tuple, or an object whose own `to` makes a new one, comes back as another object.
@@ -36,8 +36,8 @@ def to(
         obj: A module, an optimizer, a batch, a distribution, or anything that holds such things.
         device_or_dtype: The target device, or the dtype if the device stays the same.
         dtype: A floating point dtype, or its name such as "bf16". Only floats are cast.
-        skip: Selectors for what stays unchanged. They match the paths that `audit` prints.
-        non_blocking: As in `Tensor.to`.
+        skip: Selectors for what stays unchanged. They match the paths that `ferry.audit` prints.
+        non_blocking: If True, copies may be asynchronous, as in `Tensor.to`.
     """
     request, selectors = _request(device_or_dtype, dtype, non_blocking), selector_list(skip)
     layers = PlainLayers(request)

@@ -34,7 +34,9 @@ _FACTORIES = frozenset(
 
 @contextlib.contextmanager
 def empty_weights() -> Iterator[None]:
-    """Puts the parameters that this thread makes on `meta`, for `load_into` to fill.
+    """Builds a model without memory for its weights. Use it in a `with` statement.
+
+    The parameters that this thread makes within the block are put on `meta`, for `ferry.load_into` to fill.
 
     Buffers and plain tensors stay real, unlike under `torch.device("meta")`. So what a model computes for
     itself and never saves, such as a rotary table, keeps its values.

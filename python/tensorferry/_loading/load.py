@@ -40,16 +40,18 @@ def load(
     """Returns what `torch.load` would, with checksums verified and without running the file's code.
 
     Args:
-        f: A path or a binary file object, in any format that holds data.
+        f: A path, a URL or a binary file object. It may have any supported format except a TorchScript or
+            `.pt2` program.
         map_location: A device, a dict of devices, a function of a storage and its saved device, or "auto".
         pickle_module: A module to unpickle with, such as dill. It implies `weights_only=False`.
         keep: Selectors. If any are given, only what they select is loaded.
         drop: Selectors of what to leave out.
-        root: The path to return in place of the whole checkpoint.
-        place: A dict from selectors to devices. It wins over `map_location`.
+        root: The path of the value to return in place of the whole checkpoint.
+        place: A dict from selectors to devices. It takes precedence over `map_location`.
         unknown: With "placeholder", an untrusted class gives a `Placeholder` and not an error.
-        mmap: Map CPU tensors from the file. With `verify=False`, their data is then read on first use.
-        verify: Check the checksums of all data that is loaded.
+        mmap: If True, CPU tensors are memory-mapped from the file. With `verify=False`, their data is then
+            read on first use.
+        verify: If True, the checksums of all data that is loaded are checked.
         weights_only: False imports and calls whatever the file names. Use it only on files that you trust.
         encoding: The encoding of the strings in a file from Python 2.
         **pickle_load_args: Further arguments of the unpickler, which need `weights_only=False`.

@@ -30,10 +30,12 @@ _FILLERS: list[Callable[[_core.StateReader], Filler]] = [PlainFiller, ShardFille
 
 
 class KeyReport(NamedTuple):
-    """The module's keys that got no value, and the file's that went nowhere, as in `load_state_dict`."""
+    """Lists the keys that did not match in a load. It is a named tuple, as `load_state_dict` returns."""
 
     missing_keys: list[str]
+    """These keys of the module got no value."""
     unexpected_keys: list[str]
+    """These keys of the file were not loaded, because the module does not have them."""
 
 
 KeyReport.__module__ = "tensorferry"  # Pickles name the public path, which never moves.
@@ -60,8 +62,10 @@ def load_into(
     `mismatched` leaves out is among the result's `missing_keys`, and `strict` does not object to it.
 
     Args:
-        module: It may have been built under `empty_weights` or on `meta`, and then gets its memory here.
-        f: A path or a binary file object. Of a program or a whole pickled module, the state dict is taken.
+        module: The module to fill. If it was built under `ferry.empty_weights` or on `meta`, it gets its
+            memory here.
+        f: A path, a URL or a binary file object. If it holds a program or a whole pickled module, the state
+            dict of that is loaded.
         root: The path of the state dict within the file, such as "state_dict" or "state_dict/encoder".
         device: Where the module ends up. By default its tensors stay, and those on `meta` go to the CPU.
         strict: False allows missing and unexpected keys.

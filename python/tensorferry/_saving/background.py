@@ -26,10 +26,11 @@ os.register_at_fork(after_in_child=_idle_buffers.clear)
 def save_async(
     obj: object, f: File, *, drop: Selectors = (), map_location: MapLocation = None
 ) -> Future[None]:
-    """Like `save`, but returns once it has a snapshot: later changes to `obj` cannot reach the file.
+    """Saves as `ferry.save` does, but in the background, and returns a future.
 
-    Saves complete in the order of their calls, and pending ones finish at exit. A failed write is raised by
-    the future's `result()`, and also logged to the logger "tensorferry" in case nobody asks.
+    It first copies the data to host memory, so later changes to `obj` cannot reach the file. Saves complete
+    in the order of their calls, and pending ones finish at exit. A failed write is raised by the future's
+    `result()`, and also logged to the logger "tensorferry" in case nobody calls that.
     """
     check_output(f)
     target = anchored(f)

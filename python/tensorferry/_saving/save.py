@@ -28,15 +28,15 @@ def save(
 
     Args:
         obj: Anything that `torch.save` takes. It is not changed.
-        f: A path or a binary file object. A name that ends in `.safetensors` gives safetensors.
+        f: A path, a URL or a binary file object. A name that ends in `.safetensors` gives safetensors.
         pickle_module: A module to pickle with in place of `pickle`, such as dill.
-        pickle_protocol: The protocol that objects are asked to pickle for. The file's own is 2, unless
-            PyTorch's writer is needed.
+        pickle_protocol: The protocol that objects are asked to pickle for. The file itself uses protocol
+            2, unless another argument needs PyTorch's own writer.
         _use_new_zipfile_serialization: False writes the format of PyTorch 1.5 and earlier.
         _disable_byteorder_record: This is passed on to PyTorch's writer.
         drop: Selectors of what to leave out. What they select need not be picklable.
-        map_location: Changes the devices that the file records. No tensor moves.
-        durable: Return only once the file would survive a power cut.
+        map_location: The devices that the file records, in any form that `ferry.load` takes. No tensor moves.
+        durable: If True, the call returns only once the file would survive a power cut.
     """
     check_output(f)
     pending.wait_for(f)

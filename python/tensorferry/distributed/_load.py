@@ -48,7 +48,7 @@ def load(
         group: The process group, if it is not the default one. It has to include every DTensor's mesh.
 
     Returns:
-        The paths that the file lacks, and those of its keys that no rank has loaded.
+        A report of the paths that the file lacks, and of the file's keys that no rank has loaded.
     """
     name = os.fsdecode(display_name(f))
     ranks = Ranks(group, f"loading {name}", "The state may be partly loaded.")

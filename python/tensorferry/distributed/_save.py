@@ -34,7 +34,7 @@ def save(
             such as modules and optimizers. The file has the keys of all ranks.
         f: A path on a file system that the ranks share. A name that ends in `.safetensors` gives safetensors.
         group: The process group, if it is not the default one. It has to include every DTensor's mesh.
-        durable: Return only once the file would survive a power cut.
+        durable: If True, the call returns only once the file would survive a power cut.
     """
     name = os.fsdecode(files.display_name(f))
     ranks = Ranks(group, f"saving {name}", "The file holds its old content or the whole new one.")

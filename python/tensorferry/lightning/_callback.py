@@ -13,10 +13,10 @@ _MAX_STRAYS = 10
 
 
 class ExplainDevices(Callback):  # type: ignore[misc]
-    """Warns of stray tensors when fitting starts, and names the tensor in a device mismatch error.
+    """This callback warns of stray tensors when fitting starts, and names the tensor in a device mismatch.
 
     Args:
-        print_saved: Print the device of every tensor in each checkpoint that is saved.
+        print_saved: If True, the device of every tensor is printed for each checkpoint that is saved.
     """
 
     def __init__(self, *, print_saved: bool = False) -> None:
@@ -24,12 +24,14 @@ class ExplainDevices(Callback):  # type: ignore[misc]
         self._print_saved = print_saved
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Arranges for saved checkpoints to be printed, if `print_saved` is set. Lightning calls this."""
         # A callback's save hook runs before the module's, and not at all when only weights are saved. So the
         # strategy's method is wrapped instead.
         if self._print_saved:
             trainer.strategy.save_checkpoint = _PrintThenSave(trainer.strategy)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """Warns of tensors that did not move with the module's weights. Lightning calls this."""
         strays = audit(pl_module, *trainer.optimizers).strays
         if not strays:
             return
@@ -41,6 +43,7 @@ class ExplainDevices(Callback):  # type: ignore[misc]
         warn(["\n  ".join(lines)])
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Adds the note of `ferry.explain` to an error about devices. Lightning calls this."""
         # This cannot wait, because teardown is about to move the model back to the CPU.
         add_explanation(exception, [pl_module, *trainer.optimizers])
 

@@ -34,14 +34,15 @@ _NEEDED_TO_RESUME = {
 
 
 class FerryIO(CheckpointIO):  # type: ignore[misc]
-    """A `CheckpointIO` for Trainer and Fabric that writes atomic files and verifies them when it loads.
+    """This plugin for Trainer and Fabric writes checkpoints atomically, and verifies them when it loads.
 
     Args:
         drop: Selectors of what to leave out of each checkpoint.
         map_location: Where loaded tensors go, in any form that `ferry.load` takes. With "auto" they go to the
             CPU, and Lightning copies them from there. What a callback keeps goes to the Trainer's device.
-        background: Go on training once a snapshot is taken. A failure is raised by the next save, by `wait`,
-            or when fitting ends. SIGTERM waits for pending saves, and so does a save in a signal handler.
+        background: If True, training goes on while a copy of the checkpoint is written. A failure is raised
+            by the next save, by `wait`, or when fitting ends. SIGTERM waits for pending saves, and so does a
+            save in a signal handler.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
         return vars(self) | {"_futures": []}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: object = None) -> None:
+        """Saves a checkpoint atomically. Lightning calls this, and `storage_options` has to be None."""
         if storage_options is not None:
             raise TypeError("FerryIO takes no storage_options. Set them in fsspec's configuration instead.")
         path = _expanded(path)
@@ -82,12 +84,14 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
     def load_checkpoint(
         self, path: Path, map_location: MapLocation = None, weights_only: bool | None = None
     ) -> Any:
+        """Loads a checkpoint with `ferry.load`. Lightning calls this."""
         if map_location is None and self._map._spec == "auto":
             return load_for_resuming(_expanded(path), weights_only)
         chosen = self._map if map_location is None else map_location
         return load(_expanded(path), chosen, weights_only=weights_only)
 
     def remove_checkpoint(self, path: Path) -> None:
+        """Deletes an old checkpoint, but only once the pending saves have succeeded. Lightning calls this."""
         target = files.anchored(_expanded(path))
         self._after_saves_succeed(lambda: files.remove(target), target)
 
@@ -98,6 +102,7 @@ class FerryIO(CheckpointIO):  # type: ignore[misc]
         self._raise_failures()
 
     def teardown(self) -> None:
+        """Waits for the background saves. Lightning calls this when its work ends."""
         self.wait()
 
     def _after_saves_succeed(self, work: Callable[[], None], path: files.Resolved) -> None:

@@ -49,9 +49,13 @@ class SimAccelerator(Accelerator):  # type: ignore[misc, valid-type]
 
 
 def sim_trainer(trainer_class: type[T], device: str | torch.device = "sim:0", **options: Any) -> T:
-    """Returns `trainer_class(**options)`, set up for one sim device. Call `tensorferry.sim.enable` first.
+    """Returns a Trainer that runs on one simulated device. Call `tensorferry.sim.enable` first.
 
-    The class says which of Lightning's two packages is in use: `sim_trainer(L.Trainer, "sim:3")`.
+    Args:
+        trainer_class: The `Trainer` class of the Lightning package that you use, as in
+            `sim_trainer(L.Trainer, "sim:3")`.
+        device: The simulated device to train on.
+        **options: Further arguments of the Trainer, except `accelerator`, `strategy` and `devices`.
     """
     ancestors = getattr(trainer_class, "__mro__", ())
     package = next((package for package in PACKAGES if package.Trainer in ancestors), None)

@@ -34,7 +34,7 @@ def enable(devices: int = 4, memory: int | str | None = None, device_type: str =
     The first call on a host compiles the backend for the installed PyTorch, which needs a C++20 compiler.
 
     Args:
-        devices: How many. A later call has to give the same number.
+        devices: The number of devices. A later call has to give the same number.
         memory: Each device's limit, in bytes or as "2GiB". Beyond it, `torch.OutOfMemoryError` is raised.
             A later call may change it.
         device_type: "sim" for devices of their own type. With "cuda" they take the place of any real GPUs,
