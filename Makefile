@@ -92,6 +92,21 @@ stub: install deps-lint
 picture: install deps-test
 	@$(IN_ENV) PYTHONPATH=tests "$(PYTHON)" -m support.readme_picture
 
+# The site is made from the sources alone, so nothing is compiled. Every warning is an error.
+.PHONY: docs deps-docs doxygen
+docs: doxygen deps-docs
+	@rm -rf build/site build/docs && mkdir -p build/docs
+	doxygen docs/site/Doxyfile
+	"$(PYTHON)" -m sphinx --quiet --fail-on-warning --conf-dir docs/site --doctree-dir build/docs/doctrees . build/site
+	"$(PYTHON)" tests/release/check_site.py build/site
+	@echo 'Open build/site/index.html in a browser.'
+
+deps-docs: | $(VENV)
+	"$(PYTHON)" scripts/pip_install.py docs
+
+doxygen:
+	@command -v doxygen >/dev/null || { echo 'make docs needs Doxygen. Install it, as with: apt install doxygen' >&2; exit 1; }
+
 test test-portable test-gpu: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
 test: googletest deps-build deps-test
 	@$(call install_wheel,ON,$(WITH_LIBTORCH))
