@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 from docutils import nodes  # type: ignore[import-untyped]
 from sphinx.application import Sphinx
+from sphinx.util import logging
 from sphinx.util.docutils import SphinxDirective
 
 XML = Path(__file__).resolve().parents[2] / "build/docs/xml"
@@ -26,6 +27,13 @@ def declarations() -> Iterator[tuple[ElementTree.Element, str]]:
             yield member, f"{namespace.findtext('*/compoundname')}::{member.findtext('name')}{parameters}"
 
 
+def check_enumerators(record: ElementTree.Element, name: str) -> None:
+    """Warns of enumerators without a comment, which Doxygen 1.9.4 lets pass. PyTorch's dtypes need none."""
+    for value in record.iter("enumvalue"):
+        if name != "ferry::DType" and value.find("*/para") is None:
+            logging.getLogger(__name__).warning(f"{name}::{value.findtext('name')} has no doc comment.")
+
+
 class CppApi(SphinxDirective):
     required_arguments = 1
 
@@ -33,6 +41,7 @@ class CppApi(SphinxDirective):
         header, entries = f"tensorferry/{self.arguments[0]}", {}
         for record, name in declarations():
             if (place := record.find(f"location[@file='{header}']")) is not None:
+                check_enumerators(record, name)
                 kind = record.attrib["kind"]
                 options = ":members:\n:protected-members:\n" if kind in ("class", "struct") else ""
                 entries[int(place.attrib["line"])] = f"```{{doxygen{kind}}} {name}\n{options}```"
