@@ -22,6 +22,25 @@ std::optional<DType> component(DType dtype) {
                                                                                       : std::nullopt;
 }
 
+/// An element of any dtype. `remainder` holds what `real` cannot of a 64-bit integer, since a long double is
+/// no wider than a double on Apple's processors.
+struct Number {
+  double real = 0;
+  double remainder = 0;
+  double imaginary = 0;
+
+  bool operator==(const Number&) const = default;
+};
+
+template <typename Integer>
+Number exactly(Integer value) {
+  // Each of the two parts fits a double, and so does the error of their sum.
+  const Integer low = value % 2048;
+  const auto high = static_cast<double>(value - low);
+  const double sum = high + static_cast<double>(low);
+  return {.real = sum, .remainder = static_cast<double>(low) - (sum - high)};
+}
+
 /// Reads a tensor's values one block at a time.
 class Blocks {
  public:
@@ -44,18 +63,17 @@ class Blocks {
     std::memcpy(floats_.data(), bytes.data(), bytes.size());
   }
 
-  /// Returns the real part of element `i` as a long double, which on x86-64 holds any int64 exactly.
-  [[nodiscard]] long double real(std::size_t i) const {
-    if (!floats_.empty()) return floats_[is_complex_ ? 2 * i : i];
+  [[nodiscard]] Number number(std::size_t i) const {
+    if (is_complex_) return {.real = floats_[2 * i], .imaginary = floats_[2 * i + 1]};
+    if (!floats_.empty()) return {.real = floats_[i]};
     const std::size_t size = item_size(dtype_);
     std::uint64_t bits = 0;
     std::memcpy(&bits, &bytes[i * size], size);
-    if (!to_string(dtype_).starts_with("int")) return static_cast<long double>(bits);
+    if (!to_string(dtype_).starts_with("int")) return exactly(bits);
     const std::size_t unused = 64 - 8 * size;
-    return static_cast<long double>(static_cast<std::int64_t>(bits << unused) >> unused);
+    return exactly(static_cast<std::int64_t>(bits << unused) >> unused);
   }
 
-  [[nodiscard]] long double imaginary(std::size_t i) const { return is_complex_ ? floats_[2 * i + 1] : 0; }
   [[nodiscard]] bool has_nan() const {
     return std::ranges::count_if(floats_, [](double value) { return std::isnan(value); }) > 0;
   }
@@ -71,31 +89,30 @@ class Blocks {
   std::vector<double> floats_;
 };
 
-long double magnitude(long double real, long double imaginary) {
+double magnitude(double real, double imaginary) {
   return imaginary == 0 ? std::abs(real) : std::hypot(real, imaginary);
 }
 
 void compare_numbers(const Blocks& a, const Blocks& b, std::size_t count, Tolerance tolerance,
                      ValueDifference& found) {
   for (std::size_t i = 0; i < count; ++i) {
-    const long double ar = a.real(i);
-    const long double ai = a.imaginary(i);
-    const long double br = b.real(i);
-    const long double bi = b.imaginary(i);
-    if (ar == br && ai == bi) continue;
-    const bool nan_a = std::isnan(ar) || std::isnan(ai);
-    const bool nan_b = std::isnan(br) || std::isnan(bi);
+    const Number x = a.number(i);
+    const Number y = b.number(i);
+    if (x == y) continue;
+    const bool nan_a = std::isnan(x.real) || std::isnan(x.imaginary);
+    const bool nan_b = std::isnan(y.real) || std::isnan(y.imaginary);
     found.nans_a += nan_a ? 1 : 0;
     found.nans_b += nan_b ? 1 : 0;
     found.differing += nan_a != nan_b ? 1 : 0;
     if (nan_a || nan_b) continue;
-    const long double distance = magnitude(ar == br ? 0 : ar - br, ai == bi ? 0 : ai - bi);
-    const long double size = magnitude(br, bi);
-    found.differing +=
-        std::isinf(distance) || distance > tolerance.absolute + tolerance.relative * size ? 1 : 0;
-    found.max_abs = std::max(found.max_abs, static_cast<double>(distance));
-    found.max_rel =
-        std::max(found.max_rel, static_cast<double>(std::isinf(distance) ? distance : distance / size));
+    const double distance = magnitude((x.real == y.real ? 0 : x.real - y.real) + (x.remainder - y.remainder),
+                                      x.imaginary == y.imaginary ? 0 : x.imaginary - y.imaginary);
+    const double size = magnitude(y.real, y.imaginary);
+    const bool is_close =
+        std::isfinite(distance) && distance <= tolerance.absolute + tolerance.relative * size;
+    found.differing += is_close ? 0 : 1;
+    found.max_abs = std::max(found.max_abs, distance);
+    found.max_rel = std::max(found.max_rel, std::isinf(distance) ? distance : distance / size);
   }
 }
 
