@@ -1,10 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
-project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
+project(tensorferry VERSION 0.2.0 LANGUAGES CXX)
 
 option(FERRY_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(FERRY_BUILD_FUZZER "Build the fuzzer, which needs Clang" OFF)
 option(FERRY_BUILD_PYTHON "Build the Python extension, which needs nanobind" OFF)
 option(FERRY_INSTALL "Install the command, the library and its headers" ${PROJECT_IS_TOP_LEVEL})
+set(FERRY_OPTIMIZE "" CACHE STRING "A level such as -O0 that replaces the build type's")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -17,13 +18,21 @@ include(cmake/OwnTarget.cmake)
 add_library(ferry_internal INTERFACE)
 target_include_directories(ferry_internal INTERFACE src)
 target_link_libraries(ferry_internal INTERFACE fmt::fmt-header-only nlohmann_json::nlohmann_json)
-target_compile_options(ferry_internal INTERFACE -Wall -Wextra -Wshadow -Wconversion)
+target_compile_options(ferry_internal INTERFACE -Wall -Wextra -Wshadow -Wconversion ${FERRY_OPTIMIZE})
+
+if(MINGW)
+  # What is built needs no DLL of the compiler's. GCC cannot align the Windows stack for AVX, so the assembler has
+  # to use the unaligned moves.
+  target_link_options(ferry_internal INTERFACE -static)
+  target_compile_options(ferry_internal INTERFACE -Wa,-muse-unaligned-vector-move,-mbig-obj)
+  target_compile_definitions(ferry_internal INTERFACE NOMINMAX WIN32_LEAN_AND_MEAN NOGDI)
+endif()
 
 include(cmake/Os.cmake)
 include(cmake/HtmlAssets.cmake)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
-list(REMOVE_ITEM core_sources "${ferry_unused_os_source}")
-add_library(ferry_core STATIC ${core_sources} "${ferry_html_assets}")
+list(FILTER core_sources EXCLUDE REGEX "/src/os/[^/]*$")
+add_library(ferry_core STATIC ${core_sources} ${ferry_os_sources} "${ferry_html_assets}")
 add_library(tensorferry::core ALIAS ferry_core)
 ferry_own_target(ferry_core)
 set_target_properties(ferry_core PROPERTIES
@@ -48,6 +57,9 @@ target_compile_definitions(ferry_command PRIVATE FERRY_VERSION="${PROJECT_VERSIO
 add_executable(ferry cli/main.cpp)
 target_link_libraries(ferry PRIVATE ferry_command)
 ferry_own_target(ferry)
+if(MINGW)
+  target_link_options(ferry PRIVATE -Wl,--stack,8388608)  # The limits on nesting allow for the stack of Linux.
+endif()
 
 include(cmake/tensorferrySim.cmake)
 ferry_add_sim("${PROJECT_SOURCE_DIR}/sim" "${PROJECT_SOURCE_DIR}/include")

@@ -1,6 +1,5 @@
 // Implements `ferry diff`.
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "base/text.h"
@@ -16,9 +15,8 @@ using detail::text;
 
 double tolerance(const Arguments& arguments, std::string_view option) {
   const std::string typed = arguments.value(option).value_or("0");
-  double value = -1;
-  const char* end = std::from_chars(typed.data(), typed.data() + typed.size(), value).ptr;
-  if (end != typed.data() + typed.size() || !std::isfinite(value) || value < 0) {
+  const double value = detail::parse_real(typed).value_or(-1);
+  if (!std::isfinite(value) || value < 0) {
     fail_usage("diff",
                text("{} needs a number that is not negative, not '{}'.", option, detail::escaped(typed)),
                "For example: 1e-6");

@@ -29,8 +29,12 @@ constexpr std::string_view kInstallRemote =
 std::string environment_python() {
   if (const std::string_view named = detail::os::environment("FERRY_PYTHON"); !named.empty())
     return std::string(named);
-  const std::filesystem::path beside = detail::os::own_program().replace_filename("python3");
-  return beside.has_parent_path() && std::filesystem::exists(beside) ? beside.string() : "python3";
+  // On Windows, only a virtual environment has Python in the folder of the commands.
+  for (const char* const name : {"python3", "python.exe", "../python.exe"}) {
+    const std::filesystem::path beside = detail::os::own_program().replace_filename(name);
+    if (beside.has_root_path() && std::filesystem::exists(beside)) return beside.lexically_normal().string();
+  }
+  return detail::os::implementation() == "windows" ? "python" : "python3";
 }
 
 void restart_with_urls(std::span<const std::string_view> words, int status_on_error) {

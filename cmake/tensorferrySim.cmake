@@ -5,6 +5,13 @@
 # LibTorch is sought on CMAKE_PREFIX_PATH without its CMake package, which in a CUDA build needs the toolkit.
 function(ferry_find_libtorch result)
   set(${result} "" PARENT_SCOPE)
+  if(WIN32)
+    if(TARGET torch OR Torch_DIR)
+      message(WARNING "tensorferry::torch and tensorferry::sim are not supported on Windows: LibTorch needs "
+        "Visual Studio there, and tensorferry needs MinGW. Use WSL, or tensorferry::core alone.")
+    endif()
+    return()
+  endif()
   if(TARGET torch)
     set(${result} torch PARENT_SCOPE)
     return()
@@ -20,7 +27,8 @@ function(ferry_find_libtorch result)
     string(REGEX MATCH "_GLIBCXX_USE_CXX11_ABI=[01]" abi "${config}")
     add_library(ferry_libtorch INTERFACE IMPORTED GLOBAL)
     target_include_directories(ferry_libtorch INTERFACE "${root}/include" "${root}/include/torch/csrc/api/include")
-    target_link_libraries(ferry_libtorch INTERFACE "${root}/lib/libtorch_cpu.so" "${root}/lib/libc10.so")
+    target_link_libraries(ferry_libtorch INTERFACE
+      "${root}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX}" "${root}/lib/libc10${CMAKE_SHARED_LIBRARY_SUFFIX}")
     target_compile_definitions(ferry_libtorch INTERFACE ${abi})
   endif()
   set(${result} ferry_libtorch PARENT_SCOPE)

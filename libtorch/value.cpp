@@ -24,7 +24,7 @@ std::vector<ValueItem> items_of(const c10::IValue& value) {
   } else if (value.isList() || value.isTuple()) {
     for (const c10::IValue& item :
          value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef()) {
-      items.push_back({std::ssize(items), item});
+      items.push_back({std::int64_t{std::ssize(items)}, item});
     }
   }
   return items;

@@ -14,8 +14,10 @@ std::string_view remedy_for(int code) {
     case EACCES:
     case EPERM: return "Check the permissions of the file and its folder.";
     case EROFS: return "Choose a place that can be written to.";
-    case ENOSPC:
+#if defined(EDQUOT)
     case EDQUOT:
+#endif
+    case ENOSPC:
       return "Free some space or choose another disk. A file that is replaced needs room for both copies.";
     case EFBIG:
       return "Raise the file size limit (ulimit -f), or choose a file system that takes larger files.";

@@ -34,15 +34,22 @@ bool is_url_text(std::string_view word) {
   return rest.size() < word.size() && rest.starts_with("//");
 }
 
+std::string url_text(const fs::path& path) {
+  std::string url = path.string();
+  std::ranges::replace(url, static_cast<char>(fs::path::preferred_separator), '/');
+  return url;
+}
+
 bool is_url(const fs::path& path) {
-  if (!has_url_system()) return is_url_text(path.native());
+  const std::string url = url_text(path);
+  if (!has_url_system()) return is_url_text(url);
   // The parent of memory://a.pt is "memory:", and a name in that is "memory:/b.pt".
-  const std::string_view rest = after_protocol(path.native());
-  return rest.size() < path.native().size() && (rest.empty() || rest.starts_with('/'));
+  const std::string_view rest = after_protocol(url);
+  return rest.size() < url.size() && (rest.empty() || rest.starts_with('/'));
 }
 
 FileKind file_kind(const fs::path& path) {
-  if (is_url(path)) return url_system(path)->kind(path.native());
+  if (is_url(path)) return url_system(path)->kind(url_text(path));
   std::error_code ignored;
   const fs::file_status status = fs::status(path, ignored);
   if (fs::is_regular_file(status)) return FileKind::file;
@@ -54,7 +61,7 @@ std::vector<std::string> list_folder(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code error;
   if (is_url(folder)) {
-    names = url_system(folder)->list(folder.native());
+    names = url_system(folder)->list(url_text(folder));
   } else {
     for (fs::directory_iterator entry(folder / ".", error);
          entry != fs::directory_iterator() && names.size() <= kMaxMembers; entry.increment(error))

@@ -9,6 +9,10 @@
 
 namespace ferry::detail {
 
+/// These characters end a folder's name in a path of this system.
+inline constexpr std::string_view kPathSeparators =
+    std::filesystem::path::preferred_separator == '/' ? "/" : "/\\";
+
 enum class FileKind : std::uint8_t { missing, file, folder, other };
 
 /// Returns true if `word` starts as fsspec's URLs do, as with `s3://` or `simplecache::s3://`.
@@ -16,6 +20,9 @@ enum class FileKind : std::uint8_t { missing, file, folder, other };
 
 /// Returns true for a URL, and for a path that was made from one.
 [[nodiscard]] bool is_url(const std::filesystem::path& path);
+
+/// Returns the text of such a path. It has slashes even where the system joins names with a backslash.
+[[nodiscard]] std::string url_text(const std::filesystem::path& path);
 
 /// Follows symlinks. A local path that cannot be examined counts as missing, but such a URL throws.
 [[nodiscard]] FileKind file_kind(const std::filesystem::path& path);

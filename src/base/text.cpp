@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <numeric>
+#include <sstream>
 
 #include "base/fail.h"
 
@@ -39,12 +39,20 @@ std::string human_size(std::uint64_t bytes) {
   return text("{:.1f} {}", value, units.at(unit));
 }
 
+// Apple's library has no std::from_chars for floating-point numbers before macOS 26.
+std::optional<double> parse_real(std::string_view typed) {
+  std::istringstream stream{std::string(typed)};
+  stream.imbue(std::locale::classic());
+  double value = 0;
+  return stream >> std::noskipws >> value && stream.eof() ? std::optional(value) : std::nullopt;
+}
+
 std::uint64_t parse_size(std::string_view typed) {
   std::string lower = lowercase(typed);
   std::erase(lower, ' ');
-  double value = -1;
-  std::string_view unit(
-      std::from_chars(lower.data(), lower.data() + lower.size(), value, std::chars_format::fixed).ptr);
+  const std::size_t digits = std::min(lower.find_first_not_of("0123456789."), lower.size());
+  double value = parse_real(lower.substr(0, digits)).value_or(-1);
+  std::string_view unit = std::string_view(lower).substr(digits);
   if (const std::size_t power = unit.empty() ? unit.npos : std::string_view("kmgt").find(unit.front());
       power != unit.npos) {
     const bool binary = unit.substr(1).starts_with('i');
@@ -145,6 +153,31 @@ std::string escaped(std::string_view raw) {
 
 bool needs_escaping(std::string_view raw) { return !is_plain_ascii(raw) && escaped(raw) != raw; }
 
+#if defined(_WIN32)
+
+// Double quotes suit both PowerShell and cmd. Within them, PowerShell gives a meaning only to $, the backtick
+// and its several double quotes. Within single quotes, it gives one only to its several single quotes.
+std::string shell_quoted(std::string_view raw) {
+  const auto is_safe = [](char c) { return c == '\\' || (is_shell_safe(c) && c != ',' && c != '@'); };
+  if (!raw.empty() && raw.front() != '-' && std::ranges::all_of(raw, is_safe)) return std::string(raw);
+  std::string inner;
+  bool suits_single_quotes = !needs_escaping(raw);
+  for (std::string_view rest = raw; !rest.empty();) {
+    const std::string_view before = rest;
+    const char32_t code = take_code_point(rest).value_or(U'\uFFFD');
+    const std::string_view character = before.substr(0, before.size() - rest.size());
+    const auto is_among = [&](std::u32string_view codes) { return codes.find(code) != codes.npos; };
+    if (is_among(U"'\u2018\u2019\u201A\u201B")) suits_single_quotes = false;
+    if (is_among(U"$`\"\u201C\u201D\u201E")) inner += '`';
+    inner += needs_escaping(character)
+                 ? text("$([char]::ConvertFromUtf32({}))", static_cast<std::uint32_t>(code))
+                 : std::string(character);
+  }
+  return inner != raw && suits_single_quotes ? text("'{}'", raw) : text("\"{}\"", inner);
+}
+
+#else
+
 std::string shell_quoted(std::string_view raw) {
   if (!raw.empty() && raw[0] != '=' && std::ranges::all_of(raw, is_shell_safe)) return std::string(raw);
   const bool as_codes = needs_escaping(raw);
@@ -160,6 +193,8 @@ std::string shell_quoted(std::string_view raw) {
   }
   return out + "'";
 }
+
+#endif
 
 std::size_t find_assignment(std::string_view rule) {
   bool quoted = false;

@@ -27,6 +27,9 @@ template <typename... Args>
 /// Formats a size, as in "133 B", "1.5 KiB" or "19.3 MiB".
 [[nodiscard]] std::string human_size(std::uint64_t bytes);
 
+/// Parses all of `typed` as a decimal number, such as "1.5" or "1e-6". Returns nothing for anything else.
+[[nodiscard]] std::optional<double> parse_real(std::string_view typed);
+
 /// Parses a size such as "2GiB", "1.5 GB" or "4096" into bytes. Throws ErrorKind::argument.
 [[nodiscard]] std::uint64_t parse_size(std::string_view typed);
 
@@ -55,7 +58,8 @@ void append_code_point(std::string& out, char32_t code);
 /// Returns true if escaped() would change `raw`.
 [[nodiscard]] bool needs_escaping(std::string_view raw);
 
-/// Returns a word that a shell reads back as `raw`, and that is safe to print.
+/// Returns a word that a shell reads back as `raw`, and that is safe to print. On Windows the shell is
+/// PowerShell, and elsewhere bash or zsh.
 [[nodiscard]] std::string shell_quoted(std::string_view raw);
 
 /// Returns the position of the first `=` outside quotes, as in SELECTOR=DEVICE, or npos.

@@ -7,7 +7,8 @@
 namespace ferry::detail {
 namespace {
 
-thread_local std::shared_ptr<UrlSystem> current_url_system;
+// A plain pointer has no destructor, which MinGW would run after it has freed the thread's variables.
+thread_local const std::shared_ptr<UrlSystem>* current_url_system = nullptr;
 
 }  // namespace
 
@@ -22,15 +23,15 @@ void until_uploaded(const std::function<void()>& write) {
 }
 
 UrlScope::UrlScope(std::shared_ptr<UrlSystem> system)
-    : outer_(std::exchange(current_url_system, std::move(system))) {}
+    : system_(std::move(system)), outer_(std::exchange(current_url_system, &system_)) {}
 
-UrlScope::~UrlScope() { current_url_system = std::move(outer_); }
+UrlScope::~UrlScope() { current_url_system = outer_; }
 
-bool has_url_system() { return current_url_system != nullptr; }
+bool has_url_system() { return current_url_system != nullptr && *current_url_system != nullptr; }
 
 std::shared_ptr<UrlSystem> url_system(const std::filesystem::path& url) {
-  if (current_url_system) return current_url_system;
-  const std::string& whole = url.native();  // Only its start is shown, since the rest may hold a password.
+  if (has_url_system()) return *current_url_system;
+  const std::string whole = url.string();  // Only its start is shown, since the rest may hold a password.
   fail(ErrorKind::unsupported,
        text("{}//... is a URL, which only the command and the Python package can use.",
             escaped(whole.substr(0, whole.find('/')))),

@@ -81,7 +81,8 @@ class UrlScope {
   ~UrlScope();
 
  private:
-  std::shared_ptr<UrlSystem> outer_;
+  std::shared_ptr<UrlSystem> system_;
+  const std::shared_ptr<UrlSystem>* outer_;
 };
 
 [[nodiscard]] bool has_url_system();

@@ -25,7 +25,7 @@ class FileSink final : public Sink {
 
 class UrlSink final : public Sink {
  public:
-  explicit UrlSink(const std::filesystem::path& url) : system_(url_system(url)), name_(url.native()) {}
+  explicit UrlSink(const std::filesystem::path& url) : system_(url_system(url)), name_(url_text(url)) {}
 
   [[nodiscard]] bool sequential() const override { return true; }
   void reserve(std::uint64_t size) override { size_ = size; }

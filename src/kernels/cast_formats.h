@@ -124,9 +124,7 @@ CastKernel choose(DType from, DType to) {
   }
 }
 
-#if defined(__x86_64__)
-/// Returns an AVX2 kernel, or null if this processor cannot run it.
-[[nodiscard]] CastKernel x86_cast(DType from, DType to);
-#endif
+/// Returns a vector kernel, or null if this processor can run none. It exists for x86-64 and for 64-bit Arm.
+[[nodiscard]] CastKernel tuned_cast(DType from, DType to);
 
 }  // namespace ferry::detail::casts

@@ -108,7 +108,7 @@ bool has_avx2_and_f16c() {
 
 }  // namespace
 
-CastKernel x86_cast(DType from, DType to) {
+CastKernel tuned_cast(DType from, DType to) {
   static const bool supported = has_avx2_and_f16c();
   return supported ? choose<Avx2Loop>(from, to) : nullptr;
 }

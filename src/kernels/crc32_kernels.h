@@ -20,9 +20,8 @@ struct CrcKernel {
 /// The portable kernel, which the others also use for short input.
 [[nodiscard]] std::uint32_t crc32_zlib(std::uint32_t crc, std::span<const std::byte> bytes);
 
-#if defined(__x86_64__)
-/// Returns the x86 kernels that this processor can run, fastest first.
-[[nodiscard]] std::vector<CrcKernel> x86_crc_kernels();
-#endif
+/// Returns the kernels for this kind of processor that this one can run, fastest first. It exists for x86-64
+/// and for 64-bit Arm.
+[[nodiscard]] std::vector<CrcKernel> tuned_crc_kernels();
 
 }  // namespace ferry::detail

@@ -1,8 +1,4 @@
-// CRC-32 on x86, by carry-less multiplication.
-//
-// A CRC is the remainder of the message, read as a polynomial, so any 16 bytes may be replaced by their
-// product with x^n mod P, added n bits later. Two carry-less multiplications do that. The kernels fold the
-// message down to its last 16 bytes in this way, and leave those and any shorter tail to zlib.
+// CRC-32 on x86, by the folding of crc32_folding.h. The last 16 bytes and any shorter tail are left to zlib.
 #include "kernels/crc32_kernels.h"
 
 #if defined(__x86_64__)
@@ -11,40 +7,16 @@
 
 #include <array>
 
+#include "kernels/crc32_folding.h"
+
 namespace ferry::detail {
 namespace {
 
 using Bytes = std::span<const std::byte>;
 
-// Polynomials are bit-reflected, as in zip: the top bit is the coefficient of x^0.
-constexpr std::uint32_t kPolynomial = 0xEDB88320;
-constexpr std::uint32_t kOne = 0x80000000;
-
-constexpr std::uint32_t multiply(std::uint32_t a, std::uint32_t b) {
-  std::uint32_t product = 0;
-  for (; a != 0; a <<= 1) {
-    product ^= (a & kOne) != 0 ? b : 0;
-    b = (b >> 1) ^ ((b & 1) != 0 ? kPolynomial : 0);
-  }
-  return product;
-}
-
-/// Returns x^(8 * bytes) mod P, by which a remainder is multiplied when that many bytes follow it.
-constexpr std::uint32_t shift_by(std::uint64_t bytes) {
-  std::uint32_t power = kOne;
-  for (std::uint32_t square = kOne >> 8; bytes != 0; bytes >>= 1, square = multiply(square, square)) {
-    if ((bytes & 1) != 0) power = multiply(power, square);
-  }
-  return power;
-}
-
-/// Returns the factors that move the two halves of a 16-byte lane `Distance` bytes on. A reflected product
-/// comes out one bit low, hence the shift.
 template <std::uint64_t Distance>
 __m128i factors() {
-  constexpr std::int64_t low = std::int64_t{shift_by(Distance + 4)} << 1;
-  constexpr std::int64_t high = std::int64_t{shift_by(Distance - 4)} << 1;
-  return _mm_set_epi64x(high, low);
+  return _mm_set_epi64x(crc_folding::kHighFactor<Distance>, crc_folding::kLowFactor<Distance>);
 }
 
 __m128i load16(Bytes bytes, std::size_t at) {
@@ -145,7 +117,7 @@ FERRY_AVX512 std::uint32_t update_avx512(std::uint32_t crc, Bytes bytes) {
 
 }  // namespace
 
-std::vector<CrcKernel> x86_crc_kernels() {
+std::vector<CrcKernel> tuned_crc_kernels() {
   std::vector<CrcKernel> kernels;
   if (!__builtin_cpu_supports("pclmul")) return kernels;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {

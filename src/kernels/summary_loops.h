@@ -74,7 +74,7 @@ template <typename T, std::size_t VectorBytes>
 template <typename T>
 [[gnu::always_inline]] inline void add_integers(const std::byte* in, std::size_t count, Summary& summary) {
   using Sum = std::conditional_t<sizeof(T) <= 2, std::int32_t,
-                                 std::conditional_t<sizeof(T) == 4, std::int64_t, long double>>;
+                                 std::conditional_t<sizeof(T) == 4, std::int64_t, __int128_t>>;
   for (std::size_t start = 0; start < count; start += kBlockElements) {
     const std::size_t end = std::min(count, start + kBlockElements);
     T low = std::numeric_limits<T>::max();

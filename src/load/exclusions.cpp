@@ -93,8 +93,8 @@ LeftOut find_left_out(const Document& document, const ExcludingModule& module, b
     LeftOut found;
     if (selectors) {
       const KeySelectors excluded(*selectors);
-      const auto add_if_selected = [&, &prefix = prefix](std::string_view key) {
-        if (key.starts_with(prefix) && excluded.selects(key.substr(prefix.size()))) found.keys.emplace(key);
+      const auto add_if_selected = [&, &start = prefix](std::string_view key) {
+        if (key.starts_with(start) && excluded.selects(key.substr(start.size()))) found.keys.emplace(key);
       };
       std::ranges::for_each(accounted_for, add_if_selected);
       std::ranges::for_each(module.tensors, add_if_selected);

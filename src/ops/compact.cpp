@@ -36,7 +36,8 @@ std::vector<Cluster> find_clusters(const Graph& graph, std::vector<NodeId> views
     const std::uint64_t begin = range.offset / unit * unit;
     if (clusters.empty() || begin >= clusters.back().end) clusters.push_back({.begin = begin});
     Cluster& cluster = clusters.back();
-    cluster.end = std::max(cluster.end, std::min(round_up(range.offset + range.size, unit), storage_bytes));
+    cluster.end = std::max(cluster.end,
+                           std::min<std::uint64_t>(round_up(range.offset + range.size, unit), storage_bytes));
     cluster.views.push_back(view);
   }
   return clusters;

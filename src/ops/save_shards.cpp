@@ -59,7 +59,7 @@ std::optional<std::set<std::string>> own_shards(const fs::path& index, const fs:
   try {
     for (const auto& [key, name] : read_weight_map(*open_file(index))) {
       if (is_shard_name(name) && name.starts_with(unsharded.stem().string() + '-') &&
-          name.find('/') == std::string::npos)
+          !fs::path(name).has_parent_path())
         names.insert(name);
     }
   } catch (const Error& error) {
@@ -69,21 +69,23 @@ std::optional<std::set<std::string>> own_shards(const fs::path& index, const fs:
 }
 
 /// Removes files, or empty local folders, in order. Returns a warning for each that stays.
-std::vector<std::string> remove_old(const std::vector<std::string>& paths) {
+std::vector<std::string> remove_old(const std::vector<fs::path>& paths) {
   std::vector<std::string> warnings;
   const auto warn = [&](const std::string& path, std::string_view cause) {
     warnings.push_back(
         text("{} belongs to the old checkpoint, but could not be removed: {}.", escaped(path), cause));
   };
   if (!paths.empty() && is_url(paths.front())) {
-    for (const std::string& left : url_system(paths.front())->remove(paths))
+    std::vector<std::string> urls(paths.size());
+    std::ranges::transform(paths, urls.begin(), url_text);
+    for (const std::string& left : url_system(paths.front())->remove(urls))
       warn(left, "the server refused or did not answer");
     return warnings;
   }
-  for (const std::string& path : paths) {
+  for (const fs::path& path : paths) {
     std::error_code error;
     fs::remove(path, error);
-    if (error) warn(path, error.message());
+    if (error) warn(path.string(), error.message());
   }
   return warnings;
 }
@@ -98,15 +100,22 @@ struct RemoveOnFailure {
   ~RemoveOnFailure() { remove_old({paths.rbegin(), paths.rend()}); }
 };
 
+/// Returns `folder` and the folders above it, outermost first, as far as they do not exist.
+std::vector<fs::path> missing_folders(fs::path folder) {
+  std::vector<fs::path> missing;
+  for (; folder.has_relative_path() && file_kind(folder) != FileKind::folder; folder = folder.parent_path())
+    missing.insert(missing.begin(), folder);
+  return missing;
+}
+
 void make_folder(const fs::path& folder, RemoveOnFailure& created) {
-  if (is_url(folder)) return url_system(folder)->make_folder(folder.native());
-  fs::path partial;
-  for (const fs::path& part : folder) {
+  if (is_url(folder)) return url_system(folder)->make_folder(url_text(folder));
+  for (const fs::path& missing : missing_folders(folder)) {
     std::error_code error;
-    if (fs::create_directory(partial /= part, error)) created.paths.push_back(partial);
+    if (fs::create_directory(missing, error)) created.paths.push_back(missing);
     if (error)
       fail_system(error.value() == EEXIST ? ENOTDIR : error.value(), "create the folder",
-                  escaped(partial.string()));
+                  escaped(missing.string()));
   }
 }
 
@@ -189,12 +198,11 @@ void check_shards_writable(const std::vector<ShardPlan>& shards, const fs::path&
   if (is_url(index)) return;
   std::uint64_t largest = 0;
   for (const ShardPlan& shard : shards) largest = std::max(largest, shard.output.layout.size());
-  fs::path partial;
-  for (const fs::path& part : index.parent_path()) {
-    if (std::error_code ignored; fs::is_directory(partial /= part, ignored)) continue;
-    if (is_taken(partial)) fail_system(ENOTDIR, "create the folder", escaped(partial.string()));
-    return check_writable(partial, largest,
-                          total - largest);  // Making a folder needs the same rights as making a file.
+  if (const std::vector<fs::path> missing = missing_folders(index.parent_path()); !missing.empty()) {
+    if (is_taken(missing.front()))
+      fail_system(ENOTDIR, "create the folder", escaped(missing.front().string()));
+    // Making a folder needs the same rights as making a file.
+    return check_writable(missing.front(), largest, total - largest);
   }
   check_writable(index, 0);
   check_writable(index.parent_path() / free_names(unsharded_name(index), shards.size(), {}).front(), largest,
@@ -271,7 +279,7 @@ std::vector<std::string> write_shards(const Document& document, const std::vecto
     name_written_shards();
     commit_index(*index_sink, index, names.front(), created);
   }
-  std::vector<std::string> replaced;
+  std::vector<fs::path> replaced;
   replaced.reserve(older.size());
   for (const std::string& name : older) replaced.push_back(folder / name);
   return remove_old(replaced);

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "base/dtype_table.h"
+#include "base/paths.h"
 #include "base/text.h"
 #include "codec/pickle_opcodes.h"
 #include "graph/outline.h"
@@ -141,7 +142,8 @@ void place_globals(const Document& document, std::set<std::string> refused, Chec
 }  // namespace
 
 void check_file_name(const Document& document, CheckReport::File& file) {
-  const std::string_view name = std::string_view(document.name).substr(document.name.rfind('/') + 1);
+  const std::string_view name =
+      std::string_view(document.name).substr(document.name.find_last_of(kPathSeparators) + 1);
   // A pipe or a blob of a cache has no extension, and will be loaded under another name.
   if (name.find('.') == std::string_view::npos) return;
   const bool is_named_so = name.substr(0, name.find('?')).ends_with(".safetensors");

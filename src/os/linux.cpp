@@ -6,11 +6,13 @@
 // transparent huge pages, and goes back to the kernel through madvise.
 //
 // A file system, an old kernel or a sandbox may refuse any of this. The callers then go on as they do with
-// portable.cpp, so a refusal costs speed or leaves a hidden file after a kill, but never risks the data.
+// posix_fallbacks.cpp, so a refusal costs speed or leaves a hidden file after a kill, but never risks the
+// data.
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
 #include <sched.h>
+#include <sys/auxv.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/vfs.h>
@@ -110,6 +112,10 @@ bool set_direct_io(const File& file, bool direct) {
   return ::fcntl(file.handle(), F_SETFL, direct ? O_DIRECT : 0) == 0;
 }
 
+bool flush_to_disk(const File& file) {
+  return retry_interrupted([&] { return ::fsync(file.handle()); }) == 0 || errno == EINVAL;
+}
+
 bool flush_file_system(const File& file) { return ::syncfs(file.handle()) == 0; }
 
 File reopen_writable(const File& file) { return open_at(AT_FDCWD, proc_path(file).c_str(), O_RDWR); }
@@ -149,6 +155,12 @@ std::size_t usable_cores() {
     return static_cast<std::size_t>(CPU_COUNT(&allowed));
   }
   return std::max(1U, std::thread::hardware_concurrency());
+}
+
+// The bits are HWCAP_CRC32, HWCAP_PMULL and HWCAP2_BF16, of which older C libraries lack the last.
+ArmFeatures arm_features() {
+  const auto has = [](unsigned long word, int bit) { return (::getauxval(word) >> bit & 1) != 0; };
+  return {.crc32 = has(AT_HWCAP, 7), .pmull = has(AT_HWCAP, 4), .bfloat16 = has(AT_HWCAP2, 14)};
 }
 
 std::size_t terminal_columns(Stream stream) {

@@ -20,7 +20,7 @@
 
 namespace ferry::detail::os {
 
-/// Returns "linux" or "portable", after the implementation that was compiled in.
+/// Returns "linux", "macos", "windows" or "portable", after the implementation that was compiled in.
 [[nodiscard]] std::string_view implementation();
 
 // Files.
@@ -54,6 +54,9 @@ struct InputFile {
   std::optional<std::uint64_t> size;  ///< A pipe or other stream has none, and can only be read in order.
 };
 
+/// Throws if `path` holds a null byte, which the system would take for its end, and so name another file.
+void refuse_null_byte(const std::filesystem::path& path, std::string_view name);
+
 /// Opens a file, a device or a pipe for reading. A folder is refused.
 [[nodiscard]] InputFile open_input(const std::filesystem::path& path, std::string_view name);
 
@@ -68,7 +71,7 @@ struct FileStamp {
 /// Returns the file's stamp as it is now.
 [[nodiscard]] FileStamp stamp(const File& file, std::string_view name);
 
-/// Opens a second handle to a file that the caller holds, given the number that Python's fileno() returns.
+/// Opens a second handle to a file that the caller holds, given its descriptor or, on Windows, its HANDLE.
 [[nodiscard]] File duplicate(int descriptor, std::string_view name);
 
 /// Reads at `offset`, or at a stream's position if there is none. Returns the number of bytes, which may be
@@ -147,6 +150,9 @@ void check_output(const std::filesystem::path& path, const std::string& name, st
 /// ErrorKind::unsupported if it would write a stream.
 [[nodiscard]] std::filesystem::path replaced_file(const std::filesystem::path& path, const std::string& name);
 
+/// Throws that error.
+[[noreturn]] void refuse_shared_stream(std::string_view name);
+
 /// No system has larger pages than this, so a range with this alignment shares no page with another.
 inline constexpr std::size_t kSharedAlignment = 65536;
 
@@ -215,13 +221,27 @@ void advise(std::span<std::byte> range, Advice advice) noexcept;
 /// Returns the number of processors that this thread may run on, which is at least 1.
 [[nodiscard]] std::size_t usable_cores();
 
+/// The optional instructions of 64-bit Arm that the kernels use.
+struct ArmFeatures {
+  bool crc32 = false;
+  bool pmull = false;
+  bool bfloat16 = false;
+};
+
+/// Returns those that this processor has. Only code that is compiled for Arm may call it.
+[[nodiscard]] ArmFeatures arm_features();
+
 /// Raises the limit on open files, as far as is permitted, if `count` more files would come close to it.
 void allow_open_files(std::size_t count);
 
-/// Returns the value of an environment variable, which is empty if it is not set. It allocates nothing.
+/// Returns the value of an environment variable, which is empty if it is not set. It allocates nothing, so
+/// the result lasts only until this thread's next call.
 [[nodiscard]] std::string_view environment(const char* variable) noexcept;
 
 // The terminal and signals. These belong to a program, so only the command uses them.
+
+/// Returns the words after the program's name, given all that main() got. On Windows they are UTF-8.
+[[nodiscard]] std::vector<std::string> command_words(std::span<char* const> given);
 
 enum class Stream : std::uint8_t { output, error };
 

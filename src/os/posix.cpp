@@ -24,7 +24,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <new>
-#include <random>
 #include <thread>
 
 #include "base/fail.h"
@@ -78,11 +77,6 @@ File open_at(int folder, const char* path, int flags, unsigned mode) {
   return File(retry_interrupted([&] { return ::openat(folder, path, flags | O_CLOEXEC, mode); }));
 }
 
-std::string hidden_name() {
-  std::random_device random;
-  return text(".ferry-{:08x}{:08x}.tmp", random(), random());
-}
-
 InputFile open_input(const std::filesystem::path& path, std::string_view name) {
   refuse_null_byte(path, name);
   File file = open_at(AT_FDCWD, path.c_str(), O_RDONLY | O_NOCTTY);
@@ -100,14 +94,12 @@ InputFile open_input(const std::filesystem::path& path, std::string_view name) {
 FileStamp stamp(const File& file, std::string_view name) {
   struct stat status {};
   if (::fstat(file.handle(), &status) != 0) fail_system(errno, "read", name);
-  return {{status.st_dev, status.st_ino},
-          status.st_mtim.tv_sec * std::int64_t{1'000'000'000} + status.st_mtim.tv_nsec};
-}
-
-void refuse_null_byte(const std::filesystem::path& path, std::string_view name) {
-  if (path.native().find('\0') == std::string::npos) return;
-  fail(ErrorKind::argument, text("{} is not a file name, since it holds a null byte.", name),
-       "Give a path without one.");
+#if defined(__APPLE__)
+  const timespec modified = status.st_mtimespec;
+#else
+  const timespec modified = status.st_mtim;
+#endif
+  return {{status.st_dev, status.st_ino}, modified.tv_sec * std::int64_t{1'000'000'000} + modified.tv_nsec};
 }
 
 File duplicate(int descriptor, std::string_view name) {
@@ -119,8 +111,8 @@ File duplicate(int descriptor, std::string_view name) {
 std::size_t read(const File& file, std::optional<std::uint64_t> offset, std::span<std::byte> out,
                  std::string_view name) {
   const ssize_t count = retry_interrupted([&] {
-    return offset ? ::pread(file.handle(), out.data(), out.size(), static_cast<off_t>(*offset))
-                  : ::read(file.handle(), out.data(), out.size());
+    return offset ? ::pread(file.handle(), out.data(), one_request(out), static_cast<off_t>(*offset))
+                  : ::read(file.handle(), out.data(), one_request(out));
   });
   if (count < 0) fail_system(errno, "read", name);
   return static_cast<std::size_t>(count);
@@ -139,7 +131,7 @@ void append(const File& file, std::span<const std::byte> bytes, std::string_view
             std::string_view name) {
   while (!bytes.empty()) {
     const ssize_t count =
-        retry_interrupted([&] { return ::write(file.handle(), bytes.data(), bytes.size()); });
+        retry_interrupted([&] { return ::write(file.handle(), bytes.data(), one_request(bytes)); });
     if (count <= 0) fail_system(count < 0 ? errno : ENOSPC, action, name);
     bytes = bytes.subspan(static_cast<std::size_t>(count));
   }
@@ -195,6 +187,10 @@ void allow_open_files(std::size_t count) {
 std::string_view environment(const char* variable) noexcept {
   const char* const value = std::getenv(variable);
   return value != nullptr ? value : "";
+}
+
+std::vector<std::string> command_words(std::span<char* const> given) {
+  return {given.begin() + (given.empty() ? 0 : 1), given.end()};
 }
 
 int descriptor_of(Stream stream) noexcept { return stream == Stream::output ? STDOUT_FILENO : STDERR_FILENO; }

@@ -3,6 +3,7 @@
 // As with a system call, a function here that returns false or an empty File leaves the reason in errno.
 #pragma once
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <filesystem>
@@ -20,13 +21,15 @@ auto retry_interrupted(const Call& call) {
   return result;
 }
 
+/// Returns how many of `bytes` to read or write in one call. macOS refuses 2 GiB or more.
+inline std::size_t one_request(std::span<const std::byte> bytes) {
+  return std::min(bytes.size(), std::size_t{1} << 30);
+}
+
 // posix.cpp defines these.
 
 /// Calls openat, and keeps child processes from inheriting the file.
 [[nodiscard]] File open_at(int folder, const char* path, int flags, unsigned mode = 0);
-
-/// The system would take a null byte for the end of the path, and so name another file.
-void refuse_null_byte(const std::filesystem::path& path, std::string_view name);
 
 [[nodiscard]] int descriptor_of(Stream stream) noexcept;
 
@@ -41,8 +44,24 @@ void refuse_null_byte(const std::filesystem::path& path, std::string_view name);
 /// Closes the handle of a File.
 [[nodiscard]] bool close_handle(int handle) noexcept;
 
-// linux.cpp and portable.cpp each define these, as well as implementation(), advise(), usable_cores() and
-// terminal_columns().
+// linux.cpp, macos.cpp and portable.cpp each define these, as well as implementation(), own_program(),
+// terminal_columns() and arm_features().
+
+/// Returns once the file is on the disk. A file system that has nothing to flush counts as a success.
+[[nodiscard]] bool flush_to_disk(const File& file);
+
+/// Returns a file's access control list in the system's own encoding, or an empty string if it has none.
+[[nodiscard]] std::string read_acl(const std::filesystem::path& path);
+/// Sets the access control list where that is permitted. An empty `acl` removes it.
+void write_acl(const File& file, const std::string& acl);
+
+/// Returns true if the file's system is known to take writes in any order, which a mounted bucket does not.
+[[nodiscard]] bool takes_any_order(const File& file);
+
+/// Allocates disk space for the first `size` bytes.
+[[nodiscard]] bool preallocate(const File& file, std::uint64_t size);
+
+// linux.cpp and posix_fallbacks.cpp each define these, as well as advise() and usable_cores().
 
 /// Opens a folder so that files can be named relative to it.
 [[nodiscard]] File open_folder(const char* path);
@@ -56,17 +75,6 @@ void refuse_null_byte(const std::filesystem::path& path, std::string_view name);
 
 /// Creates a private file in `folder`, for reading and writing, that can never get a name.
 [[nodiscard]] File create_unnamed(const char* folder);
-
-/// Returns a file's access control list in the system's own encoding, or an empty string if it has none.
-[[nodiscard]] std::string read_acl(const std::filesystem::path& path);
-/// Sets the access control list where that is permitted. An empty `acl` removes it.
-void write_acl(const File& file, const std::string& acl);
-
-/// Returns true if the file's system is known to take writes in any order, which a mounted bucket does not.
-[[nodiscard]] bool takes_any_order(const File& file);
-
-/// Allocates disk space for the first `size` bytes.
-[[nodiscard]] bool preallocate(const File& file, std::uint64_t size);
 
 /// Makes a range of `file` share the disk blocks of a range of `from`.
 [[nodiscard]] bool clone_range(const File& from, std::uint64_t from_offset, const File& file,

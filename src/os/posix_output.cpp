@@ -158,11 +158,6 @@ void copy_permissions(const Permissions& old, const File& file) {
   ::fchmod(file.handle(), old.status.st_mode & 07777);
 }
 
-/// EINVAL counts as success, since it means that the file system has nothing to flush.
-bool flush(const File& file) {
-  return retry_interrupted([&] { return ::fsync(file.handle()); }) == 0 || errno == EINVAL;
-}
-
 class StreamOutput final : public OutputFile {
  public:
   StreamOutput(const fs::path& path, std::string name, bool durable)
@@ -188,8 +183,8 @@ class StreamOutput final : public OutputFile {
   }
 
   void commit() override {
-    // Pipes and terminals cannot be flushed, and say so in one of these two ways.
-    if (durable_) check(::fsync(stream_.handle()) == 0 || errno == EINVAL || errno == EROFS, name_);
+    // Some pipes and terminals say with EROFS that they cannot be flushed.
+    if (durable_) check(flush_to_disk(stream_) || errno == EROFS, name_);
     stream_ = {};
   }
 
@@ -263,7 +258,7 @@ class AtomicOutput final : public OutputFile {
 
   void finish_file() {
     if (target_.old) copy_permissions(*target_.old, file_);
-    if (durable_) check(flush(file_), name_);
+    if (durable_) check(flush_to_disk(file_), name_);
     // Network file systems and mounted buckets report failed writes when a descriptor is closed.
     check(close_a_copy(file_), name_);
   }
@@ -276,8 +271,9 @@ class AtomicOutput final : public OutputFile {
   void write_at(std::uint64_t offset, std::span<const std::byte> bytes) {
     bool fell_back = false;
     while (!bytes.empty()) {
-      const ssize_t count = retry_interrupted(
-          [&] { return ::pwrite(file_.handle(), bytes.data(), bytes.size(), static_cast<off_t>(offset)); });
+      const ssize_t count = retry_interrupted([&] {
+        return ::pwrite(file_.handle(), bytes.data(), one_request(bytes), static_cast<off_t>(offset));
+      });
       // Some file systems accept direct I/O and then refuse the writes, or want a larger alignment.
       if (count < 0 && errno == EINVAL && !std::exchange(fell_back, true)) {
         set_direct(false);
@@ -355,9 +351,10 @@ class AtomicOutput final : public OutputFile {
   }
 
   [[nodiscard]] bool flush_name() const {
-    if (!flush(file_)) return false;  // Linking changed the file's link count.
+    if (!flush_to_disk(file_)) return false;  // Linking changed the file's link count.
     const File readable = open_at(folder(), target_.folder.entry(".").c_str(), O_RDONLY | O_DIRECTORY);
-    return readable ? flush(readable) : flush_file_system(file_);  // A folder may be writable but unreadable.
+    return readable ? flush_to_disk(readable)
+                    : flush_file_system(file_);  // A folder may be writable but unreadable.
   }
 
   std::string name_;
@@ -382,8 +379,7 @@ std::unique_ptr<OutputFile> create_output(const fs::path& path, std::string name
 
 fs::path replaced_file(const fs::path& path, const std::string& name) {
   if (const std::optional<Target> target = preflight(path, name)) return target->path;
-  fail(ErrorKind::unsupported, text("{} is a pipe or a device, which several processes cannot write.", name),
-       "Give the path of a regular file.");
+  refuse_shared_stream(name);
 }
 
 void check_output(const fs::path& path, const std::string& name, std::uint64_t size, std::uint64_t others) {

@@ -36,7 +36,7 @@ class PosixSharedOutput final : public SharedOutput {
     while (!bytes.empty()) {
       const bool direct = aligned && takes_direct_;
       const ssize_t count = retry_interrupted([&] {
-        return ::pwrite((direct ? direct_ : cached_).handle(), bytes.data(), bytes.size(),
+        return ::pwrite((direct ? direct_ : cached_).handle(), bytes.data(), one_request(bytes),
                         static_cast<off_t>(offset));
       });
       // Some file systems accept direct I/O and then refuse the writes.
@@ -51,8 +51,7 @@ class PosixSharedOutput final : public SharedOutput {
   }
 
   void finish(bool durable) override {
-    if (durable)
-      require(retry_interrupted([&] { return ::fsync(cached_.handle()); }) == 0 || errno == EINVAL);
+    if (durable) require(flush_to_disk(cached_));
     // A network file system sends the writes, and reports those that failed, when a descriptor is closed.
     require(close_a_copy(cached_));
   }

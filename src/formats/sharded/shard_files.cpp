@@ -10,7 +10,7 @@ namespace ferry::detail {
 
 bool is_shard_name(const std::string& name) {
   const std::filesystem::path path(name);
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
+  return !name.empty() && name.find('\0') == std::string::npos && !path.has_root_path() &&
          std::none_of(path.begin(), path.end(),
                       [](const std::filesystem::path& part) { return part == ".."; });
 }

@@ -34,7 +34,7 @@ class UrlSource final : public Source {
 
 SourcePtr url_source(const std::filesystem::path& url) {
   const std::shared_ptr<UrlSystem> system = url_system(url);
-  return std::make_shared<UrlSource>(escaped(url.string()), system->open(url.native()), system);
+  return std::make_shared<UrlSource>(escaped(url.string()), system->open(url_text(url)), system);
 }
 
 void expect_rereading(const Blob& blob) {

@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/paths.h"
 #include "base/text.h"
 #include "base/unexamined.h"
 #include "graph/path.h"
@@ -82,7 +83,7 @@ class LeafFinder {
   [[nodiscard]] std::optional<std::size_t> find_below(std::string_view member, std::string path) const {
     std::optional<std::size_t> best;
     while (!member.empty()) {
-      const std::size_t slash = member.rfind('/');
+      const std::size_t slash = member.find_last_of(kPathSeparators);
       std::string key;
       append_segment(key, Segment::name(member.substr(slash + 1)));
       path = text("{}/{}", key, path);
@@ -100,7 +101,7 @@ class LeafFinder {
       const std::string path = name.substr(0, of);
       const std::string file = name.substr(of + kOf.size());
       std::optional<std::size_t> found = find_below(file, path);
-      if (!found) found = find_below(file.substr(0, file.rfind('/')), path);
+      if (!found) found = find_below(file.substr(0, file.find_last_of(kPathSeparators)), path);
       if (!found) found = find(path);
       if (found) return found;
     }
