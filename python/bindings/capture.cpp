@@ -36,7 +36,7 @@ class Name {
     return checked(PyObject_GetAttr(object.ptr(), name_.ptr()));
   }
   [[nodiscard]] nb::object call(nb::handle object) const {
-    return checked(PyObject_CallMethodNoArgs(object.ptr(), name_.ptr()));
+    return checked(PyObject_CallMethodObjArgs(object.ptr(), name_.ptr(), nullptr));
   }
 
  private:

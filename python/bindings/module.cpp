@@ -1,7 +1,9 @@
 // Defines the module, and converts errors and text for Python.
 #include "base/dtype_table.h"
+#include "base/fail.h"
 #include "base/text.h"
 #include "load/device_errors.h"
+#include "os/os.h"
 #include "records.h"
 #include "tensorferry/error.h"
 
@@ -74,6 +76,15 @@ NB_MODULE(_core, module) {
   module.def("parse_dtype", parse_dtype, "typed"_a);
   module.def("human_size", human_size, "nbytes"_a);
   module.def("parse_size", parse_size, "typed"_a);
+  // Python's os.execv would not wait for the program on Windows, or pass on its status.
+  module.def(
+      "replace_process",
+      [](const std::vector<nb::bytes>& line) {
+        std::vector<std::string> words(line.size());
+        std::ranges::transform(line, words.begin(), [](const nb::bytes& word) { return as_view(word); });
+        fail_system(os::replace_process(words, {}).value(), "start", escaped(words.at(0)));
+      },
+      "words"_a);
   nb::enum_<DeviceProblem>(module, "DeviceProblem")
       .value("NONE", DeviceProblem::none)
       .value("MISMATCH", DeviceProblem::mismatch)

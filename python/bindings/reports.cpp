@@ -19,7 +19,7 @@ nb::dict edit_arguments(const DeviceReport::Fix& fix) {
 
 nb::object saved_path(const SaveReport& report) {
   if (report.path.empty()) return nb::none();
-  PyObject* const path = PyUnicode_DecodeFSDefault(report.path.c_str());
+  PyObject* const path = PyUnicode_DecodeFSDefault(report.path.string().c_str());
   if (path == nullptr) throw nb::python_error();
   return nb::steal(path);
 }

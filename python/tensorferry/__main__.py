@@ -4,7 +4,12 @@ import importlib.metadata
 import os
 import sys
 
-commands = [file for file in importlib.metadata.files("tensorferry") or () if file.name == "ferry"]
+from tensorferry import _core
+
+commands = [
+    file for file in importlib.metadata.files("tensorferry") or () if file.name in ("ferry", "ferry.exe")
+]
 if not commands:
     sys.exit("ferry: this installation of tensorferry has no command.\n  Install it again with pip.")
-os.execve(commands[0].locate(), ["ferry", *sys.argv[1:]], os.environ | {"FERRY_PYTHON": sys.executable})
+os.environ["FERRY_PYTHON"] = sys.executable
+_core.replace_process([os.fsencode(word) for word in (str(commands[0].locate()), *sys.argv[1:])])

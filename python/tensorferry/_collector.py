@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Iterator
+
+from tensorferry._system import after_fork_in_child
 
 _pauses: set[object] = set()
 
@@ -15,7 +16,7 @@ def _resume_in_child() -> None:
         gc.enable()
 
 
-os.register_at_fork(after_in_child=_resume_in_child)
+after_fork_in_child(_resume_in_child)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`ferry run` starts a program as `python` does, and tells what became of its GPUs."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -101,6 +102,39 @@ def test_a_simulation_that_cannot_be_built_ends_the_program(tmp_path):
     script("try:\n import torch\nexcept Exception:\n print('carried on')")
     done = ferry("run", "app.py", status=1, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": "none"})
     assert (done.stdout, done.stderr.startswith("ferry: sim needs a C++20 compiler")) == ("", True)
+
+
+def test_with_no_compiler_the_advice_runs_the_program_on_the_cpu(tmp_path):
+    script("""
+        import torch
+        torch.cuda.set_device(3)
+        with torch.cuda.device(1):
+            model = torch.nn.Linear(2, 2).cuda()
+        torch.cuda.synchronize()
+        print(model(torch.ones(2, device="cuda:3")).device)
+    """)
+    bare = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": "none"}
+    advice = ferry("run", "app.py", status=1, env=bare).stderr.partition("use ferry run ")[2]
+    done = ferry("run", *advice.rstrip(".\n").split(), "app.py", env=bare)
+    assert (done.stdout, done.stderr) == ("cpu\n", "")
+    assert "--map" not in ferry("run", "--gpus", "1", "app.py", status=1, env=bare).stderr
+
+
+def test_a_simulator_that_was_built_ahead_serves_a_host_with_no_compiler(tmp_path):
+    script("import torch; print(torch.ones(1).cuda(1).device)")
+    command = [sys.executable, "-m", "tensorferry.sim"]
+    built = Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())
+    bare = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": "none"}
+    (folder := tmp_path / "tensorferry").mkdir()
+    prefix = built.name.rpartition("-")[0]
+
+    newer = shutil.copyfile(built, folder / f"{prefix}-99.0.so")
+    message = ferry("run", "--gpus", "2", "app.py", status=1, env=bare).stderr
+    assert f"newer system: {newer.name}" in message
+    assert f"copy the file that it names into {folder}" in message
+
+    newer.rename(folder / f"{prefix}-2.17.so")
+    assert ferry("run", "--gpus", "2", "app.py", env=bare).stdout == "cuda:1\n"
 
 
 def test_gpus_and_memory_are_strict_and_the_advice_works():

@@ -14,6 +14,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeGuard
 from tensorferry import _core
 from tensorferry._errors import DamagedFileError, Error, warn
 from tensorferry._io.remote import RemoteFile, url_text
+from tensorferry._system import system_handle
 
 if TYPE_CHECKING:
     from tensorferry._reports import DeviceReport, SaveReport
@@ -122,7 +123,7 @@ def write_document(
 
     descriptor = _regular_file(f)
     if descriptor is not None:
-        document.refuse_own_input(descriptor)
+        document.refuse_own_input(system_handle(descriptor))
     if is_path(f):
         report = save(_encoded(f))
     elif isinstance(f, RemoteFile):
@@ -268,7 +269,7 @@ def _open_seekable(stream: IO[bytes], start: int) -> _core.Document:
     end = max(stream.tell(), start)
     if (descriptor := _regular_file(stream)) is not None and stream.readable():
         stream.flush()
-        return _core.open_descriptor(descriptor, start, end, _name(stream))
+        return _core.open_descriptor(system_handle(descriptor), start, end, _name(stream))
     return _core.open_callback(_RangeReader(stream, start), end - start, _name(stream))
 
 

@@ -25,6 +25,7 @@ from concurrent.futures import Future
 from tensorferry._io.files import Resolved, anchored, is_path
 from tensorferry._io.latch import Latch
 from tensorferry._io.remote import RemoteFile
+from tensorferry._system import after_fork_in_child
 
 
 class _Job:
@@ -131,7 +132,7 @@ def _before_exit() -> None:
     _is_exiting = True
 
 
-os.register_at_fork(after_in_child=_jobs.clear)  # The jobs' threads do not exist in a forked child.
+after_fork_in_child(_jobs.clear)  # The jobs' threads do not exist in a forked child.
 
 # Python closes all thread pools before it waits for threads, and only this private hook runs earlier. Hooks
 # run in reverse order of registration, so the pools' module is imported first.

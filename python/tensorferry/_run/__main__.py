@@ -5,6 +5,7 @@ import os
 import sys
 import sysconfig
 
+from tensorferry import _core
 from tensorferry._run import report, settings, startup
 
 options, *arguments = sys.argv[1:]
@@ -21,4 +22,5 @@ if kind == "--" and not os.path.exists(name) and os.path.isfile(command):
     arguments = rest if name.startswith("python") else [command, *rest]
 settings.update(**json.loads(options))
 report.create()
-os.execv(sys.executable, [sys.executable, *arguments])
+settings.update(owner=settings.NEXT_PROCESS)
+_core.replace_process([os.fsencode(word) for word in (sys.executable, *arguments)])

@@ -215,11 +215,20 @@ def _keep_gpus_visible(started_with: str | None) -> None:
         setattr(torch._C, name, Rewriting(getattr(torch._C, name), undo_absent_choice))
 
 
+def _ignore_absent_runtime() -> None:
+    """With no CUDA device at all, choosing one or waiting for one has nothing left to do."""
+    cuda = _private.cuda
+    cuda.set_device = cuda.synchronize = lambda device=None: None
+    cuda.device.__init__ = lambda self, device: setattr(self, "idx", -1)  # PyTorch ignores a negative index.
+
+
 def install(wanted: settings.Settings) -> None:
     redirection = Redirection(wanted)
     _redirect_tensors(redirection)
     _redirect_indices(redirection)
     _redirect_files(redirection)
+    if wanted.avoids_cuda and torch.cuda.device_count() == 0:
+        _ignore_absent_runtime()
     if torch.distributed.is_available():
         _redirect_process_groups(redirection)
     if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]

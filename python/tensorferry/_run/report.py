@@ -52,7 +52,10 @@ def finish() -> list[str]:
     current = settings.current()
     if current.owner != os.getpid():
         return []
-    count, *peaks = _numbers()
+    # Windows could not remove the file if it were mapped here.
+    count, *peaks = _Numbers()
+    with contextlib.suppress(FileNotFoundError), open(current.report or "", "rb") as file:
+        count, *peaks = _Numbers.from_buffer_copy(file.read())
     remove()
     settings.update(owner=None)
     if not (count := count or current.gpus):

@@ -7,6 +7,8 @@ from typing import Any
 
 VARIABLE = "TENSORFERRY_RUN"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+NEXT_PROCESS = 0
+"""As `owner`, this stands for the next Python that starts, which on Windows has another process ID."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,12 @@ class Settings:
     @property
     def redirects(self) -> bool:
         return self.auto or bool(self.pairs)
+
+    @property
+    def avoids_cuda(self) -> bool:
+        """True if the map sends every CUDA device to a device of another type."""
+        sources = [source for source, _ in self.pairs]
+        return "cuda" in sources and not any(target.startswith("cuda") for _, target in self.pairs)
 
     @property
     def folds_in_backend(self) -> bool:

@@ -1,6 +1,7 @@
 """Applies a run's settings to this process."""
 
 import atexit
+import os
 import sys
 
 import tensorferry.sim
@@ -19,6 +20,8 @@ def start() -> None:
     if has_started:
         return
     has_started = True
+    if settings.current().owner == settings.NEXT_PROCESS:
+        settings.update(owner=os.getpid())
     if settings.current().report is not None:
         atexit.register(_print_report)
         notes.install()
@@ -36,13 +39,28 @@ def set_up() -> None:
         gpus = wanted.gpus if wanted.gpus is not None else int(torch.cuda.device_count() == 0)
         settings.update(gpus=gpus)
         if gpus:
-            tensorferry.sim.enable(gpus, wanted.memory, device_type="cuda")
+            _simulate(gpus, wanted)
     if wanted.redirects:
         from tensorferry._run import redirect
 
         redirect.install(wanted)
     if wanted.patches_io:
         entry_points.divert(None)
+
+
+def _simulate(gpus: int, wanted: settings.Settings) -> None:
+    """Where no GPU can be simulated, a map that avoids CUDA is still enough for many programs."""
+    from tensorferry.sim._build import UnavailableError
+
+    try:
+        tensorferry.sim.enable(gpus, wanted.memory, device_type="cuda")
+    except UnavailableError as error:
+        if wanted.is_strict:
+            raise
+        settings.update(gpus=0)
+        if not wanted.avoids_cuda:
+            other_way = "To run the program on the CPU without simulated GPUs, use ferry run --map cuda=cpu."
+            raise Error(error.cause, remedy=f"{error.remedy}\n{other_way}") from None
 
 
 def _set_up_or_exit(torch: object) -> None:

@@ -14,13 +14,14 @@ from tensorferry._device_map import MapLocation
 from tensorferry._io import pending
 from tensorferry._io.files import File, Resolved, anchored, check_output, display_name, write_document
 from tensorferry._saving.capture import capture
+from tensorferry._system import after_fork_in_child
 
 _MAX_SNAPSHOTS = 2
 """One snapshot is written while the next waits. Further saves block, or a slow disk would fill the memory."""
 
 _idle_buffers: list[_core.SnapshotBuffer] = []
 
-os.register_at_fork(after_in_child=_idle_buffers.clear)
+after_fork_in_child(_idle_buffers.clear)
 
 
 def save_async(

@@ -6,6 +6,7 @@ Like `compat`, this relies on names that PyTorch keeps private or has added late
 import importlib
 import mmap
 import os
+import sys
 import types
 from typing import Any
 
@@ -38,6 +39,8 @@ def maps_by_default() -> bool:
 
 
 def shares_mappings() -> bool:
+    if sys.platform == "win32":  # PyTorch has no such setting there.
+        return False
     return bool(_serialization.get_default_mmap_options() == mmap.MAP_SHARED)
 
 

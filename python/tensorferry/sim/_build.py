@@ -1,9 +1,13 @@
-"""Compiles the backend against the installed PyTorch, and caches it for each version of PyTorch and sim."""
+"""Compiles the backend against the installed PyTorch, and caches it for each version of PyTorch and sim.
 
-import fcntl
+A build's name tells what it needs: a fingerprint of PyTorch, the sources and the processor, and then the
+version of the system's C library. So builds can be copied between hosts, and hosts can share a home folder.
+"""
+
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -29,12 +33,26 @@ _GROUPS = {
 }
 
 
+class UnavailableError(Error):
+    """This host has no build of the backend, and cannot make one."""
+
+
 def built_library() -> Path:
+    if sys.platform == "win32":
+        raise UnavailableError(
+            "GPUs cannot be simulated on Windows.", remedy="Use the Linux package under WSL."
+        )
+    import fcntl
+
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensorferry"
-    library = folder / f"sim-torch{torch.__version__}-{_fingerprint()}.so"
-    if library.exists():
-        return library
-    compiler = _compiler()
+    prefix = f"sim-torch{torch.__version__}-{_fingerprint()}-for-"
+    system = platform.libc_ver()[1] or platform.mac_ver()[0]
+    # What was built for an older system also runs on this one.
+    builds = {_version(path.stem.removeprefix(prefix)): path for path in folder.glob(f"{prefix}*.so")}
+    if usable := [needed for needed in builds if needed <= _version(system)]:
+        return builds[max(usable)]
+    library = folder / f"{prefix}{system}.so"
+    compiler = _compiler(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # The lock stops a second process from compiling too, and the rename stops it from loading a partly
@@ -53,12 +71,16 @@ def built_library() -> Path:
     return library
 
 
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
 def _fingerprint() -> str:
     build = (
         torch.version.git_version,
         torch.compiled_with_cxx11_abi(),
         platform.machine(),
-        platform.libc_ver(),
+        sys.platform,
         _GROUPS,
     )
     digest = hashlib.sha256(repr(build).encode())
@@ -67,7 +89,7 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:16]
 
 
-def _compiler() -> list[str]:
+def _compiler(folder: Path) -> list[str]:
     named = shlex.split(os.environ.get("CXX", ""))
     for command in [named] if named else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
@@ -75,9 +97,16 @@ def _compiler() -> list[str]:
     cause = (
         f"CXX names {named[0]}, which does not exist" if named else "there is no c++, g++ or clang++ on PATH"
     )
-    raise Error(
-        f"sim needs a C++20 compiler for its first use, but {cause}.",
-        remedy="Install g++, or name a compiler in CXX.",
+    if others := sorted(path.name for path in folder.glob("sim-torch*.so")):
+        cause += (
+            f". {folder} holds only builds for another version of PyTorch or tensorferry, or for a newer "
+            f"system: {', '.join(others)}"
+        )
+    install = "Run xcode-select --install" if sys.platform == "darwin" else "Install g++"
+    raise UnavailableError(
+        f"sim needs a C++20 compiler for its first use with PyTorch {torch.__version__}, but {cause}.",
+        remedy=f"{install}, or name a compiler in CXX.\nOr run python -m tensorferry.sim on a host that has "
+        f"one and the same packages, and copy the file that it names into {folder}.",
     )
 
 
@@ -102,8 +131,9 @@ def _compile(compiler: list[str], scratch: Path) -> Path:
     with ThreadPoolExecutor() as pool:
         objects = list(pool.map(compile_group, _GROUPS))
     library = scratch / "sim.so"
-    # PyTorch's libraries are in the process before this one is loaded, so it needs no search path.
-    _run([*compiler, "-shared", *objects, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(library)])
+    # PyTorch's libraries are in the process before this one is loaded, so on Linux it needs no search path.
+    kind = ["-dynamiclib", f"-Wl,-rpath,{_TORCH / 'lib'}"] if sys.platform == "darwin" else ["-shared"]
+    _run([*compiler, *kind, *objects, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(library)])
     return library
 
 
@@ -117,6 +147,6 @@ def _run(command: list[str]) -> None:
         raise Error(
             f"{command[0]} could not compile the sim backend for PyTorch {torch.__version__} "
             f"(exit status {done.returncode}):\n{shown.rstrip()}",
-            remedy="It needs C++20, as in g++ 12 or clang 14, and 2 GB of memory. "
+            remedy="It needs C++20, as in g++ 12, clang 14 or Xcode 16, and 2 GB of memory. "
             "Name another compiler in CXX.",
         )

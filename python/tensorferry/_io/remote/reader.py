@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import os
 import shutil
 import tempfile
 import threading
@@ -14,6 +13,7 @@ from tensorferry import _core
 from tensorferry._io.latch import POLL_SECONDS
 from tensorferry._io.remote.failures import Failure, Replaced, replaced_error
 from tensorferry._io.remote.places import Place
+from tensorferry._system import read_at, write_at
 
 if TYPE_CHECKING:
     from tensorferry._io.remote.stores import Info
@@ -45,7 +45,7 @@ class Shelf:
                     if self._file is None:
                         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                         weakref.finalize(self, self._file.close).atexit = False  # A save may still read it.
-                    if os.pwrite(self._file.fileno(), data, position) == len(data):
+                    if write_at(self._file.fileno(), data, position) == len(data):
                         self._in_file += len(data)
                         return position
             return None
@@ -54,7 +54,7 @@ class Shelf:
         if isinstance(kept, bytes):
             return kept[start:end]
         assert self._file is not None
-        return os.pread(self._file.fileno(), end - start, kept + start)
+        return read_at(self._file.fileno(), end - start, kept + start)
 
 
 class _Piece(NamedTuple):
