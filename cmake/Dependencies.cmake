@@ -1,15 +1,20 @@
 # Finds fmt, nlohmann_json and zlib: the distribution's, or under pip the ones that pyproject.toml names.
 
+# FERRY_PYPI_PREFIX names a site-packages that has them, for a build without pip. Under pip, scikit-build-core puts
+# it on the search path. The wheels unpack one level below it.
 if(SKBUILD)
-  # scikit-build-core puts site-packages on the search path, and the wheels unpack one level below it.
-  foreach(site IN LISTS CMAKE_PREFIX_PATH)
-    list(PREPEND CMAKE_PREFIX_PATH "${site}/cmeel.prefix" "${site}/nlohmann_json")
-    if(EXISTS "${site}/cmeel.prefix/include/zlib.h")
-      # This copy serves to compile and link. What is installed has no RPATH and loads the host's libz.so.1,
-      # which manylinux guarantees. The wheel's libz.a is not position independent, so it cannot be used.
-      set(ZLIB_ROOT "${site}/cmeel.prefix/lib64" "${site}/cmeel.prefix")
-    endif()
-  endforeach()
+  list(APPEND FERRY_PYPI_PREFIX ${CMAKE_PREFIX_PATH})
+endif()
+foreach(site IN LISTS FERRY_PYPI_PREFIX)
+  list(PREPEND CMAKE_PREFIX_PATH "${site}/cmeel.prefix" "${site}/nlohmann_json")
+  if(EXISTS "${site}/cmeel.prefix/include/zlib.h")
+    # This copy serves to compile and link. What is installed has no RPATH and loads the host's libz.so.1,
+    # which manylinux guarantees. The wheel's libz.a is not position independent, so only a static command uses it.
+    set(ZLIB_ROOT "${site}/cmeel.prefix/lib64" "${site}/cmeel.prefix")
+  endif()
+endforeach()
+if(MINGW)
+  set(ZLIB_USE_STATIC_LIBS ON)
 endif()
 
 # For Findnlohmann_json.cmake.

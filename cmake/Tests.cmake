@@ -1,5 +1,12 @@
 enable_testing()
-find_package(GTest REQUIRED)
+set(FERRY_GOOGLETEST_SOURCE "" CACHE PATH "GoogleTest's source, for a processor that has no compiled one")
+if(FERRY_GOOGLETEST_SOURCE)
+  add_subdirectory("${FERRY_GOOGLETEST_SOURCE}" googletest EXCLUDE_FROM_ALL)
+  target_compile_options(gtest PRIVATE -O0)
+  target_compile_options(gmock PRIVATE -O0)
+else()
+  find_package(GTest REQUIRED)
+endif()
 
 file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*_test.cpp)
 add_executable(ferry_tests ${test_sources})

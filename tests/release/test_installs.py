@@ -11,7 +11,9 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
+from support import assert_same, listing, save
 from support.manual import ROOT
 
 pytestmark = pytest.mark.installs
@@ -20,14 +22,6 @@ WITHOUT_TORCH = """
 import importlib.util, sys, tensorferry
 assert tensorferry.__file__.startswith(sys.prefix) and importlib.util.find_spec("torch") is None
 print(sorted({row.device for row in tensorferry.inspect("deploy.ckpt")}))
-"""
-
-WITH_TORCH = """
-import sys, torch, tensorferry as ferry, tensorferry.sim
-assert ferry.__file__.startswith(sys.prefix)
-tensorferry.sim.enable(devices=1)
-ferry.save(ferry.load("model.ckpt", map_location="auto"), "on_sim.ckpt")
-print(torch.load("on_sim.ckpt")["state_dict"]["best_image"].device)
 """
 
 
@@ -78,8 +72,9 @@ def sdist(work, repository):
 
 @pytest.fixture
 def wheel():
-    """The Makefile packs it from the build that `make test` has made."""
-    (file,) = ROOT.glob("build/dist/*.whl")
+    """This is the one of `make dist` that pip would choose for this Python."""
+    tag = "cp311-cp311" if sys.version_info < (3, 12) else "cp312-abi3"
+    (file,) = ROOT.glob(f"dist/*-{tag}-manylinux_2_28_x86_64.whl")
     return file
 
 
@@ -121,8 +116,29 @@ def test_the_main_job_runs_and_so_does_ferry_run(source, request):
     # PyTorch is lent rather than installed again. The cache is by content, so other sources compile anew.
     (site,) = prefix.glob("lib/python*/site-packages")
     (site / "lent.pth").write_text(sysconfig.get_path("platlib"))
-    assert run(python, "-c", WITH_TORCH) == "sim:0\n"
-    Path("app.py").write_text(
-        "import torch; print(torch.load('model.ckpt')['state_dict']['best_image'].device)"
-    )
-    assert run(ferry, "run", "app.py") == "cuda:0\n"
+    run(python, ROOT / "tests/release/main_job.py", "model.ckpt")
+
+
+def test_the_wheel_for_the_stable_abi_works_with_no_compiler():
+    """PyTorch is not installed a second time, so this covers the part of the package that needs none."""
+    run(ROOT / "build/tools/conda/bin/python", "-m", "venv", "env")
+    (wheel,) = ROOT.glob("dist/*-abi3-*.whl")
+    run("env/bin/pip", "install", "--no-index", wheel, env={"PATH": "/nowhere"})
+    shutil.copyfile(ROOT / "examples/model.ckpt", "in.pt")
+    edit = "import tensorferry; c = tensorferry.open('in.pt'); c.edit(map='cuda:0'); c.save('a.pt')"
+    run("env/bin/python", "-c", edit, env={})
+    assert {row["device"] for row in listing("a.pt").values()} == {"cuda:0"}
+
+
+@pytest.mark.parametrize("processor", ["x86_64", "aarch64"])
+def test_the_static_command_loads_no_library(processor):
+    (command,) = ROOT.glob(f"dist/ferry-*-linux-{processor}")
+    assert "no dynamic section" in run("readelf", "--dynamic", command)
+
+
+def test_the_static_command_does_the_main_job():
+    (command,) = ROOT.glob("dist/ferry-*-linux-x86_64")
+    state = {"w": torch.rand(5_000_000)}  # It is large enough to start threads.
+    save(state, "in.pt", "cuda:3")
+    run(command, "edit", "in.pt", "--to", "cpu", "-o", "out.pt", env={})
+    assert_same(torch.load("out.pt"), state)
