@@ -1,18 +1,11 @@
 # make demo      install, and run the main job on examples/model.ckpt
-# make demo-libtorch  build examples/libtorch against an installed prefix, and run it
-# make test      run every test, with real PyTorch
-# make test-gpu  build and run the gpu tests and benchmarks on a real GPU, offline; `make gpu-wheels` prepares it
-# make test-conda  run the simulator's tests on conda-forge's CPU-only PyTorch, with micromamba
-# make test-portable  run the fault and I/O tests on the portable implementation of src/os
-# make lint      clang-format, clang-tidy, ruff and mypy; `make format` fixes what they can
-# make stub      generate the extension's type stub, after a change to python/bindings
-# make picture   take the README's screenshot again, with Chromium
-# make test-installs  install from a wheel, an sdist and a git URL into clean environments
-# make sanitize  run the C++ tests and a short fuzz under ASan and UBSan, and the I/O tests under TSan
-# make fuzz      fuzz each parser for ten minutes; ARGS= goes to fuzz/drive.py
-# make bench     measure against the targets; ARGS= goes to bench/run.py
+# make test      run the quick tests, with real PyTorch
+# make test-all  run those and all the others
+# make dist      build the manylinux wheels, the static commands and the sdist into dist
+# make docs      build the manual and the API reference into build/site
 #
-# All of them make and reuse .venv. PYTHON=/path/to/python uses that environment instead.
+# CONTRIBUTING.md describes these and the other targets. All of them make and reuse .venv. PYTHON=/path/to/python uses
+# that environment instead.
 
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
@@ -58,10 +51,19 @@ WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
 ABOUT_PARSING = $(addprefix --ignore=tests/faults/,test_limits.py test_misreading.py test_nothing_runs.py)
 WHEELS ?= build/gpu-wheels
 ON_ONE_GPU = map_location or larger_than
+QUICK = $(shell grep -v '^\#' tests/quick.txt)
+# GoogleTest is the one thing that the tests need and PyPI lacks.
+HAS_GOOGLETEST = $(shell { test -n "$$GTest_ROOT" || $(CXX) -E -x c++ -include gmock/gmock.h /dev/null; } \
+  >/dev/null 2>&1 && echo ON || echo OFF)
+GET_GOOGLETEST = The C++ tests need GoogleTest: install libgtest-dev and libgmock-dev, or set GTest_ROOT to its prefix.
+# $(call needs,PROGRAM,WHAT TO INSTALL)
+needs = @command -v $(1) >/dev/null || { echo 'make $@ needs $(1). Install $(2).' >&2; exit 1; }
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
-.PHONY: demo demo-libtorch install test test-portable test-installs lint lint-format lint-cpp lint-python format sanitize fuzz bench clean
-.PHONY: test-gpu gpu-wheels test-conda stub picture deps-build deps-test deps-lint deps-bench googletest
+.PHONY: demo demo-libtorch install install-with-libtorch
+.PHONY: test test-all test-native test-rest test-devices test-portable test-gpu gpu-wheels test-conda
+.PHONY: lint lint-format lint-cpp lint-python format sanitize fuzz bench stub picture docs clean
+.PHONY: deps-build deps-test deps-lint deps-bench deps-docs googletest
 .NOTPARALLEL:
 
 demo: install
@@ -93,34 +95,43 @@ picture: install deps-test
 	@$(IN_ENV) PYTHONPATH=tests "$(PYTHON)" -m support.readme_picture
 
 # The site is made from the sources alone, so nothing is compiled. Every warning is an error.
-.PHONY: docs deps-docs doxygen
-docs: doxygen deps-docs
+docs: deps-docs
+	$(call needs,doxygen,Doxygen)
 	@rm -rf build/site build/docs && mkdir -p build/docs
 	doxygen docs/site/Doxyfile
 	"$(PYTHON)" -m sphinx --quiet --fail-on-warning --conf-dir docs/site --doctree-dir build/docs/doctrees . build/site
 	"$(PYTHON)" tests/release/check_site.py build/site
 	@echo 'Open build/site/index.html in a browser.'
 
-deps-docs: | $(VENV)
-	"$(PYTHON)" scripts/pip_install.py docs
-
-doxygen:
-	@command -v doxygen >/dev/null || { echo 'make docs needs Doxygen. Install it, as with: apt install doxygen' >&2; exit 1; }
-
-test test-portable test-gpu: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
-test: googletest deps-build deps-test
-	@$(call install_wheel,ON,$(WITH_LIBTORCH))
-	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --parallel $(JOBS)
+test: deps-build deps-test
+	@$(call install_wheel,$(HAS_GOOGLETEST))
+	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --tests-regex '^unit$$' \
+	  --no-tests=$(if $(filter ON,$(HAS_GOOGLETEST)),error,ignore)
 ifdef ARGS
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(ARGS)
 else
-	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL)
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) $(QUICK)
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) --dist load tests/devices/test_to.py -m "not gpu"
+endif
+	@test $(HAS_GOOGLETEST) = ON || echo 'Some tests were left out. $(GET_GOOGLETEST)'
+
+test-all: test test-native test-installs test-arm test-windows compile-macos
+test-native: test-rest test-devices test-portable
+
+test-rest test-devices test-portable test-gpu: export FERRY_LIBTORCH_TESTS = $(CURDIR)/$(WHEEL_BUILD)/ferry_torch_tests
+install-with-libtorch: googletest deps-build deps-test
+	@$(call install_wheel,ON,$(WITH_LIBTORCH))
+
+test-rest: install-with-libtorch
+	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --parallel $(JOBS)
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) $(addprefix --ignore=,$(QUICK))
+	@command -v "$${FERRY_CHROMIUM:-chromium}" >/dev/null || \
+	  echo 'The HTML page was not tested in a browser. Install chromium, or name one in FERRY_CHROMIUM.'
+
+test-devices: install-with-libtorch
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m "not gpu"
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m gpu --ferry-gpus 4
 	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices/test_load_save.py -m gpu --ferry-gpus 1 -k '$(ON_ONE_GPU)'
-	@command -v "$${FERRY_CHROMIUM:-chromium}" >/dev/null || \
-	  echo 'The HTML page was not tested in a browser. Install chromium, or name one in FERRY_CHROMIUM.'
-endif
 
 # Run this where there is a network, with a Python of the GPU host's version, and carry the folder there.
 gpu-wheels: | $(VENV)
@@ -155,19 +166,17 @@ test-portable: googletest deps-build deps-test
 	$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/faults tests/cli/test_writing.py $(ABOUT_PARSING); \
 	status=$$?; $(call install_wheel,ON,$(WITH_LIBTORCH)) && exit $$status
 
-test-installs: deps-build deps-test
-	@$(call build_wheel,OFF)
-	@$(IN_ENV) "$(PYTHON)" -m pytest tests/release/test_installs.py -m installs
-
-lint: lint-format lint-python lint-cpp
+lint: lint-format lint-python lint-cpp lint-workflows
 
 # The pre-commit hooks are the only place that checks the layout. Files that git does not track yet count too.
 lint-format: deps-lint
 	@git rev-parse --git-dir >/dev/null
 	git ls-files -z --cached --others --exclude-standard | xargs -0 "$(PYTHON)" -m pre_commit run --files
 
-lint-python: deps-lint deps-test
+# The second run finds any use of a name that Python lacks on Windows.
+lint-python: deps-lint deps-test deps-docs
 	"$(PYTHON)" -m mypy
+	"$(PYTHON)" -m mypy --platform win32 --cache-dir build/mypy-windows python
 
 lint-cpp: googletest deps-build deps-test
 	$(CONFIGURE_CHECK) -B build/tidy -DCMAKE_BUILD_TYPE=Debug -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
@@ -204,12 +213,14 @@ bench: deps-build deps-test deps-bench
 clean:
 	rm -rf build
 
-deps-build deps-test deps-lint deps-bench: deps-%: | $(VENV)
+deps-build deps-test deps-lint deps-bench deps-docs: deps-%: | $(VENV)
 	"$(PYTHON)" scripts/pip_install.py $*
 
 googletest:
-	@sh scripts/ensure_googletest.sh
+	@test $(HAS_GOOGLETEST) = ON || { echo '$(GET_GOOGLETEST)' >&2; exit 1; }
 
 .venv/bin/pip:
 	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "python3 is older than 3.11: pass PYTHON=")'
 	python3 -m venv .venv
+
+include dist.mk

@@ -15,6 +15,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Each example starts the command, which under emulation is slow.
+settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=8)
 
 # A shell starts background jobs with Ctrl-C ignored, and the tests and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,7 +7,7 @@ import pickle
 import shutil
 import warnings
 import zipfile
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -114,7 +114,8 @@ def test_one_row_per_file_and_nothing_stops_the_rest():
     Path("runs/cut.pt").write_bytes(Path("runs/good.pt").read_bytes()[:500])
     Path("runs/model.onnx").write_bytes(b"x")
     ferry("convert", "runs/good.pt", "runs/shards", "--max-shard-size", "1KB")
-    rows = {f["name"]: [v["rule"] for v in f["violations"]] for f in checked("absent.pt", "runs", "empty")}
+    files = checked("absent.pt", "runs", "empty")
+    rows = {PureWindowsPath(f["name"]).as_posix(): [v["rule"] for v in f["violations"]] for f in files}
     assert rows == {
         "absent.pt": ["readable"],
         "runs/cut.pt": ["readable"],
@@ -128,7 +129,7 @@ def test_one_row_per_file_and_nothing_stops_the_rest():
     }
     text = ferry("check", "runs", status=1).stdout
     for words in ("ok, no checksums", "Not examined: runs/model.onnx", "2 of 7 files failed."):
-        assert words in text
+        assert words in text.replace("\\", "/")
     with pytest.warns(UserWarning, match="also holds"), tensorferry.open("runs") as folder:
         assert [file.name for file in folder.check().files] == list(rows)[1:-1]
 

@@ -93,6 +93,7 @@ def test_safetensors_that_become_bin_shards():
 
 
 @pytest.mark.parametrize("target", ["snapshots/main", "snapshots/main/pytorch_model.bin"])
+@pytest.mark.posix
 def test_a_blob_of_the_hubs_cache(target):
     os.makedirs("snapshots/main")
     os.mkdir("blobs")

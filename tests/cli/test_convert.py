@@ -137,6 +137,7 @@ def test_a_checkpoint_that_transformers_would_prefer_is_a_warning():
     assert "model.safetensors.index.json is still there" in message
 
 
+@pytest.mark.posix
 def test_a_folder_of_symlinks_is_not_written_through():
     torch.save(weights(), "a.pt")
     ferry("convert", "a.pt", "cache", *SHARDS, "2000")

@@ -214,6 +214,7 @@ def test_interleaved_views_that_no_edit_could_shrink_are_not_reported():
 
 
 @pytest.mark.parametrize("name", ["-x.pt", "it's $HOME *.pt", "new\nline\x1b.pt", "zip.safetensors"])
+@pytest.mark.posix
 def test_the_fix_survives_awkward_names(name):
     keys = ["-rf", "a b=c", "it's", "x/*\n"]
     for key in keys:
@@ -243,6 +244,7 @@ def test_a_storage_that_two_models_want_in_different_places_is_fixed_by_one_devi
 
 @settings(max_examples=40)
 @given(st.data())
+@pytest.mark.native
 def test_every_offered_command_leaves_no_stray(data):
     state = {**training_state(), "ema": network().state_dict()}
     state["alias"] = state["state_dict"]["1.running_mean"][:2]
@@ -258,6 +260,7 @@ def test_every_offered_command_leaves_no_stray(data):
         made.unlink()
 
 
+@pytest.mark.native
 def test_thousands_of_everything_fit_one_screen():
     state = {"model": {"fc.weight": torch.zeros(9)}}
     for i in range(3000):

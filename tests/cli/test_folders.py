@@ -172,7 +172,7 @@ HARMS = {
 
 
 @pytest.mark.usefixtures("run")
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("harm", [pytest.param(h, marks=[pytest.mark.posix] * ("link" in h)) for h in HARMS])
 def test_a_folder_is_verified_whole(harm):
     assert "The rest has no checksums" in ferry("verify", "run").stdout
     HARMS[harm]("run/checkpoint-5/optimizer.pt")
@@ -189,6 +189,7 @@ def test_a_listing_names_the_file_that_it_leaves_out():
         tensorferry.inspect("run")
 
 
+@pytest.mark.posix
 def test_a_pipeline_is_a_dict_of_its_models():
     put("pipe/unet/diffusion_pytorch_model.safetensors", 1.0)
     put("pipe/unet/diffusion_pytorch_model.fp16.safetensors", 5.0)
@@ -307,6 +308,7 @@ def assert_is_the_model(state):
     assert_same(dict(sorted(state.items())), {"dim0": matrix(), "dim1": matrix(), "same": torch.ones(3)})
 
 
+@pytest.mark.native
 def test_ranks_that_saved_without_collectives(written):
     loaded = tensorferry.load(written / "alone")
     assert_is_the_model(loaded["model"])
@@ -318,6 +320,7 @@ def test_ranks_that_saved_without_collectives(written):
     assert "__1.metadata is missing" in ferry("ls", "job", status=1).stderr
 
 
+@pytest.mark.native
 def test_slices_in_safetensors(written):
     assert_is_the_model(tensorferry.load(written / "hf"))
     shutil.copytree(written / "hf", "job")

@@ -57,6 +57,7 @@ def test_a_report_is_still_plain_data():
     assert dataclasses.asdict(report)["tensors"] == 34
 
 
+@pytest.mark.posix
 def test_the_input_is_never_replaced():
     os.rename("model.ckpt", "model.html")
     os.symlink("model.html", "link.html")
@@ -84,6 +85,7 @@ def test_another_checkpoint_is_not_taken_for_the_output():
     assert Path("empty").stat().st_size > 0
 
 
+@pytest.mark.posix
 def test_a_failure_leaves_the_old_page():
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))

@@ -68,6 +68,7 @@ def test_it_says_what_the_command_says(show):
     assert sorted(page.each("#map .mark")) == ["!", "i"]
 
 
+@pytest.mark.posix
 def test_the_copied_commands_fix_the_file(show):
     page = show(shutil.copyfile("model.ckpt", "it's  <mine>.ckpt"))
     page.call("Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"])
@@ -197,6 +198,7 @@ AWKWARD_KEYS = [
 
 
 @pytest.mark.parametrize("in_notebook", [False, True])
+@pytest.mark.posix
 def test_the_text_of_a_file_stays_text(show, in_notebook):
     name = os.fsdecode(b"<img src=x>&lt;'\"\xff.pt")
     state = {"weight": torch.ones(99)} | {key: torch.ones(2) for key in AWKWARD_KEYS}
@@ -237,6 +239,7 @@ def test_extreme_keys_and_files_without_bytes_are_shown(show):
         assert page.complaints == []
 
 
+@pytest.mark.native
 def test_fifty_thousand_tensors_need_few_elements(show):
     keys = [f"layers.{i // 1000}.experts.{i % 1000}.w" for i in range(25_000)]
     keys += [f"t{i}" for i in range(25_000)]

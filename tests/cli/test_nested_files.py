@@ -258,6 +258,7 @@ def test_damage_in_a_nested_file_never_gets_a_fresh_checksum(options):
 
 
 @pytest.mark.parametrize(("outer", "options"), [("pickle", []), ("pickle", ["--format=pickle"]), ("zip", [])])
+@pytest.mark.native
 def test_a_nested_file_streams(outer, options):
     write("in", KINDS[outer][0]({"module_": saved({"w": torch.zeros(48 * 2**20, dtype=torch.uint8)})}))
     limit = 72 * 2**20

@@ -15,6 +15,8 @@ import tensorferry
 from support import assert_same, ferry, load, load_tags, save
 from support.archives import flip_bit
 
+pytestmark = pytest.mark.native
+
 
 @pytest.fixture(scope="module")
 def xfs(tmp_path_factory):

@@ -14,6 +14,8 @@ import torch
 
 from support import ferry, save
 
+pytestmark = pytest.mark.posix
+
 COLOUR = re.compile(r"\x1b\[\d+m")
 
 

@@ -15,6 +15,8 @@ import werkzeug
 from support import assert_same
 from support.servers import serving_files, serving_s3
 
+pytestmark = pytest.mark.native
+
 MODEL = (Path(__file__).parents[2] / "examples/model.ckpt").read_bytes()
 
 

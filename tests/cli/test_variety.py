@@ -23,6 +23,7 @@ NAMES = [
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.posix
 def test_file_names(name):
     os.mkdir("mes modèles")
     os.rename(save(STATE, "plain.pt", "cuda:3"), name)
@@ -40,6 +41,7 @@ def test_shards_under_a_name_with_spaces_and_accents():
 @pytest.mark.parametrize(
     "write", [save, lambda state, file: save(state, file, legacy=True), safetensors.torch.save_file]
 )
+@pytest.mark.posix
 def test_a_pipe_as_input(write):
     write(STATE, "in.bin")
     for line in (
@@ -95,6 +97,7 @@ def test_a_mistyped_device_gets_its_spelling(option, typed):
 
 
 @pytest.mark.parametrize("option", [b"--rename=w=caf\xe9", b'--rename=w="caf\\xe9"', b"--strip-prefix=\xe5"])
+@pytest.mark.posix
 def test_a_key_is_never_made_of_bytes_that_are_not_text(option):
     save({"w": torch.ones(1), **STATE}, "in.pt")
     assert "UTF-8" in refused("in.pt", os.fsdecode(option), status=2)

@@ -68,6 +68,7 @@ def test_the_same_edit_writes_the_same_bytes(source):
     assert Path(edited(source, "--to", "cpu")).read_bytes() == first
 
 
+@pytest.mark.native
 def test_more_records_than_a_plain_zip_can_count():
     tensors = [torch.tensor(i) for i in range(2**16 + 1)]
     out = edited(save(tensors, "in.pt"), "--drop", "0")
@@ -116,18 +117,21 @@ def test_in_place_keeps_safetensors_and_its_metadata_whatever_the_name():
 
 
 @pytest.mark.parametrize("permissions", [0o600, 0o664, 0o755])
+@pytest.mark.posix
 def test_an_existing_file_keeps_its_permissions(source, permissions):
     source.chmod(permissions)
     ferry("edit", source, "--to", "cpu", "--in-place", umask=0o027)
     assert mode(source) == permissions
 
 
+@pytest.mark.posix
 def test_a_new_file_follows_the_umask(source):
     ferry("edit", source, "--to", "cpu", "-o", "out.pt", umask=0o027)
     assert mode("out.pt") == 0o640
 
 
 @pytest.mark.parametrize("dangling", [False, True])
+@pytest.mark.posix
 def test_a_symlink_is_followed(source, dangling):
     Path("links").mkdir()
     Path("links/last.pt").symlink_to("../real.pt")
@@ -144,6 +148,7 @@ def limit_file_size():
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
 
 
+@pytest.mark.posix
 def test_running_out_of_space_leaves_the_old_file(source):
     Path("out.pt").write_text("old")
     assert "out.pt" in refused(source, "--to", "cpu", preexec_fn=limit_file_size)
