@@ -5,6 +5,7 @@ import pickle
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
@@ -23,13 +24,17 @@ def _files_that_the_examples_name():
     os.mkdir("build")
     for name in ("examples/model.ckpt", "model.ckpt", "copy.ckpt"):
         shutil.copyfile(ROOT / "examples/model.ckpt", name)
+    shutil.copy(ROOT / "examples/needs_gpu.py", "examples")
     shutil.copyfile(FIXTURES / "traced_cuda3.pt", "traced.pt")
     shutil.copyfile(FIXTURES / "exported_cuda3.pt2", "model.pt2")
     flip_bit("copy.ckpt", "data/2")
 
 
 @pytest.mark.parametrize("page", pages_with("console"))
-def test_commands_print_what_is_shown(page):
+def test_commands_print_what_is_shown(page, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")  # A terminal gets each line at once too.
+    if page == "README.md":
+        subprocess.run([sys.executable, "-m", "tensorferry.sim"], check=True)  # Its notice comes only once.
     for block in blocks(page, "console"):
         for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$\n].*\n|\n)*)", block):
             printed = subprocess.run(command, shell=True, stdout=PIPE, stderr=STDOUT, text=True, check=False)
