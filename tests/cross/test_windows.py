@@ -28,7 +28,8 @@ def _checkpoint():
 @contextlib.contextmanager
 def held_open(name):
     """Like most programs, this one does not let others delete or rename the file."""
-    source = f'#include <stdio.h>\nint main() {{ fopen("{name}", "r"); puts("ready"); fflush(stdout); getchar(); }}'
+    steps = f'fopen("{name}", "r"); puts("ready"); fflush(stdout); getchar();'
+    source = f"#include <stdio.h>\nint main() {{ {steps} }}"
     compiler = [TOOLS / "x86_64-w64-mingw32-gcc", "-x", "c", "-", "-o", "../holder.exe"]
     subprocess.run(compiler, input=source, text=True, check=True)
     line = ["wine", "../holder.exe"]
