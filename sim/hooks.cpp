@@ -1,7 +1,9 @@
 // Answers the questions that PyTorch's generic code asks of an accelerator through its hooks.
 #include <ATen/core/GeneratorForPrivateuseone.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/detail/MPSHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/detail/XPUHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <cstdlib>
@@ -71,11 +73,20 @@ struct CudaHooks final : CommonHooks<at::CUDAHooksInterface> {
 /// good. A program that enables the simulation has nearly always imported torch by then, so the registry
 /// cannot serve. The object is therefore ended, and ours is made in its storage. Hooks have no data, so any
 /// such object has room for ours, and PyTorch reaches it only through virtual calls, also to destroy it.
+template <typename Hooks, typename Interface>
+void replace_hooks(const Interface& registered) {
+  static_assert(sizeof(Hooks) == sizeof(Interface));
+  auto* const hooks = const_cast<Interface*>(&registered);
+  hooks->~Interface();
+  new (hooks) Hooks;
+}
+
+/// PyTorch refuses to have two accelerators built in. So on a Mac, or in a build for Intel's GPUs, the other
+/// one gets the interface's own answers, which are that it is absent.
 void replace_cuda_hooks() {
-  static_assert(sizeof(CudaHooks) == sizeof(at::CUDAHooksInterface));
-  auto* const hooks = const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks());
-  hooks->~CUDAHooksInterface();
-  new (hooks) CudaHooks;
+  replace_hooks<CudaHooks>(at::detail::getCUDAHooks());
+  replace_hooks<at::MPSHooksInterface>(at::detail::getMPSHooks());
+  replace_hooks<at::XPUHooksInterface>(at::detail::getXPUHooks());
 }
 
 }  // namespace

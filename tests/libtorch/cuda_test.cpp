@@ -1,5 +1,6 @@
 // Trains, saves, loads and moves a module on the last CUDA device, which `--simulate` provides. It needs no
 // GoogleTest, so that a GPU host with no network can build it. tests/devices/test_cuda.py runs it.
+#include <ATen/detail/MPSHooksInterface.h>
 #include <tensorferry/sim.h>
 #include <tensorferry/torch/checkpoint.h>
 #include <tensorferry/torch/move.h>
@@ -9,6 +10,11 @@
 #include <iostream>
 
 namespace {
+
+/// On a Mac, PyTorch has another accelerator built in, and would refuse a second.
+struct MacHooks : at::MPSHooksInterface {
+  [[nodiscard]] bool isBuilt() const { return true; }  // NOLINT: older versions have none to override.
+};
 
 struct Slope : torch::nn::Module {
   at::Tensor weight = register_parameter("weight", torch::zeros({1, 1}));
@@ -38,7 +44,10 @@ void move_recurrent(c10::Device gpu) {
 }  // namespace
 
 int main(int argc, char** /*argv*/) try {
-  if (argc > 1) ferry::sim::enable({.devices = 2, .device_type = "cuda"});
+  if (argc > 1) {
+    new (const_cast<at::MPSHooksInterface*>(&at::detail::getMPSHooks())) MacHooks;
+    ferry::sim::enable({.devices = 2, .device_type = "cuda"});
+  }
   TORCH_CHECK(torch::cuda::is_available());
   const c10::Device gpu(c10::kCUDA, static_cast<c10::DeviceIndex>(torch::cuda::device_count() - 1));
   torch::manual_seed(0);
