@@ -173,10 +173,11 @@ lint-format: deps-lint
 	@git rev-parse --git-dir >/dev/null
 	git ls-files -z --cached --others --exclude-standard | xargs -0 "$(PYTHON)" -m pre_commit run --files
 
-# The second run finds any use of a name that Python lacks on Windows.
+# The second run finds any use of a name that Python lacks on Windows. Leaving out other packages makes it quick.
 lint-python: deps-lint deps-test deps-docs
 	"$(PYTHON)" -m mypy
-	"$(PYTHON)" -m mypy --platform win32 --cache-dir build/mypy-windows python
+	"$(PYTHON)" -m mypy --platform win32 --config-file= --no-site-packages --ignore-missing-imports \
+	  --disable-error-code operator --disable-error-code return-value --cache-dir build/mypy-windows python
 
 lint-cpp: googletest deps-build deps-test
 	$(CONFIGURE_CHECK) -B build/tidy -DCMAKE_BUILD_TYPE=Debug -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \

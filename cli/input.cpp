@@ -24,7 +24,9 @@ bool names_a_url(const Arguments& arguments) {
 
 std::filesystem::path file_path(const std::string& word) {
   if (is_remote(word)) return detail::url_system(word)->add(word);
-  return word.starts_with(kLocalUrl) ? word.substr(kLocalUrl.size()) : word;
+  if (!word.starts_with(kLocalUrl)) return word;
+  const std::filesystem::path path = word.substr(kLocalUrl.size());
+  return path.relative_path().has_root_name() ? path.relative_path() : path;  // As in file:///C:/a.pt.
 }
 
 std::filesystem::path input_path(const std::string& operand) {

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 if sys.platform == "win32":
     import msvcrt
@@ -16,6 +16,10 @@ if sys.platform == "win32":
     def system_handle(descriptor: int) -> int:
         """Returns the number by which the engine knows an open file. Descriptors are Python's own."""
         return msvcrt.get_osfhandle(descriptor)
+
+    def possible_descriptors() -> Iterable[int]:
+        """Returns numbers among which are those of all the open files."""
+        return range(8192)
 
     def read_at(descriptor: int, size: int, offset: int) -> bytes:
         with _position:
@@ -35,3 +39,6 @@ else:
 
     def system_handle(descriptor: int) -> int:
         return descriptor
+
+    def possible_descriptors() -> Iterable[int]:
+        return map(int, os.listdir("/dev/fd"))

@@ -104,7 +104,9 @@ void fail_windows(unsigned long code, std::string_view action, std::string_view 
   };
   if (number == EBUSY) fail_with("it is open elsewhere", "Close it there, or choose another name.");
   if (number == EINVAL)
-    fail_with("Windows does not allow that name", R"(Use a name without < > : " | ? or *.)");
+    fail_with("Windows does not allow that name",
+              "Use a name without < > : \" | ? or *. Wildcards are not expanded, so to mean several files, "
+              "name their folder.");
   if (number == EIO) fail_with(text("Windows reports error {}", code), "Check the disk, then try again.");
   fail_system(number, action, name);
 }

@@ -75,6 +75,9 @@ std::optional<Target> preflight(const fs::path& path, std::string_view name) {
   std::wstring full = extended_path(path);
   if (standard_stream(path) || full.starts_with(LR"(\\.\)")) return std::nullopt;
   if (!path.has_filename()) fail_system(EISDIR, "write", name);
+  // NTFS would take what follows a colon for a stream within the file, and refuse only the final rename.
+  if (path.filename().native().find(L':') != std::wstring::npos)
+    fail_windows(ERROR_INVALID_NAME, "write", name);
   const DWORD link = ::GetFileAttributesW(full.c_str());
   if (link == INVALID_FILE_ATTRIBUTES) {
     check(::GetLastError() == ERROR_FILE_NOT_FOUND, name);

@@ -63,8 +63,13 @@ def test_an_index_cannot_lead_out_of_its_folder(shard):
     assert "outside its folder" in ferry("ls", "m", status=1).stderr
 
 
-def test_a_name_that_windows_forbids():
-    assert "Use a name without" in ferry("edit", "in.pt", "-o", "a?.pt", status=1).stderr
+def test_a_file_url_may_name_a_drive():
+    ferry("diff", "in.pt", f"file:///Z:{os.path.abspath('in.pt')}")
+
+
+@pytest.mark.parametrize("name", ["a?.pt", "run-12:30.pt"])
+def test_a_name_that_windows_forbids(name):
+    assert "Use a name without" in ferry("edit", "in.pt", "-o", name, status=1).stderr
     assert os.listdir() == ["in.pt"]
 
 

@@ -20,6 +20,7 @@ APP = """
 import sys, torch
 torch.cuda.set_device(3)
 image = torch.load(sys.argv[1])["state_dict"]["best_image"]
+torch.nn.Linear(2, 2).cuda()(torch.ones(2, device="cuda")).sum().backward()
 print((image + torch.ones(1).cuda(3)).device, sys.argv[2] == 'a "b" \\\\')
 sys.exit(7)
 """
@@ -52,10 +53,17 @@ def load_and_save():
     for result in results:
         torch.testing.assert_close(result, expected, rtol=0, atol=0)
 
+    with tempfile.NamedTemporaryFile(dir=".", delete=False) as file:
+        tensorferry.save({"step": 1}, file.name)
+        assert torch.load(file) == tensorferry.load(Path(file.name).resolve().as_uri()) == {"step": 1}
+    for kind in ("PosixPath", "WindowsPath"):
+        Path("path.pkl").write_bytes(f"cpathlib\n{kind}\n(Vrun\ntR.".encode())
+        assert tensorferry.load("path.pkl").name == "run"
+
 
 def run_a_program():
     Path("app.py").write_text(APP)
-    words = ("app.py", NAME, 'a "b" \\')
+    words = ("python", "app.py", NAME, 'a "b" \\')
     assert ferry("run", "--map", "cuda=cpu", *words, status=7).startswith("cpu True")
     if sys.platform == "win32":
         assert "cannot be simulated on Windows" in ferry("run", *words, status=1)

@@ -104,20 +104,22 @@ def test_a_simulation_that_cannot_be_built_ends_the_program(tmp_path):
     assert (done.stdout, done.stderr.startswith("ferry: sim needs a C++20 compiler")) == ("", True)
 
 
-def test_with_no_compiler_the_advice_runs_the_program_on_the_cpu(tmp_path):
+@pytest.mark.parametrize("compiler", ["none", "false"])
+def test_with_no_working_compiler_the_advice_runs_the_program_on_the_cpu(tmp_path, compiler):
     script("""
         import torch
         torch.cuda.set_device(3)
         with torch.cuda.device(1):
             model = torch.nn.Linear(2, 2).cuda()
         torch.cuda.synchronize()
-        print(model(torch.ones(2, device="cuda:3")).device)
+        name = torch.cuda.get_device_name(torch.cuda.current_device())
+        print(model.to(0)(torch.ones(2, device="cuda:3")).device, name)
     """)
-    bare = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": "none"}
+    bare = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": compiler}
     advice = ferry("run", "app.py", status=1, env=bare).stderr.partition("use ferry run ")[2]
     done = ferry("run", *advice.rstrip(".\n").split(), "app.py", env=bare)
-    assert (done.stdout, done.stderr) == ("cpu\n", "")
-    assert "--map" not in ferry("run", "--gpus", "1", "app.py", status=1, env=bare).stderr
+    assert done.stdout == "cpu cpu\n"
+    assert "running without a simulated GPU" in done.stderr
 
 
 def test_a_simulator_that_was_built_ahead_serves_a_host_with_no_compiler(tmp_path):

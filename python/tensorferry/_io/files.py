@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeGuard
 from tensorferry import _core
 from tensorferry._errors import DamagedFileError, Error, warn
 from tensorferry._io.remote import RemoteFile, url_text
-from tensorferry._system import system_handle
+from tensorferry._system import possible_descriptors, system_handle
 
 if TYPE_CHECKING:
     from tensorferry._reports import DeviceReport, SaveReport
@@ -33,7 +33,8 @@ def resolved(f: Resolved) -> Resolved:
     if (url := url_text(f)) is None:
         return f
     if url.startswith("file://"):
-        return url.removeprefix("file://")
+        path = url.removeprefix("file://")
+        return path[1:] if os.path.splitdrive(path[1:])[0].endswith(":") else path  # As in file:///C:/a.pt.
     return RemoteFile(url, dict(getattr(f, "storage_options", {})))
 
 
@@ -185,9 +186,9 @@ def in_place_if_empty(file: File, *, only_if_open: bool = False) -> Iterator[Fil
 
 def _is_open_here(status: os.stat_result) -> bool:
     with contextlib.suppress(OSError):
-        for descriptor in os.listdir("/dev/fd"):
-            with contextlib.suppress(OSError):  # It has been closed since.
-                if os.path.samestat(os.fstat(int(descriptor)), status):
+        for descriptor in possible_descriptors():
+            with contextlib.suppress(OSError):  # It is not open.
+                if os.path.samestat(os.fstat(descriptor), status):
                     return True
     return False
 

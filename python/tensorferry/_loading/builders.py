@@ -9,6 +9,7 @@ import functools
 import importlib
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -228,8 +229,9 @@ class Builders:
 
 def _import(module: str, name: str) -> Any:
     module = _MOVED_MODULES.get(module, module)
-    if (module, name) == ("pathlib", "WindowsPath"):  # A WindowsPath cannot be created on other systems.
-        name = "PureWindowsPath"
+    # The other system's kind of path cannot be created here.
+    if (module, name) == ("pathlib", "PosixPath" if sys.platform == "win32" else "WindowsPath"):
+        name = f"Pure{name}"
     outer, *inner = name.split(".")
     found = pickle.Unpickler(io.BytesIO()).find_class(module, outer)  # This handles Python 2's names too.
     for part in inner:

@@ -87,7 +87,7 @@ def _dtype(args: tuple[Any, ...], state: tuple[Any, ...]) -> np.dtype[Any]:
     return _checked(np.dtype(result, metadata=metadata) if metadata else result)
 
 
-def _array(shape: tuple[int, ...], kind: object, order: Any, data: Data) -> Array:
+def _array(shape: tuple[int, ...], kind: Any, order: Any, data: Data) -> Array:
     kind = _checked(kind)
     if isinstance(data, LargeBytes):
         if not all(type(size) is int for size in shape) or math.prod(shape) * kind.itemsize != data.size:

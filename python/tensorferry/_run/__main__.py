@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import sysconfig
 
@@ -17,8 +18,11 @@ if not startup.has_started:
     )
 # People also write `ferry run torchrun ...` and `ferry run python ...`, for the commands of the environment.
 kind, name, *rest = arguments
-command = os.path.join(sysconfig.get_path("scripts"), name)
-if kind == "--" and not os.path.exists(name) and os.path.isfile(command):
+# On Windows such a command is an .exe file with a zip file at its end, which Python can run too.
+command = shutil.which(
+    name, path=os.pathsep.join([sysconfig.get_path("scripts"), os.path.dirname(sys.executable)])
+)
+if kind == "--" and not os.path.exists(name) and command:
     arguments = rest if name.startswith("python") else [command, *rest]
 settings.update(**json.loads(options))
 report.create()

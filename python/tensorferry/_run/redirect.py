@@ -215,11 +215,20 @@ def _keep_gpus_visible(started_with: str | None) -> None:
         setattr(torch._C, name, Rewriting(getattr(torch._C, name), undo_absent_choice))
 
 
-def _ignore_absent_runtime() -> None:
-    """With no CUDA device at all, choosing one or waiting for one has nothing left to do."""
+def _ignore_absent_runtime(redirection: Redirection) -> None:
+    """With no CUDA device at all, the calls that choose, await or describe one get harmless answers."""
     cuda = _private.cuda
     cuda.set_device = cuda.synchronize = lambda device=None: None
     cuda.device.__init__ = lambda self, device: setattr(self, "idx", -1)  # PyTorch ignores a negative index.
+    cuda.current_device = lambda: 0
+    cuda.get_device_name = lambda device=None: redirection.tag("cuda")
+    cuda.get_device_capability = lambda device=None: (0, 0)
+
+    # `Module.to` would take a bare index for the accelerator's, and find none.
+    def rewrite(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return redirection.keyword((*map(redirection.device, args[:1]), *args[1:]), kwargs)
+
+    _private._C._nn._parse_to = Rewriting(_private._C._nn._parse_to, rewrite)
 
 
 def install(wanted: settings.Settings) -> None:
@@ -228,7 +237,7 @@ def install(wanted: settings.Settings) -> None:
     _redirect_indices(redirection)
     _redirect_files(redirection)
     if wanted.avoids_cuda and torch.cuda.device_count() == 0:
-        _ignore_absent_runtime()
+        _ignore_absent_runtime(redirection)
     if torch.distributed.is_available():
         _redirect_process_groups(redirection)
     if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]

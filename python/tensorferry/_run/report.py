@@ -58,7 +58,7 @@ def finish() -> list[str]:
         count, *peaks = _Numbers.from_buffer_copy(file.read())
     remove()
     settings.update(owner=None)
-    if not (count := count or current.gpus):
+    if not (count := count or current.gpus or 0):
         return []
     limit = f", with a limit of {_core.human_size(current.memory)}" if current.memory is not None else ""
     lines = [f"tensorferry: {count} {'GPU was' if count == 1 else 'GPUs were'} simulated on the CPU{limit}."]

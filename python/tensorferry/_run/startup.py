@@ -50,17 +50,17 @@ def set_up() -> None:
 
 def _simulate(gpus: int, wanted: settings.Settings) -> None:
     """Where no GPU can be simulated, a map that avoids CUDA is still enough for many programs."""
-    from tensorferry.sim._build import UnavailableError
-
     try:
         tensorferry.sim.enable(gpus, wanted.memory, device_type="cuda")
-    except UnavailableError as error:
+    except Error as error:
         if wanted.is_strict:
             raise
         settings.update(gpus=0)
         if not wanted.avoids_cuda:
             other_way = "To run the program on the CPU without simulated GPUs, use ferry run --map cuda=cpu."
             raise Error(error.cause, remedy=f"{error.remedy}\n{other_way}") from None
+        reason = error.cause.splitlines()[0].rstrip(":.")
+        print(f"ferry: running without a simulated GPU ({reason}).", file=sys.stderr)
 
 
 def _set_up_or_exit(torch: object) -> None:

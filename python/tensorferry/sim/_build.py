@@ -24,6 +24,7 @@ from tensorferry._errors import Error
 _SOURCE = Path(_core.__file__).parent / "sim" / "source"
 _TORCH = Path(torch.__file__).parent
 _NOTICE = f"tensorferry: compiling the sim backend for PyTorch {torch.__version__}, once (about a minute)"
+_INSTALL = "Run xcode-select --install" if sys.platform == "darwin" else "Install g++"
 
 # PyTorch's headers take most of the time, so files are compiled in two groups that each read them once. The
 # second group's code runs rarely, so it is not optimised.
@@ -33,15 +34,9 @@ _GROUPS = {
 }
 
 
-class UnavailableError(Error):
-    """This host has no build of the backend, and cannot make one."""
-
-
 def built_library() -> Path:
     if sys.platform == "win32":
-        raise UnavailableError(
-            "GPUs cannot be simulated on Windows.", remedy="Use the Linux package under WSL."
-        )
+        raise Error("GPUs cannot be simulated on Windows.", remedy="Use the Linux package under WSL.")
     import fcntl
 
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensorferry"
@@ -102,10 +97,9 @@ def _compiler(folder: Path) -> list[str]:
             f". {folder} holds only builds for another version of PyTorch or tensorferry, or for a newer "
             f"system: {', '.join(others)}"
         )
-    install = "Run xcode-select --install" if sys.platform == "darwin" else "Install g++"
-    raise UnavailableError(
+    raise Error(
         f"sim needs a C++20 compiler for its first use with PyTorch {torch.__version__}, but {cause}.",
-        remedy=f"{install}, or name a compiler in CXX.\nOr run python -m tensorferry.sim on a host that has "
+        remedy=f"{_INSTALL}, or name a compiler in CXX.\nOr run python -m tensorferry.sim on a host that has "
         f"one and the same packages, and copy the file that it names into {folder}.",
     )
 
@@ -148,5 +142,5 @@ def _run(command: list[str]) -> None:
             f"{command[0]} could not compile the sim backend for PyTorch {torch.__version__} "
             f"(exit status {done.returncode}):\n{shown.rstrip()}",
             remedy="It needs C++20, as in g++ 12, clang 14 or Xcode 16, and 2 GB of memory. "
-            "Name another compiler in CXX.",
+            f"{_INSTALL}, or name another compiler in CXX.",
         )
