@@ -47,8 +47,9 @@ build_wheel = rm -rf build/dist; $(IN_ENV) "$(PYTHON)" -m pip wheel --quiet $(in
 # A host may have no zlib to link but the one from PyPI that the wheel was built with.
 SAME_ZLIB = $$(sed -nE 's/^ZLIB_(INCLUDE_DIR|LIBRARY_RELEASE):/-D&/p' $(WHEEL_BUILD)/CMakeCache.txt)
 WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
-# These fault tests are about the parsers, so the portable build would tell nothing new.
-ABOUT_PARSING = $(addprefix --ignore=tests/faults/,test_limits.py test_misreading.py test_nothing_runs.py)
+# The other fault tests are about the parsers and URLs, so the portable build would tell nothing new.
+ON_PORTABLE_BUILD = $(patsubst %,tests/faults/test_%.py,concurrency dry_run os_layer signals_and_forks) \
+  $(if $(BRIEF),,tests/faults/test_readers.py tests/faults/test_writers.py) tests/cli/test_writing.py
 WHEELS ?= build/gpu-wheels
 ON_ONE_GPU = map_location or larger_than
 QUICK = $(shell grep -v '^\#' tests/quick.txt)
@@ -115,6 +116,7 @@ else
 endif
 	@test $(HAS_GOOGLETEST) = ON || echo 'Some tests were left out. $(GET_GOOGLETEST)'
 
+# With BRIEF=1, as in CI, a second kind of device, build or system repeats only the tests that it is likeliest to fail.
 test-all: test test-native test-installs test-arm test-windows compile-macos
 test-native: test-rest test-devices test-portable
 
@@ -129,7 +131,7 @@ test-rest: install-with-libtorch
 	  echo 'The HTML page was not tested in a browser. Install chromium, or name one in FERRY_CHROMIUM.'
 
 test-devices: install-with-libtorch
-	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m "not gpu"
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m "not gpu$(if $(BRIEF), and not also_on_cuda)"
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/devices -m gpu --ferry-gpus 4
 	@$(IN_ENV) "$(PYTHON)" -m pytest tests/devices/test_load_save.py -m gpu --ferry-gpus 1 -k '$(ON_ONE_GPU)'
 
@@ -163,7 +165,7 @@ test-portable: export FERRY_PORTABLE_OS = 1
 test-portable: googletest deps-build deps-test
 	@$(call install_wheel,ON,$(WITH_LIBTORCH),ON) && \
 	$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --no-tests=error --tests-regex '^unit$$' && \
-	$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) tests/faults tests/cli/test_writing.py $(ABOUT_PARSING); \
+	$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) $(ON_PORTABLE_BUILD); \
 	status=$$?; $(call install_wheel,ON,$(WITH_LIBTORCH)) && exit $$status
 
 lint: lint-format lint-python lint-cpp lint-workflows

@@ -26,9 +26,10 @@ manylinux_wheel = $(WITH_TOOLS) PYTHONPATH="$(TOOLS_SITE)" CMAKE_GENERATOR=Ninja
   --config-settings=build-dir=build/cross/$(1) --wheel-dir build/cross/wheels .
 static_linux = $(call cross_build,$(1),linux,-DFERRY_PROCESSOR=$(1) -DFERRY_STATIC=ON $(2),$(3)) && mkdir -p dist && \
   $(WITH_TOOLS) $(1)-conda-linux-gnu-strip -o dist/ferry-$(VERSION)-linux-$(1) build/cross/$(1)/ferry
+BRIEF_COMMAND_TESTS = $(patsubst %,tests/cli/test_%.py,cast check damaged diff edit formats statistics variety verify)
 # $(call command_tests,FOLDER,MARKERS[,MORE TESTS]) runs the command's tests on tests/cross/FOLDER/ferry.
 command_tests = $(IN_ENV); PATH="$(CURDIR)/tests/cross/$(1):$$PATH" "$(PYTHON)" -m pytest $(IN_PARALLEL) \
-  --hypothesis-profile emulated -m '$(2)' $(or $(ARGS),tests/cli $(3))
+  --hypothesis-profile emulated -m '$(2)' $(or $(ARGS),$(if $(BRIEF),$(BRIEF_COMMAND_TESTS),tests/cli) $(3))
 
 .PHONY: dist dist-source dist-wheels dist-x86_64 dist-aarch64 dist-windows compile-macos
 .PHONY: tools test-installs test-arm test-arm-cpp test-windows lint-workflows

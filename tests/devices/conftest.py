@@ -72,7 +72,9 @@ def simulation(is_simulated):
         pytest.skip("is about the simulation")
 
 
-@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[pytest.param("sim", marks=pytest.mark.also_on_cuda), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def device(request):
     """The host's last accelerator: sim:3. The first is current, whichever an earlier Trainer has chosen."""
     backend = getattr(torch, request.param)

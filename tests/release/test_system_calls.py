@@ -12,7 +12,9 @@ FOLDERS = ["include", "src", "cli", "libtorch", "python/bindings"]
 OS_LAYER = ROOT / "src/os"
 
 # Any other header that is neither the project's nor the C++ library's counts as the system's.
-LIBRARY_HEADER = re.compile(r"(fmt|nlohmann|nanobind|torch|ATen|c10)/.*|(zlib|Python|cpuid|immintrin)\.h")
+LIBRARY_HEADER = re.compile(
+    r"(fmt|nlohmann|nanobind|torch|ATen|c10)/.*|(zlib|Python|cpuid|immintrin|arm_\w+)\.h"
+)
 
 # The C library's own ways to reach the system. The compiler lists the kernel's calls.
 C_LIBRARY_CALLS = """
