@@ -64,7 +64,8 @@ compile-macos: tools deps-test
 	  -DTorch_DIR="$(TORCH_DIR)",ferry_sim ferry_torch)
 
 test-installs: dist-wheels dist-x86_64 dist-aarch64 deps-build deps-test
-	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) --dist load tests/release/test_installs.py -m installs
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) --dist load tests/release/test_installs.py -m installs \
+	  $(if $(BRIEF),-k 'not git_url')
 
 # The C++ tests run on a processor with all the optional instructions, and the kernels' also on one with few.
 test-arm-cpp: dist-aarch64
