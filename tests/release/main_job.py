@@ -56,8 +56,8 @@ def load_and_save():
     with tempfile.NamedTemporaryFile(dir=".", delete=False) as file:
         tensorferry.save({"step": 1}, file.name)
         assert torch.load(file) == tensorferry.load(Path(file.name).resolve().as_uri()) == {"step": 1}
-    for kind in ("PosixPath", "WindowsPath"):
-        Path("path.pkl").write_bytes(f"cpathlib\n{kind}\n(Vrun\ntR.".encode())
+    for kind in (b"PosixPath", b"WindowsPath"):
+        Path("path.pkl").write_bytes(b"\x80\x02cpathlib\n%s\n(Vrun\ntR." % kind)
         assert tensorferry.load("path.pkl").name == "run"
 
 
