@@ -168,7 +168,7 @@ test-portable: googletest deps-build deps-test
 	$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) $(ON_PORTABLE_BUILD); \
 	status=$$?; $(call install_wheel,ON,$(WITH_LIBTORCH)) && exit $$status
 
-lint: lint-format lint-python lint-cpp lint-workflows
+lint: lint-format lint-python lint-cpp lint-ports lint-workflows
 
 # The pre-commit hooks are the only place that checks the layout. Files that git does not track yet count too.
 lint-format: deps-lint

@@ -32,7 +32,7 @@ command_tests = $(IN_ENV); PATH="$(CURDIR)/tests/cross/$(1):$$PATH" "$(PYTHON)" 
   --hypothesis-profile emulated -m '$(2)' $(or $(ARGS),$(if $(BRIEF),$(BRIEF_COMMAND_TESTS),tests/cli) $(3))
 
 .PHONY: dist dist-source dist-wheels dist-x86_64 dist-aarch64 dist-windows compile-macos
-.PHONY: tools test-installs test-arm test-arm-cpp test-windows lint-workflows
+.PHONY: tools test-installs test-arm test-arm-cpp test-windows lint-ports lint-workflows
 
 dist: dist-source dist-wheels dist-x86_64 dist-aarch64
 
@@ -87,6 +87,17 @@ test-windows: dist-windows install deps-test
 	@mkdir -p "$$WINEPREFIX"; trap 'wineserver -k' EXIT; set -e; \
 	{ export LC_ALL=C.UTF-8; wineserver -p; wineboot; } </dev/null >/dev/null 2>&1; \
 	$(call command_tests,windows,not native and not posix,tests/cross/test_windows.py)
+
+# `make lint-cpp` sees only the code for this host. $(call tidy_port,TARGET,FILES,FOLDERS OF HEADERS)
+tidy_port = $(subst run-,,$(RUN_CLANG_TIDY)) -quiet $(2) -- --target=$(1) -std=c++20 -nostdlibinc -Isrc -Iinclude \
+  -DFMT_HEADER_ONLY -DNOMINMAX -DWIN32_LEAN_AND_MEAN $(addprefix -isystem ,$(3) $(TOOLS_SITE)/cmeel.prefix/include)
+gcc_headers = $(TOOLS)/conda/lib/gcc/$(1)/*/include/c++ $(TOOLS)/conda/lib/gcc/$(1)/*/include/c++/$(1) \
+  $(TOOLS)/conda/$(1)/sysroot/usr/include
+lint-ports: tools
+	$(call tidy_port,x86_64-w64-mingw32,src/os/windows_*.cpp,$(call gcc_headers,x86_64-w64-mingw32))
+	$(call tidy_port,aarch64-linux-gnu,src/kernels/*_arm.cpp,$(call gcc_headers,aarch64-conda-linux-gnu))
+	$(call tidy_port,arm64-apple-macos14,src/os/macos.cpp) $$($(WITH_TOOLS) python-zig c++ -target aarch64-macos.14.0 \
+	  -### -c src/os/macos.cpp -o build/macos.o 2>&1 | grep -oE '"(-isystem|-D)" "[^"]*"' | tr -d '"')
 
 lint-workflows: tools
 	$(WITH_TOOLS) actionlint .github/workflows/*.yml

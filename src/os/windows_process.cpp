@@ -126,7 +126,7 @@ bool is_terminal(Stream stream) noexcept {
 std::size_t terminal_columns(Stream stream) {
   CONSOLE_SCREEN_BUFFER_INFO screen{};
   if (::GetConsoleScreenBufferInfo(handle_of(stream), &screen) == 0) return 0;
-  return static_cast<std::size_t>(screen.srWindow.Right - screen.srWindow.Left + 1);
+  return static_cast<std::size_t>(screen.srWindow.Right) + 1 - static_cast<std::size_t>(screen.srWindow.Left);
 }
 
 void survive_file_size_limit() {}
