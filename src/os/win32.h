@@ -14,6 +14,9 @@
 
 namespace ferry::detail::os {
 
+/// Every file is opened with this mode, which lets others read, write, rename and delete it.
+extern const unsigned long kShareAll;
+
 /// Converts between a File and its HANDLE. Windows guarantees that a handle fits in 32 bits.
 [[nodiscard]] void* handle_of(const File& file);
 [[nodiscard]] File owning(void* handle);
@@ -27,7 +30,7 @@ namespace ferry::detail::os {
 /// Returns an absolute form of `path` that is not bound by the limit of 260 characters.
 [[nodiscard]] std::wstring extended_path(const std::filesystem::path& path);
 
-/// Opens a file in such a way that others may still read, write, rename and delete it.
+/// Opens a file that exists, with kShareAll.
 [[nodiscard]] File open_shared(const std::wstring& path, unsigned long access, unsigned long flags = 0);
 
 /// Windows has no /dev/stdin, /dev/stdout or /dev/stderr, so these names are given their usual meaning here.

@@ -17,8 +17,6 @@
 namespace ferry::detail::os {
 namespace {
 
-constexpr DWORD kShareAll = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
-
 /// This is ERROR_DISK_QUOTA_EXCEEDED, which MinGW lacks.
 constexpr DWORD kDiskQuotaExceeded = 1295;
 
@@ -56,6 +54,8 @@ File create_self_deleting(const std::filesystem::path& folder) {
 }
 
 }  // namespace
+
+const unsigned long kShareAll = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
 
 std::string_view implementation() { return "windows"; }
 

@@ -26,10 +26,8 @@ MappedMemory::MappedMemory(std::size_t size) {
 }
 
 MappedMemory::MappedMemory(const File& file, std::size_t size, bool shared, std::string_view name) {
-  const File writable = shared
-                            ? owning(::ReOpenFile(handle_of(file), GENERIC_READ | GENERIC_WRITE,
-                                                  FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, 0))
-                            : File();
+  const File writable =
+      shared ? owning(::ReOpenFile(handle_of(file), GENERIC_READ | GENERIC_WRITE, kShareAll, 0)) : File();
   if (shared && !writable) fail_windows(::GetLastError(), "write to", name);
   const File mapping = owning(::CreateFileMappingW(handle_of(shared ? writable : file), nullptr,
                                                    shared ? PAGE_READWRITE : PAGE_WRITECOPY, 0, 0, nullptr));

@@ -35,10 +35,6 @@ void check(bool succeeded, std::string_view name) {
   if (!succeeded) fail_windows(::GetLastError(), "write", name);
 }
 
-void check_written(DWORD code, std::string_view name) {
-  if (code != 0) fail_windows(code, "write", name);
-}
-
 /// A regular file that is to be created or replaced.
 struct Target {
   std::wstring path;                ///< It is an extended path, and no symlink.
@@ -166,8 +162,7 @@ class AtomicOutput final : public InOrderOutput {
         target_.beside(options.hidden_name.empty() ? hidden_name() : options.hidden_name);
     SECURITY_ATTRIBUTES access{sizeof access, target_.security.empty() ? nullptr : target_.security.data(),
                                FALSE};
-    file_ = owning(::CreateFileW(hidden.c_str(), GENERIC_WRITE | DELETE,
-                                 FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, &access, CREATE_NEW,
+    file_ = owning(::CreateFileW(hidden.c_str(), GENERIC_WRITE | DELETE, kShareAll, &access, CREATE_NEW,
                                  FILE_ATTRIBUTE_NORMAL, nullptr));
     check(static_cast<bool>(file_), name_);
     // No other process can open a file that has the mark.
@@ -240,7 +235,7 @@ class WindowsSharedOutput final : public SharedOutput {
   }
 
   void write(std::uint64_t offset, std::span<const std::byte> bytes, bool /*aligned*/) override {
-    check_written(write_all(handle_of(file_), offset, bytes), name_);
+    if (const DWORD code = write_all(handle_of(file_), offset, bytes)) fail_windows(code, "write", name_);
   }
 
   // Only a flush makes the client of a network share send its writes, so this is always durable.
