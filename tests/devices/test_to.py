@@ -540,3 +540,21 @@ def test_a_registered_mover_may_replace_or_hand_back_and_is_undone(device):
     assert (moved[0] is slotted, moved[1].new, devices_in(moved)) == (True, True, {device})
     with pytest.raises(TypeError, match="a class"):
         ferry.register_mover(whole, print)
+
+
+def test_views_come_back_without_blocking(device):
+    def views(where):
+        grid, image = torch.arange(40_000.0, device=where).view(200, 200), torch.arange(24.0, device=where)
+        flat = torch.arange(6, dtype=torch.int32, device=where)
+        return [
+            grid[:, 1],
+            grid[:, 2],
+            image.view(1, 2, 3, 4).permute(0, 3, 1, 2),
+            flat,
+            flat.view(torch.uint8)[1:],
+        ]
+
+    moved = ferry.to(views(device), "cpu", non_blocking=True)
+    torch.get_device_module(device).synchronize(device)
+    assert [view.tolist() for view in moved] == [view.tolist() for view in views("cpu")]
+    assert moved[3].untyped_storage().data_ptr() == moved[4].untyped_storage().data_ptr()

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import inspect
 import itertools
 import random
@@ -449,6 +450,7 @@ def interrupted(work, at, files):
         return on_line if is_ours and not code.co_flags & inspect.CO_GENERATOR else None
 
     try:
+        gc.disable()  # It would close the generators that an earlier interrupt has left, under this trace.
         sys.settrace(on_call)
         work()
     except KeyboardInterrupt:
@@ -456,6 +458,7 @@ def interrupted(work, at, files):
     finally:
         sys.setprofile(None)
         sys.settrace(None)
+        gc.enable()
     return False
 
 

@@ -87,6 +87,34 @@ def test_it_agrees_with_a_move_that_visits_every_layer(device):
         assert outcome(seed, target) == outcome(seed, target, skip="nothing"), seed
 
 
+class Block(ferry.Movable, nn.Sequential):
+    def on_move(self, move):
+        self.heard += [(str(move.device), str(move.dtype))]
+
+
+def outcome_among_movables(seed, target, extra):
+    """With an `extra` tensor, none of the Movables is plain."""
+    state = random_state(seed)
+    blocks = [Block(layer) for layer in state["model"]]
+    blocks[0].buffer = blocks[1][0].running_mean if seed % 2 else None
+    for block in blocks:
+        block.heard, block.extra = [], extra
+    state["model"] = nn.Sequential(*blocks)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        state["model"].to(*target)
+    for block in blocks:
+        block.extra = None
+    return facts(state), [block.heard for block in blocks], [str(warning.message) for warning in said]
+
+
+def test_a_plain_to_of_movables_does_too(device):
+    for seed in range(60):
+        target = [(device,), (torch.float16,), (device, torch.float64)][seed % 3]
+        assert outcome_among_movables(seed, target, None) == outcome_among_movables(
+            seed, target, torch.ones(1)
+        ), seed
+
+
 def test_a_late_failure_changes_nothing(device):
     for seed in range(30):
         state = random_state(seed)

@@ -1,6 +1,7 @@
 """The target of a move, and the facts about a tensor that decide how it is copied there."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -112,10 +113,13 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def view_of(
-    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, like: torch.Tensor
+    memory: torch.Tensor, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
-    view = torch.empty(0, dtype=dtype, device=storage.device)
-    return view.set_(storage, offset, like.shape, like.stride())
+    """Returns a tensor on the storage of `memory`, which may still be the target of a non-blocking copy.
+
+    `set_` would ask for the storage's address, which a simulated GPU takes for reading it too early.
+    """
+    return memory.as_strided([0], [1], 0).view(dtype).as_strided(shape, strides, offset).data
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:

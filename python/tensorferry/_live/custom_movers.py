@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 from tensorferry._live.move import Move
@@ -26,8 +27,10 @@ def register_mover(cls: type[T] | str, mover: Callable[[T, Move], T | None]) -> 
             'register_mover takes a class or "package.Class", and then a function of (obj, move).'
         )
     _registered[_short_name(*cls.rsplit(".", 1)) if isinstance(cls, str) else cls] = mover
+    registered_mover.cache_clear()
 
 
+@lru_cache(maxsize=256)
 def registered_mover(cls: type) -> MoverFunction | None:
     for base in cls.__mro__:
         if mover := _registered.get(base) or _registered.get(

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from tensorferry._core import Sieve
 from tensorferry._live import containers, placement
 from tensorferry._live.changes import Changes
 from tensorferry._live.conversion import CPU, Request, autograd_off, storage_id, views_a_storage
@@ -30,9 +31,9 @@ _SPECIAL_ATTRIBUTES = frozenset({*DEVICE_ATTRIBUTES, *OWN_METHODS, placement.DEV
 class PlainLayers:
     """The plain layers that the walks of one move leave out."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, sieve: Sieve | None = None) -> None:
         self._request = request
-        self._sieve = new_sieve()
+        self._sieve = sieve or new_sieve()
         self._target = torch.empty(0, device=request.device or CPU)
         self._is_plain_class: Callable[[type], bool] = cache(_is_plain_class)
         self._parents: dict[int, nn.Module | None] = {}  # This has the id of every module that was scanned.
@@ -59,9 +60,21 @@ class PlainLayers:
                 break
         return walk(sieve=self._sieve)
 
+    def whole(self, model: nn.Module) -> list[nn.Module]:
+        """Returns a model and all its submodules if they are plain but for the model's hooks, or else []."""
+        fields = vars(model).copy()
+        fields.pop(placement.DEVICE, None)
+        with contextlib.closing(self):
+            self._parents[id(model)] = None
+            if not (self._is_plain_class(type(model)) and self._holds_only_weights(model, fields)):
+                return []
+            modules = self._scan(model)
+            return modules if len(self._shown) == 1 else []
+
     def close(self) -> None:
         self._outermost.clear()
         self._parents.clear()
+        self._shown.clear()
         self._by_storage.clear()
 
     @contextlib.contextmanager
@@ -124,7 +137,7 @@ class PlainLayers:
             self._outermost.append((parent, name, layer))
         return is_plain
 
-    def _scan(self, model: nn.Module) -> None:
+    def _scan(self, model: nn.Module) -> list[nn.Module]:
         parents, modules = self._parents, [model]
         parents[id(model)] = None
         self._show(model)
@@ -141,6 +154,7 @@ class PlainLayers:
                 elif child is not None:
                     parents[id(child)] = module
                     modules.append(child)
+        return modules
 
     def _holds_only_weights(self, module: nn.Module, fields: dict[str, Any]) -> bool:
         if compat.SUBMODULES not in fields or not _SPECIAL_ATTRIBUTES.isdisjoint(fields):

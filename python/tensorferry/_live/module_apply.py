@@ -16,12 +16,15 @@ from torch import nn
 from tensorferry._errors import warn
 from tensorferry._live.changes import Changes
 from tensorferry._live.conversion import storage_id, views_a_storage
+from tensorferry._live.layers import PlainLayers
 from tensorferry._live.move import mark_moving, moving_ids
 from tensorferry._live.mover import Mover, walk_for_move
+from tensorferry._live.placement import has_move_hooks
 from tensorferry._live.plan import is_recomputed, list_paths
 from tensorferry._live.probe import effect_of
 from tensorferry._live.to_empty import RegisteredViews
 from tensorferry._live.walk import Depth, Link, Node, Walk, new_sieve
+from tensorferry._torch import compat
 
 Convert: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
@@ -35,6 +38,7 @@ class _ApplyCall:
     def __init__(self, convert: Convert) -> None:
         self.effect = effect_of(convert)
         self._sieve = new_sieve()
+        self._layers = PlainLayers(self.effect.request, self._sieve)
         self._finished: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._finished_holders: dict[int, object] = {}  # A dict or a list cannot be weakly referenced.
         self._moved: dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
@@ -42,9 +46,18 @@ class _ApplyCall:
     def has_finished(self, obj: object) -> bool:
         return id(obj) in self._finished_holders or id(obj) in self._finished
 
-    def finish(self, modules: list[nn.Module], holders: list[object]) -> None:
+    def finish(self, modules: list[nn.Module], holders: list[object], hooked: list[nn.Module]) -> None:
+        """Records what has been moved, and then calls the hooks that are due."""
         self._finished.update({id(module): module for module in modules})
         self._finished_holders.update({id(holder): holder for holder in holders})
+        with Mover(self.effect.request) as mover:
+            mover.call_hooks(hooked)
+
+    def plain_modules(self, module: nn.Module) -> list[nn.Module]:
+        """Returns the module and its submodules if `_apply` misses nothing in them, or else []."""
+        modules = self._layers.whole(module)
+        buffers = (buffer for each in modules for buffer in compat.module_tables(each)[1].values())
+        return [] if self._moved and any(id(buffer) in self._moved for buffer in buffers) else modules
 
     def walk(self, module: nn.Module) -> Walk:
         """Walks the module, but not the data that an earlier walk of this call has been through."""
@@ -96,7 +109,13 @@ def apply_and_move(
         _share_memory(module)
     if call.effect.request.is_empty:
         return apply()
-    return _move_with_apply(module, call, apply, recurse=args[0] if args else kwargs.get("recurse", True))
+    recurse = args[0] if args else kwargs.get("recurse", True)
+    if recurse and (modules := call.plain_modules(module)):
+        with mark_moving(modules):
+            result = apply()
+        call.finish(modules, [], hooked=[module] if has_move_hooks(module) else [])
+        return result
+    return _move_with_apply(module, call, apply, recurse=recurse)
 
 
 def _move_with_apply(module: nn.Module, call: _ApplyCall, apply: Callable[[], Any], *, recurse: bool) -> Any:
@@ -120,9 +139,7 @@ def _move_with_apply(module: nn.Module, call: _ApplyCall, apply: Callable[[], An
     if not call.effect.discards_values:  # The old unregistered tensors have been freed, which makes room.
         with mark_moving(modules):
             result = apply()
-    call.finish(modules, holders)
-    with Mover(request) as mover:
-        mover.call_hooks(with_hooks)
+    call.finish(modules, holders, with_hooks)
     if had_meta:
         _warn_of_meta_tensors(module)
     return result

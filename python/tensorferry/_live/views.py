@@ -50,9 +50,11 @@ def _convert_span(tensors: list[torch.Tensor], begin: int, end: int, request: Re
     unit = first.dtype if request.dtype_for(first) != first.dtype else torch.uint8
     flat = torch.empty(0, dtype=unit, device=first.device)
     flat.set_(first.untyped_storage(), begin // unit.itemsize, ((end - begin) // unit.itemsize,), (1,))
-    storage = request.apply(flat).untyped_storage()
+    moved = request.apply(flat)
     return [
-        view_of(storage, request.dtype_for(t), int(t.storage_offset()) - begin // t.itemsize, like=t)
+        view_of(
+            moved, request.dtype_for(t), int(t.storage_offset()) - begin // t.itemsize, t.shape, t.stride()
+        )
         for t in tensors
     ]
 
@@ -106,8 +108,7 @@ class _Box:
         for tensor, corner in zip(self.tensors, self.corners, strict=True):
             offset = _dot([at - low for at, low in zip(corner, self.low, strict=True)], list(box.stride()))
             strides = [packed.get(stride, min(stride, 1)) for stride in tensor.stride()]
-            view = torch.empty(0, dtype=box.dtype, device=box.device)
-            views.append(view.set_(box.untyped_storage(), offset, tensor.shape, strides))
+            views.append(view_of(box, box.dtype, offset, tensor.shape, strides))
         return views
 
 

@@ -98,7 +98,7 @@ def _empty_like(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor]:
     """Returns uninitialised tensors that share storages in the same way as `tensors` do."""
     keys = [storage_id(tensor) if is_plain(tensor) else None for tensor in tensors]
     users = Counter(keys)
-    storages: dict[Any, torch.UntypedStorage] = {}
+    storages: dict[Any, torch.Tensor] = {}
     made = []
     for old, key in zip(tensors, keys, strict=True):
         if key is None or users[key] == 1:
@@ -106,7 +106,7 @@ def _empty_like(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor]:
         else:
             if key not in storages:
                 size = old.untyped_storage().nbytes()
-                storages[key] = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
-            data = view_of(storages[key], old.dtype, int(old.storage_offset()), like=old)
+                storages[key] = torch.empty(size, dtype=torch.uint8, device=device)
+            data = view_of(storages[key], old.dtype, int(old.storage_offset()), old.shape, old.stride())
         made.append(with_data(old, data))
     return made
