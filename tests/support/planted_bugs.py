@@ -502,6 +502,25 @@ def moving_average_in_a_comprehension(device):
     return shadows[0]
 
 
+@bug("scales/b", "ferry.Movable")
+def a_late_round_of_a_comprehension(device):
+    def step(self, x):
+        scale = self.decoy  # The comprehension's variable hides this one.
+        return sum({name: x * scale for _, (name, scale) in enumerate(self.scales.items())}.values()) + len(
+            scale
+        )
+
+    return run(device, step, scales={"a": torch.ones(4, device=device), "b": torch.ones(4)})
+
+
+@bug("scales/1/0", "ferry.Movable")
+def nested_comprehensions(device):
+    def step(self, x):
+        return torch.stack([torch.stack([x * scale for scale in group]) for group in self.scales])
+
+    return run(device, step, scales=[[torch.ones(4, device=device)], [torch.ones(4)]])
+
+
 @bug("shadows/0", "ferry.to(shadows, ")
 def moving_average_through_a_function(device):
     def blend(old, new):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tensorferry._explain import holders
+from tensorferry._explain.comprehensions import restore_variables
 from tensorferry._explain.operands import Operand, tensors_in
 from tensorferry._explain.source import Frame, callers_of
 from tensorferry._explain.values import is_a, is_module, weights_of
@@ -48,6 +49,9 @@ class HeldTensor:
 
 class ErrorContext:
     def __init__(self, frames: list[Frame], given: Iterable[object]) -> None:
+        for frame in frames:
+            if frame.is_user_code:
+                restore_variables(frame)
         self.frames = _enclosing_calls(frames[0]) + frames if frames else []
         self.user_frames = [frame for frame in self.frames if frame.is_user_code]
         selves = [(frame, frame.variables.get("self")) for frame in self.frames]

@@ -199,7 +199,7 @@ class Frame:
 
     def is_local(self, name: str) -> bool:
         """True if assigning to the name on the failing line would change the variable that it reads."""
-        if self.code.co_name in _COMPREHENSIONS or self.code.co_name == "<lambda>":
+        if self.code.co_name in _COMPREHENSIONS or self.code.co_name == "<lambda>" or self.inlined_loops:
             return False
         return self.code.co_name == "<module>" or name in (*self.code.co_varnames, *self.code.co_cellvars)
 
@@ -207,6 +207,22 @@ class Frame:
     def names(self) -> set[str]:
         """The variables in the failing expression."""
         return _names_in(self.expression) if self.expression else set()
+
+    @cached_property
+    def inlined_loops(self) -> list[ast.comprehension]:
+        """The loops of the comprehensions that were running the failing expression in this very frame."""
+        loops: list[ast.comprehension] = []
+        for node in self._nodes if sys.version_info >= (3, 12) else ():
+            if isinstance(node, ast.Lambda | ast.GeneratorExp) and self._is_inside(node):
+                loops.clear()
+            elif isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp) and self._is_inside(node):
+                loops += node.generators
+        return loops
+
+    def _is_inside(self, node: ast.expr) -> bool:
+        """True if the failing expression is part of the node, and not of the iterable that it starts from."""
+        first = ast.walk(node.generators[0].iter) if hasattr(node, "generators") else ()
+        return self.expression is not node and self.expression in set(ast.walk(node)).difference(first)
 
     @cached_property
     def _loops(self) -> list[ast.For | ast.comprehension]:
