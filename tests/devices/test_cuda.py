@@ -198,6 +198,13 @@ def test_softmax_widens_half_precision_under_autocast(gpu):
     torch.testing.assert_close(values.grad.cpu(), wide.grad.half())
 
 
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_torchscript_goes_on_working_once_it_optimises(gpu):
+    values = torch.arange(4.0, device=gpu)
+    traced = torch.jit.trace(lambda x: (x * 2 + 1).relu(), values)
+    assert [traced(values).tolist() for _ in range(4)] == [[1, 3, 5, 7]] * 4
+
+
 def test_a_save_waits_for_a_side_stream(gpu):
     side, values = torch.cuda.Stream(gpu), torch.zeros(4 * MIB, device=gpu)
     side.wait_stream(torch.cuda.current_stream(gpu))

@@ -27,6 +27,8 @@ KNOWN_DIFFERENCES = {
 }
 if torch.__version__ < "2.7":
     KNOWN_DIFFERENCES["torch._scaled_mm"] = "has no CPU kernel yet"
+if torch.__version__.startswith("2.11."):
+    KNOWN_DIFFERENCES["torch._scaled_mm_v2"] = "has no CPU kernel yet"
 
 # Their values are whatever the memory held, so all but the values are compared.
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}

@@ -1,4 +1,4 @@
-"""Gives `torch.compile` a backend that needs no GPU, since Inductor would write Triton kernels."""
+"""Keeps `torch.compile` and TorchScript from writing kernels, which only a real GPU could run."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ def _compile(graph: Any, inputs: Any, *args: object, **options: object) -> Any:
 
 
 def install() -> None:
+    private._C._jit_override_can_fuse_on_gpu(False)  # TorchScript would compile CUDA source with NVRTC.
     wrapper = private._TorchCompileInductorWrapper
     wrapper.__call__ = lambda self, *args, **options: _compile(*args, **options)
     when_imported("torch._inductor.compile_fx", _replace_inductor)
