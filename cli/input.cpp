@@ -9,9 +9,7 @@
 namespace ferry::cli {
 namespace {
 
-constexpr std::string_view kLocalUrl = "file://";
-
-bool is_remote(const std::string& word) { return detail::is_url_text(word) && !word.starts_with(kLocalUrl); }
+bool is_remote(const std::string& word) { return detail::is_url_text(word) && !detail::file_url_path(word); }
 
 }  // namespace
 
@@ -24,9 +22,7 @@ bool names_a_url(const Arguments& arguments) {
 
 std::filesystem::path file_path(const std::string& word) {
   if (is_remote(word)) return detail::url_system(word)->add(word);
-  if (!word.starts_with(kLocalUrl)) return word;
-  const std::filesystem::path path = word.substr(kLocalUrl.size());
-  return path.relative_path().has_root_name() ? path.relative_path() : path;  // As in file:///C:/a.pt.
+  return detail::file_url_path(word).value_or(word);
 }
 
 std::filesystem::path input_path(const std::string& operand) {

@@ -170,6 +170,13 @@ void bind_urls(nb::module_& module) {
       .value("FOLDER", FileKind::folder);
   module.def(
       "is_url", [](const nb::str& word) { return is_url_text(to_bytes(word)); }, "word"_a);
+  module.def(
+      "file_url_path",
+      [](const nb::str& word) -> std::optional<nb::str> {
+        const std::optional<std::string> path = file_url_path(to_bytes(word));
+        return path ? std::optional(to_str(*path)) : std::nullopt;
+      },
+      "word"_a);
   module.def("check_cancelled", check_cancelled, Released());
   module.def("run_command", run_command, "words"_a, "urls"_a);
 }

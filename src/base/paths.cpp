@@ -34,6 +34,14 @@ bool is_url_text(std::string_view word) {
   return rest.size() < word.size() && rest.starts_with("//");
 }
 
+std::optional<std::string> file_url_path(std::string_view word) {
+  constexpr std::string_view kScheme = "file://";
+  if (!word.starts_with(kScheme)) return std::nullopt;
+  const fs::path path = word.substr(kScheme.size());
+  // On Windows, the slash before the drive in file:///C:/a.pt is no part of the path.
+  return (path.relative_path().has_root_name() ? path.relative_path() : path).string();
+}
+
 std::string url_text(const fs::path& path) {
   std::string url = path.string();
   std::ranges::replace(url, static_cast<char>(fs::path::preferred_separator), '/');

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,9 @@ enum class FileKind : std::uint8_t { missing, file, folder, other };
 
 /// Returns true if `word` starts as fsspec's URLs do, as with `s3://` or `simplecache::s3://`.
 [[nodiscard]] bool is_url_text(std::string_view word);
+
+/// Returns the local path that a `file://` URL names, or nothing for any other word.
+[[nodiscard]] std::optional<std::string> file_url_path(std::string_view word);
 
 /// Returns true for a URL, and for a path that was made from one.
 [[nodiscard]] bool is_url(const std::filesystem::path& path);

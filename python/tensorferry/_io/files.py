@@ -32,9 +32,8 @@ def resolved(f: Resolved) -> Resolved:
     """Turns a URL into a `RemoteFile`, but a `file://` URL into its local path."""
     if (url := url_text(f)) is None:
         return f
-    if url.startswith("file://"):
-        path = url.removeprefix("file://")
-        return path[1:] if os.path.splitdrive(path[1:])[0].endswith(":") else path  # As in file:///C:/a.pt.
+    if (path := _core.file_url_path(url)) is not None:
+        return path
     return RemoteFile(url, dict(getattr(f, "storage_options", {})))
 
 
