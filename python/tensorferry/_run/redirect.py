@@ -72,10 +72,15 @@ class Redirection:
             kwargs["device"] = self.device(kwargs["device"])
         return args, kwargs
 
-    def second_argument(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        if len(args) > 1:
-            args = (args[0], self.device(args[1]), *args[2:])
-        return self.keyword(args, kwargs)
+    def argument(self, position: int) -> Callable[[tuple[Any, ...], dict[str, Any]], Arguments]:
+        """Returns the rewriter for a function that takes its device at this position, or by keyword."""
+
+        def rewrite(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+            if len(args) > position:
+                args = (*args[:position], self.device(args[position]), *args[position + 1 :])
+            return self.keyword(args, kwargs)
+
+        return rewrite
 
 
 def _redirect_tensors(redirection: Redirection) -> None:
@@ -95,10 +100,10 @@ def _redirect_tensors(redirection: Redirection) -> None:
                     _private.jit._builtins._register_builtin(wrapped, operator)
     for name in _NEW_METHODS:
         setattr(torch.Tensor, name, RewritingMethod(getattr(torch.Tensor, name), redirection.keyword))
-    _private.Tensor.to = RewritingMethod(torch.Tensor.to, redirection.second_argument)
+    _private.Tensor.to = RewritingMethod(torch.Tensor.to, redirection.argument(1))
     _private.Tensor.cuda = _CudaMethod(torch.Tensor.cuda, redirection)
     context: Any = _device.DeviceContext
-    context.__init__ = RewritingMethod(context.__init__, redirection.second_argument)
+    context.__init__ = RewritingMethod(context.__init__, redirection.argument(1))
 
     generator: Any = torch.Generator
 
@@ -108,7 +113,7 @@ def _redirect_tensors(redirection: Redirection) -> None:
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not torch.Generator:
                 return super().__call__(*args, **kwargs)
-            args, kwargs = redirection.keyword(tuple(map(redirection.device, args)), kwargs)
+            args, kwargs = redirection.argument(0)(args, kwargs)
             return generator(*args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
@@ -159,11 +164,7 @@ def _redirect_indices(redirection: Redirection) -> None:
         )
     cuda = _private.cuda
     for name, position in (("get_rng_state", 0), ("set_rng_state", 1)):
-
-        def rewrite(args: tuple[Any, ...], kwargs: dict[str, Any], position: int = position) -> Arguments:
-            return redirection.keyword((*args[:position], *map(redirection.device, args[position:])), kwargs)
-
-        wrapped = Rewriting(getattr(cuda, name), rewrite)
+        wrapped = Rewriting(getattr(cuda, name), redirection.argument(position))
         for module in (cuda, cuda.random):
             setattr(module, name, wrapped)
 
@@ -194,7 +195,7 @@ def _redirect_files(redirection: Redirection) -> None:
 
     _private.serialization.default_restore_location = default_restore_location
     _private._utils._get_restore_location = lambda device: redirection.device(device_in_file(device))
-    _private.storage._to = Rewriting(_private.storage._to, redirection.second_argument)
+    _private.storage._to = Rewriting(_private.storage._to, redirection.argument(1))
 
 
 def _keep_gpus_visible(started_with: str | None) -> None:
@@ -223,12 +224,8 @@ def _ignore_absent_runtime(redirection: Redirection) -> None:
     cuda.current_device = lambda: 0
     cuda.get_device_name = lambda device=None: redirection.tag("cuda")
     cuda.get_device_capability = lambda device=None: (0, 0)
-
     # `Module.to` would take a bare index for the accelerator's, and find none.
-    def rewrite(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        return redirection.keyword((*map(redirection.device, args[:1]), *args[1:]), kwargs)
-
-    _private._C._nn._parse_to = Rewriting(_private._C._nn._parse_to, rewrite)
+    _private._C._nn._parse_to = Rewriting(_private._C._nn._parse_to, redirection.argument(0))
 
 
 def install(wanted: settings.Settings) -> None:
