@@ -39,11 +39,9 @@ def _members(tokens, scope, visible):
         if token == "}":
             return
         if token not in "{;":
-            is_function |= (
-                token == "("
-                and "=" not in text.replace("operator=", "").replace("typename =", "")
-                and text.count("<") == text.count(">")
-            )
+            if token == "(":
+                head = re.sub(r"operator[<=>!]+|typename =", "", text)
+                is_function |= "=" not in head and head.count("<") == head.count(">")
             text += token + (_until(")", tokens) if token == "(" else "")
             continue
         for access in _ACCESS.findall(text):
