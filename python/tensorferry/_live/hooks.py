@@ -37,7 +37,6 @@ class Movable:
 
     __module__ = "tensorferry"
     __jit_unused_properties__ = ["device", "dtype"]  # noqa: RUF012
-    _ferry_movable = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -86,6 +85,8 @@ class Movable:
 
     def on_move(self, move: Move) -> None:
         """Override this to run code once after each move, when everything that the module holds has moved."""
+
+    _ferry_idle_hook = on_move
 
     def _apply(self, fn: Convert, *args: Any, **kwargs: Any) -> Any:
         original = compat.inherited_apply(super())

@@ -93,8 +93,10 @@ class Mover:
             if id(module) in self._hooks_called:
                 continue
             self._hooks_called[id(module)] = module
+            self.changes.set_attributes(module, placement.attributes_after(self._request))
+            if not placement.is_listening(module):
+                continue
             self.changes.snapshot_attributes(module)
-            placement.store_placement(module, self._request)
             device = self._request.device or placement.device_of(module)
             dtype = self._request.dtype or placement.dtype_of(module)
             with mark_moving([module]):

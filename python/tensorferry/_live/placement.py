@@ -17,11 +17,13 @@ def has_move_hooks(obj: object) -> bool:
     return issubclass(type(obj), nn.Module) and DEVICE in vars(obj)
 
 
+def attributes_after(request: Request) -> dict[str, object]:
+    both = (DEVICE, request.device), (DTYPE, request.dtype)
+    return {name: value for name, value in both if value is not None}
+
+
 def store_placement(module: object, request: Request) -> None:
-    if request.device is not None:
-        vars(module)[DEVICE] = request.device
-    if request.dtype is not None:
-        vars(module)[DTYPE] = request.dtype
+    vars(module).update(attributes_after(request))
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -39,8 +41,18 @@ def dtype_of(module: nn.Module) -> torch.dtype:
     return stored
 
 
+def is_listening(module: Any) -> bool:
+    """False for a Movable with no hook but the `on_move` that it inherits, which does nothing."""
+    inherited = getattr(type(module), "_ferry_idle_hook", None)
+    return (
+        inherited is None
+        or HOOKS in vars(module)
+        or getattr(module.on_move, "__func__", None) is not inherited
+    )
+
+
 def call_hooks(module: Any, move: object) -> None:
-    if getattr(type(module), "_ferry_movable", False):
+    if getattr(type(module), "_ferry_idle_hook", None):
         module.on_move(move)
     for hook in list(vars(module).get(HOOKS, ())):
         hook(module, move)
