@@ -151,12 +151,13 @@ def test_a_device_that_a_graph_chose_on_purpose_stays(device, other_device):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="This PyTorch cannot trace.")
 def test_torchscript_with_a_device_in_its_code_is_refused(device):
+    from torch.jit._trace import trace
+
     model, x = Positions(), torch.ones(1, 4)
     with pytest.raises(ferry.Error, match="trace it again there"):
-        ferry.to(torch.jit.trace(model, x), device)
-    assert torch.jit.trace(ferry.to(model, device), x.to(device))(x.to(device)).device == device
+        ferry.to(trace(model, x), device)
+    assert trace(ferry.to(model, device), x.to(device))(x.to(device)).device == device
 
 
 def test_a_grad_scaler_keeps_its_scale(device):

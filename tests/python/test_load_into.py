@@ -339,9 +339,10 @@ def test_a_compiled_wrapper():
     assert "load into its submodule _orig_mod" in refusal(module)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_a_scripted_module():
-    source, module = saved(net()), torch.jit.script(net())
+    from torch.jit._script import script
+
+    source, module = saved(net()), script(net())
     ferry.load_into(module, "f.pt", device="cpu")
     assert_holds(module, source.state_dict())
 
