@@ -50,6 +50,8 @@ WITH_LIBTORCH = --config-settings=cmake.define.Torch_DIR="$(TORCH_DIR)"
 # The other fault tests are about the parsers and URLs, so the portable build would tell nothing new.
 ON_PORTABLE_BUILD = $(patsubst %,tests/faults/test_%.py,concurrency dry_run os_layer signals_and_forks) \
   $(if $(BRIEF),,tests/faults/test_readers.py tests/faults/test_writers.py) tests/cli/test_writing.py
+# The LibTorch layer writes through the engine's code, and takes longest to start for each step of these.
+BRIEF_REST = not (LibTorch and (a_rival_that_writes or a_failing_system_call or a_source_that_shrinks))
 WHEELS ?= build/gpu-wheels
 ON_ONE_GPU = map_location or larger_than
 QUICK = $(shell grep -v '^\#' tests/quick.txt)
@@ -126,7 +128,7 @@ install-with-libtorch: googletest deps-build deps-test
 
 test-rest: install-with-libtorch
 	@$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --parallel $(JOBS)
-	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) $(addprefix --ignore=,$(QUICK))
+	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) $(addprefix --ignore=,$(QUICK)) $(if $(BRIEF),-k '$(BRIEF_REST)')
 	@command -v "$${FERRY_CHROMIUM:-chromium}" >/dev/null || \
 	  echo 'The HTML page was not tested in a browser. Install chromium, or name one in FERRY_CHROMIUM.'
 
@@ -165,7 +167,7 @@ test-portable: export FERRY_PORTABLE_OS = 1
 test-portable: googletest deps-build deps-test
 	@$(call install_wheel,ON,$(WITH_LIBTORCH),ON) && \
 	$(IN_ENV) ctest --test-dir $(WHEEL_BUILD) --output-on-failure --no-tests=error --tests-regex '^unit$$' && \
-	$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) $(ON_PORTABLE_BUILD); \
+	$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) $(ON_PORTABLE_BUILD) $(if $(BRIEF),-k 'not more_records'); \
 	status=$$?; $(call install_wheel,ON,$(WITH_LIBTORCH)) && exit $$status
 
 lint: lint-format lint-python lint-cpp lint-ports lint-workflows

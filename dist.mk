@@ -8,22 +8,23 @@ OPTIMIZE ?= -O3
 GOOGLETEST_SOURCE ?= /usr/src/googletest
 VERSION := $(shell sed -nE 's/^project.tensorferry VERSION ([0-9.]+).*/\1/p' CMakeLists.txt)
 
-# The two wheels and the static command for x86-64 compile the same code with the same flags, so ccache makes one
-# compilation serve all three.
+# The two wheels and the static command for x86-64 are built from the unpacked sdist, which shows that it is complete.
+# They compile it with the same flags, so ccache makes one compilation serve all three.
+SDIST := build/cross/sdist
+WITH_CCACHE = -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 WITH_TOOLS = PATH="$(TOOLS)/conda/bin:$$PATH" CCACHE_DIR="$(TOOLS)/ccache" CCACHE_BASEDIR="$(CURDIR)" \
   PIP_ROOT_USER_ACTION=ignore
-CROSS_OPTIONS = -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=ON \
-  -DFERRY_OPTIMIZE=$(OPTIMIZE)
+CROSS_OPTIONS = -DCMAKE_UNITY_BUILD=ON -DFERRY_OPTIMIZE=$(OPTIMIZE)
 toolchain = -DCMAKE_TOOLCHAIN_FILE=$(CURDIR)/cmake/toolchains/$(1).cmake
 # $(call cross_build,FOLDER,TOOLCHAIN,CMAKE OPTIONS[,TARGETS]) builds the command in build/cross/FOLDER.
-cross_build = $(WITH_TOOLS) cmake -S . -B build/cross/$(1) -G Ninja --log-level=WARNING $(call toolchain,$(2)) \
-  $(CROSS_OPTIONS) -DFERRY_PYPI_PREFIX="$(TOOLS_SITE);$(TOOLS)/zlib-$(1)" $(3) && \
+cross_build = $(WITH_TOOLS) cmake -S $(or $(SOURCE),.) -B build/cross/$(1) -G Ninja --log-level=WARNING \
+  $(call toolchain,$(2)) $(CROSS_OPTIONS) -DFERRY_PYPI_PREFIX="$(TOOLS_SITE);$(TOOLS)/zlib-$(1)" $(3) && \
   $(WITH_TOOLS) cmake --build build/cross/$(1) --target ferry $(4)
 # $(call manylinux_wheel,ENVIRONMENT) builds for the Python in build/tools/ENVIRONMENT.
 manylinux_wheel = $(WITH_TOOLS) PYTHONPATH="$(TOOLS_SITE)" CMAKE_GENERATOR=Ninja \
-  CMAKE_ARGS="$(call toolchain,linux) -DFERRY_PROCESSOR=x86_64 $(CROSS_OPTIONS) -DFERRY_PYPI_PREFIX=$(TOOLS_SITE)" \
-  "$(TOOLS)/$(1)/bin/python" -m pip wheel --quiet --no-build-isolation --no-deps \
-  --config-settings=build-dir=build/cross/$(1) --wheel-dir build/cross/wheels .
+  CMAKE_ARGS="$(call toolchain,linux) -DFERRY_PROCESSOR=x86_64 $(CROSS_OPTIONS) $(WITH_CCACHE) \
+  -DFERRY_PYPI_PREFIX=$(TOOLS_SITE)" "$(TOOLS)/$(1)/bin/python" -m pip wheel --quiet --no-build-isolation --no-deps \
+  --config-settings=build-dir="$(CURDIR)/build/cross/$(1)" --wheel-dir build/cross/wheels ./$(SDIST)
 static_linux = $(call cross_build,$(1),linux,-DFERRY_PROCESSOR=$(1) -DFERRY_STATIC=ON $(2),$(3)) && mkdir -p dist && \
   $(WITH_TOOLS) $(1)-conda-linux-gnu-strip -o dist/ferry-$(VERSION)-linux-$(1) build/cross/$(1)/ferry
 BRIEF_COMMAND_TESTS = $(patsubst %,tests/cli/test_%.py,cast check damaged diff edit formats statistics variety verify)
@@ -38,16 +39,19 @@ dist: dist-source dist-wheels dist-x86_64 dist-aarch64
 
 dist-source: tools
 	$(WITH_TOOLS) python -c 'import scikit_build_core.build as b; b.build_sdist("dist")'
+	rm -rf $(SDIST) && mkdir -p $(SDIST)
+	tar --extract --touch --strip-components=1 --directory $(SDIST) --file dist/tensorferry-$(VERSION).tar.gz
 
-dist-wheels: tools
+dist-wheels: dist-source
 	rm -rf build/cross/wheels dist/*.whl
 	$(call manylinux_wheel,conda)
 	$(call manylinux_wheel,python3.11)
 	$(WITH_TOOLS) auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir dist build/cross/wheels/*.whl
 	$(WITH_TOOLS) abi3audit --strict --summary dist/*-abi3-*.whl
 
-dist-x86_64: tools
-	$(call static_linux,x86_64)
+dist-x86_64: SOURCE = $(SDIST)
+dist-x86_64: dist-source
+	$(call static_linux,x86_64,$(WITH_CCACHE))
 
 dist-aarch64: tools
 	$(call static_linux,aarch64)
@@ -60,12 +64,12 @@ dist-windows: tools
 
 # Nothing here can run the result, so it is not optimised. PyTorch's headers are the same on every system.
 compile-macos: tools deps-test
-	$(call cross_build,macos,macos,-DFERRY_OPTIMIZE=-O0 -DCMAKE_CXX_COMPILER_LAUNCHER= \
+	$(call cross_build,macos,macos,-DFERRY_OPTIMIZE=-O0 -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 	  -DTorch_DIR="$(TORCH_DIR)",ferry_sim ferry_torch)
 
 test-installs: dist-wheels dist-x86_64 dist-aarch64 deps-build deps-test
 	@$(IN_ENV) "$(PYTHON)" -m pytest $(IN_PARALLEL) --dist load tests/release/test_installs.py -m installs \
-	  $(if $(BRIEF),-k 'not git_url')
+	  $(if $(BRIEF),-k 'not git_url and not [sdist]')
 
 # The C++ tests run on a processor with all the optional instructions, and the kernels' also on one with few.
 test-arm-cpp: dist-aarch64

@@ -67,7 +67,9 @@ def run(op, args, kwargs):
 
 @pytest.mark.parametrize("op", [case(op) for op in op_db])
 def test_forward_matches_the_cpu(op, device):
-    samples = list(itertools.islice(op.sample_inputs(str(device), dtype_for(op)), SAMPLES))
+    torch.manual_seed(0)
+    # `sample_inputs` would read the source of the whole stack, which takes longer than the test.
+    samples = list(itertools.islice(op.sample_inputs_func(op, str(device), dtype_for(op), False), SAMPLES))
     # The samples for CUDA include LU without pivoting, which the CPU lacks.
     samples = [
         sample
