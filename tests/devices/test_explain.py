@@ -2,6 +2,7 @@
 
 import inspect
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -324,3 +325,55 @@ def test_the_example_prints_what_the_manual_shows(sim, capsys):
     assert note[0].startswith("decoder.best_images/0")
     assert "\n".join(note) in (ROOT / "docs/explain.md").read_text()
     assert fixed.endswith("is on sim:0")
+
+
+class Backwards(list):
+    def __iter__(self):
+        return reversed(self)
+
+
+def under_a_condition(x, innocent, guilty):
+    values = [innocent.long(), x, guilty]
+    return [x * value if value.is_floating_point() else value for value in values]
+
+
+def after_a_mixture_that_is_allowed(x, innocent, guilty):
+    pairs = [(x, innocent.long()), (guilty, x.long())]
+    return [values[index] for values, index in pairs]
+
+
+def in_an_order_of_its_own(x, innocent, guilty):
+    values = Backwards([innocent, guilty])
+    return [x * value for value in values]
+
+
+def with_a_starred_variable(x, innocent, guilty):
+    rest, rows = [innocent], [(1, x), (2, guilty)]
+    return [x * rest[0] for _, *rest in rows], rest
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        under_a_condition,
+        after_a_mixture_that_is_allowed,
+        in_an_order_of_its_own,
+        with_a_starred_variable,
+    ],
+)
+def test_a_round_of_a_comprehension_that_did_not_fail_is_not_blamed(fail, device):
+    note = note_of(lambda: fail(torch.zeros(3, device=device), torch.zeros(11), torch.zeros(3)))
+    assert "[11]" not in note
+    assert "[3]" in note or (sys.version_info >= (3, 12) and "could not tell" in note), note
+
+
+def test_billions_of_rounds_are_not_gone_through(device):
+    x, many = torch.ones(3, device=device), [0] * 2000
+    note = note_of(lambda: [x + torch.ones(3) for _ in many for _ in many for _ in many for _ in range(2)])
+    assert note.startswith("torch.ones(3) is on cpu")
+
+
+def test_a_comprehension_that_calls_a_model_has_its_variable_named(device):
+    model = nn.Linear(3, 3).to(device)
+    note = note_of(lambda: [model(batch) for batch in iter([torch.ones(3)])])
+    assert f'batch.to("{device}")' in note

@@ -1,5 +1,6 @@
 """Collects the models, optimizers and helpers that were in use when an error was raised."""
 
+import itertools
 from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -49,9 +50,9 @@ class HeldTensor:
 
 class ErrorContext:
     def __init__(self, frames: list[Frame], given: Iterable[object]) -> None:
-        for frame in frames:
+        for frame, callee in itertools.zip_longest(frames, frames[1:]):
             if frame.is_user_code:
-                restore_variables(frame)
+                restore_variables(frame, callee)
         self.frames = _enclosing_calls(frames[0]) + frames if frames else []
         self.user_frames = [frame for frame in self.frames if frame.is_user_code]
         selves = [(frame, frame.variables.get("self")) for frame in self.frames]

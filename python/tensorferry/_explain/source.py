@@ -219,6 +219,12 @@ class Frame:
                 loops += node.generators
         return loops
 
+    @property
+    def is_conditional(self) -> bool:
+        """True if a condition may have kept some rounds of those loops from the failing expression."""
+        branches = (node for node in self._nodes if isinstance(node, ast.IfExp | ast.BoolOp))
+        return any(loop.ifs for loop in self.inlined_loops) or any(map(self._is_inside, branches))
+
     def _is_inside(self, node: ast.expr) -> bool:
         """True if the failing expression is part of the node, and not of the iterable that it starts from."""
         first = ast.walk(node.generators[0].iter) if hasattr(node, "generators") else ()
