@@ -172,9 +172,9 @@ void bind_urls(nb::module_& module) {
       "is_url", [](const nb::str& word) { return is_url_text(to_bytes(word)); }, "word"_a);
   module.def(
       "file_url_path",
-      [](const nb::str& word) -> std::optional<nb::str> {
-        const std::optional<std::string> path = file_url_path(to_bytes(word));
-        return path ? std::optional(to_str(*path)) : std::nullopt;
+      [](const nb::bytes& word) -> std::optional<nb::bytes> {
+        const std::optional<std::string> path = file_url_path({word.c_str(), word.size()});
+        return path ? std::optional(nb::bytes(path->data(), path->size())) : std::nullopt;
       },
       "word"_a);
   module.def("check_cancelled", check_cancelled, Released());

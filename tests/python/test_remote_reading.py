@@ -409,3 +409,10 @@ def test_the_hubs_refusals_and_outages_are_no_missing_files(hub):
     with pytest.raises(OSError, match="busy") as raised:
         ferry.load("hf://me/net/a.pt")
     assert type(raised.value) is OSError
+
+
+def test_a_file_url_may_have_a_name_that_is_not_utf_8():
+    name = os.fsdecode(b"caf\xe9.pt")
+    ferry.save(weights(), f"file://{os.getcwd()}/{name}")
+    assert os.listdir() == [name]
+    assert_same(ferry.load(f"file://{os.getcwd()}/{name}"), weights())

@@ -32,8 +32,8 @@ def resolved(f: Resolved) -> Resolved:
     """Turns a URL into a `RemoteFile`, but a `file://` URL into its local path."""
     if (url := url_text(f)) is None:
         return f
-    if (path := _core.file_url_path(url)) is not None:
-        return path
+    if (path := _core.file_url_path(os.fsencode(url))) is not None:
+        return os.fsdecode(path)
     return RemoteFile(url, dict(getattr(f, "storage_options", {})))
 
 
