@@ -305,3 +305,19 @@ def test_as_a_lightning_module(to, device):
 def test_the_example(sim):
     example = Path(__file__).parents[2] / "examples" / "move_hook.py"
     assert runpy.run_path(str(example))["model"][1].floor == torch.finfo(torch.float64).eps
+
+
+def test_after_a_hook_fails_a_movable_knows_where_its_tensors_are(device):
+    module = Empty()
+    module.table, module.on_move = torch.ones(2), lambda move: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        module.to(device)
+    assert module.device == module.table.device == device
+
+
+def test_to_empty_keeps_a_buffer_tied_to_a_siblings_extra(device):
+    first, second = Empty(), Empty()
+    first.register_buffer("table", torch.ones(2))
+    second.table = first.table
+    nn.Sequential(first, second).to_empty(device=device)
+    assert first.table is second.table

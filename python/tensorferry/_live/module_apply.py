@@ -19,7 +19,7 @@ from tensorferry._live.conversion import storage_id, views_a_storage
 from tensorferry._live.layers import PlainLayers
 from tensorferry._live.move import mark_moving, moving_ids
 from tensorferry._live.mover import Mover, walk_for_move
-from tensorferry._live.placement import has_move_hooks
+from tensorferry._live.placement import has_move_hooks, store_placement
 from tensorferry._live.plan import is_recomputed, list_paths
 from tensorferry._live.probe import effect_of
 from tensorferry._live.to_empty import RegisteredViews
@@ -50,6 +50,8 @@ class _ApplyCall:
         """Records what has been moved, and then calls the hooks that are due."""
         self._finished.update({id(module): module for module in modules})
         self._finished_holders.update({id(holder): holder for holder in holders})
+        for module in hooked:  # `_apply` is not undone if a hook fails, so neither is this.
+            store_placement(module, self.effect.request)
         with Mover(self.effect.request) as mover:
             mover.call_hooks(hooked)
 
@@ -110,7 +112,7 @@ def apply_and_move(
     if call.effect.request.is_empty:
         return apply()
     recurse = args[0] if args else kwargs.get("recurse", True)
-    if recurse and (modules := call.plain_modules(module)):
+    if recurse and not call.effect.discards_values and (modules := call.plain_modules(module)):
         with mark_moving(modules):
             result = apply()
         call.finish(modules, [], hooked=[module] if has_move_hooks(module) else [])

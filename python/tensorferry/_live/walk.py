@@ -134,7 +134,7 @@ def new_sieve() -> Sieve:
 
 
 def _describe(cls: type) -> tuple[Contents, bool, list[Any]]:
-    if issubclass(cls, torch.Tensor | nn.Module) or registered_mover(cls) is not None:
+    if registered_mover(cls) is not None or issubclass(cls, torch.Tensor | nn.Module):
         return Contents.RELEVANT, False, []
     if boundaries.is_never_entered(cls) or boundaries.is_infrastructure(cls):
         return Contents.NOTHING, False, []
