@@ -11,13 +11,14 @@ VERSION := $(shell sed -nE 's/^project.tensorferry VERSION ([0-9.]+).*/\1/p' CMa
 # The two wheels and the static command for x86-64 are built from the unpacked sdist, which shows that it is complete.
 # They compile it with the same flags, so ccache makes one compilation serve all three.
 SDIST := build/cross/sdist
+CROSS_SOURCE = .
 WITH_CCACHE = -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 WITH_TOOLS = PATH="$(TOOLS)/conda/bin:$$PATH" CCACHE_DIR="$(TOOLS)/ccache" CCACHE_BASEDIR="$(CURDIR)" \
   PIP_ROOT_USER_ACTION=ignore
 CROSS_OPTIONS = -DCMAKE_UNITY_BUILD=ON -DFERRY_OPTIMIZE=$(OPTIMIZE)
 toolchain = -DCMAKE_TOOLCHAIN_FILE=$(CURDIR)/cmake/toolchains/$(1).cmake
 # $(call cross_build,FOLDER,TOOLCHAIN,CMAKE OPTIONS[,TARGETS]) builds the command in build/cross/FOLDER.
-cross_build = $(WITH_TOOLS) cmake -S $(or $(SOURCE),.) -B build/cross/$(1) -G Ninja --log-level=WARNING \
+cross_build = $(WITH_TOOLS) cmake -S $(CROSS_SOURCE) -B build/cross/$(1) -G Ninja --log-level=WARNING \
   $(call toolchain,$(2)) $(CROSS_OPTIONS) -DFERRY_PYPI_PREFIX="$(TOOLS_SITE);$(TOOLS)/zlib-$(1)" $(3) && \
   $(WITH_TOOLS) cmake --build build/cross/$(1) --target ferry $(4)
 # $(call manylinux_wheel,ENVIRONMENT) builds for the Python in build/tools/ENVIRONMENT.
@@ -49,7 +50,7 @@ dist-wheels: dist-source
 	$(WITH_TOOLS) auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir dist build/cross/wheels/*.whl
 	$(WITH_TOOLS) abi3audit --strict --summary dist/*-abi3-*.whl
 
-dist-x86_64: SOURCE = $(SDIST)
+dist-x86_64: CROSS_SOURCE = $(SDIST)
 dist-x86_64: dist-source
 	$(call static_linux,x86_64,$(WITH_CCACHE))
 
