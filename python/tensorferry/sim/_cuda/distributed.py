@@ -6,6 +6,7 @@ compiled backend shows gloo the devices' memory as CPU tensors.
 
 import datetime
 import types
+import weakref
 from typing import Any
 
 from tensorferry.sim._cuda.patching import answer, private
@@ -20,10 +21,19 @@ class _Options(types.SimpleNamespace):
 
 
 def install(c10d: Any) -> None:
-    def on_gloo(store: object, rank: int, size: int, timeout: datetime.timedelta) -> object:
-        return c10d.ProcessGroupGloo(store, rank, size, timeout=timeout)
+    stand_ins: weakref.WeakSet[object] = weakref.WeakSet()
 
-    class ProcessGroupNCCL:
+    def on_gloo(store: object, rank: int, size: int, timeout: datetime.timedelta) -> object:
+        stand_ins.add(backend := c10d.ProcessGroupGloo(store, rank, size, timeout=timeout))
+        return backend
+
+    class StandInType(type):
+        """Some versions of PyTorch check the class of the backend that they get."""
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return instance in stand_ins
+
+    class ProcessGroupNCCL(metaclass=StandInType):
         Options = _Options
 
         def __new__(cls, store: object, rank: int, size: int, options: _Options | None = None) -> Any:
