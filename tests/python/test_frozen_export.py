@@ -152,7 +152,10 @@ def classifier():
 def assert_exported(model):
     loaded, report = type(model).from_pretrained("out", output_loading_info=True)
     assert not any(report.values())
-    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+    torch.testing.assert_close(
+        dict(loaded.named_parameters()), dict(model.named_parameters()), rtol=0, atol=0
+    )
+    torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
 
 
 @pytest.mark.parametrize("how", ["whole", "part", "given"])
