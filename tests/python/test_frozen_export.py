@@ -155,7 +155,7 @@ def assert_exported(model):
     torch.testing.assert_close(
         dict(loaded.named_parameters()), dict(model.named_parameters()), rtol=0, atol=0
     )
-    torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
 
 
 @pytest.mark.parametrize("how", ["whole", "part", "given"])

@@ -156,8 +156,7 @@ class TestPatched:
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
         try:
-            # The second wording is that of PyTorch 2.11's own writer.
-            with pytest.raises((OSError, RuntimeError), match=r"too large|unexpected pos"):
+            with pytest.raises((OSError, RuntimeError), match="too large"):
                 torch.save(torch.ones(2**21), "f.pt", **options)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
